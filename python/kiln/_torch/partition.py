@@ -29,4 +29,6 @@ def _recompute_log_probabilities(graph: torch.fx.Graph) -> None:
 
 def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     _recompute_log_probabilities(joint.graph)
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+    # Otherwise, on a GPU, checkpointed random numbers get generators and seeds of their own.
+    with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
