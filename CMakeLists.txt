@@ -13,6 +13,7 @@ option(KILN_PYTHON "Build the Python extension" ON)
 option(KILN_LIBRARY "Build the C++ library, which `cmake --install` installs" ON)
 option(KILN_TESTS "Build the C++ tests and the GPU simulator" OFF)
 option(KILN_WERROR "Treat warnings as errors" OFF)
+set(KILN_SANITIZE "" CACHE STRING "What to pass to -fsanitize=, such as address,undefined or thread")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -39,6 +40,7 @@ target_compile_options(kiln_options INTERFACE
   "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-restrict>"
   -ffp-contract=off -ffunction-sections -fdata-sections)
 target_link_options(kiln_options INTERFACE LINKER:--gc-sections LINKER:--as-needed)
+include(third_party/sanitizers.cmake)
 
 # The static library kiln_<folder>. Its users also see the PUBLIC libraries, not the PRIVATE ones.
 function(kiln_add_layer folder)

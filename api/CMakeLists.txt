@@ -14,8 +14,11 @@ target_include_directories(kiln INTERFACE
 # LLVM stays inside, so the host may have one of its own. The library is never unloaded, since its
 # threads and linked programs outlive a dlclose.
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-target_link_options(kiln PRIVATE LINKER:--version-script=${exports} LINKER:-z,defs LINKER:-z,nodelete
+target_link_options(kiln PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete
   LINKER:--undefined=kiln_context_init)
+if(NOT KILN_SANITIZE) # A sanitizer's functions are in the executable.
+  target_link_options(kiln PRIVATE LINKER:-z,defs)
+endif()
 set_target_properties(kiln PROPERTIES LINK_DEPENDS ${exports} VERSION ${PROJECT_VERSION} SOVERSION 1)
 add_dependencies(kiln kiln_standalone_runtime)
 

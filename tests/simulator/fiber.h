@@ -1,19 +1,38 @@
-// Stacks, and a switch between them that makes no system call.
+// A stack of its own for a function, and switches to and from it that make no system call.
 #pragma once
+
+#include <cstddef>
 
 namespace kiln::simulator {
 
-// Where a suspended fiber goes on.
-using Continuation = void*;
+// Not thread-safe.
+class Fiber {
+ public:
+  // One that will run `entry`, which must never return, on a stack with guard pages below it.
+  static Fiber* Make(void (*entry)());
 
-// The top of a stack with a guard page below it. Not thread-safe.
-void* TakeStack();
-void ReturnStack(void* top);
+  // Runs it until it suspends itself.
+  void Resume();
+  void Suspend();
 
-// Starts `entry`, which must never return, on the stack.
-Continuation StartOn(void* top, void (*entry)());
+  // Keeps the stack for another Make. Nothing on it is destroyed.
+  void Discard();
 
-// Suspends the running code into `from` and goes on with `to`.
-extern "C" void KilnSwitchFiber(Continuation* from, Continuation to);
+ private:
+  Fiber();
+  static void Main();
+  void Arrive();
+
+  char* bottom_;
+  char* top_;
+  void (*entry_)() = nullptr;
+  void* suspended_at_ = nullptr;
+  void* resumer_ = nullptr;
+
+  // AddressSanitizer must be told of each switch.
+  [[maybe_unused]] void* fake_stack_ = nullptr;
+  [[maybe_unused]] const void* resumer_bottom_ = nullptr;
+  [[maybe_unused]] size_t resumer_bytes_ = 0;
+};
 
 }  // namespace kiln::simulator

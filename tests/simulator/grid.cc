@@ -28,8 +28,7 @@ enum class State : uint8_t { kReady, kAtShuffle, kAtBarrier, kAtClusterBarrier, 
 struct Thread {
   State state = State::kReady;
   const void* site = nullptr;  // the call at which it waits
-  void* stack = nullptr;
-  Continuation continuation = nullptr;
+  Fiber* fiber = nullptr;
   unsigned offered = 0;  // to a shuffle
   unsigned received = 0;
   unsigned mask = 0;
@@ -70,7 +69,7 @@ class Launch {
     }
     for (Block& block : cluster_) {
       for (const Thread& thread : block.threads) {
-        if (thread.stack != nullptr) ReturnStack(thread.stack);
+        if (thread.fiber != nullptr) thread.fiber->Discard();
       }
     }
     return error_;
@@ -85,7 +84,7 @@ class Launch {
   void Wait(State state, const void* site) {
     thread_->state = state;
     thread_->site = site;
-    KilnSwitchFiber(&thread_->continuation, scheduler_);
+    thread_->fiber->Suspend();
   }
 
   unsigned Shuffle(unsigned value, unsigned mask, const void* site) {
@@ -155,13 +154,10 @@ class Launch {
   }
 
   void Resume(Thread& thread) {
-    if (thread.stack == nullptr) {
-      thread.stack = TakeStack();
-      thread.continuation = StartOn(thread.stack, ThreadMain);
-    }
+    if (thread.fiber == nullptr) thread.fiber = Fiber::Make(ThreadMain);
     thread_ = &thread;
-    KilnSwitchFiber(&scheduler_, thread.continuation);
-    if (thread.state == State::kDone) ReturnStack(std::exchange(thread.stack, nullptr));
+    thread.fiber->Resume();
+    if (thread.state == State::kDone) std::exchange(thread.fiber, nullptr)->Discard();
   }
 
   void RunWarp(std::span<Thread> warp, unsigned turn) {
@@ -238,7 +234,6 @@ class Launch {
   size_t shared_bytes_ = 0;
   Block* block_ = nullptr;
   Thread* thread_ = nullptr;
-  Continuation scheduler_ = nullptr;
   std::string error_;
 };
 
