@@ -42,17 +42,15 @@ target_compile_options(kiln_options INTERFACE
 target_link_options(kiln_options INTERFACE LINKER:--gc-sections LINKER:--as-needed)
 include(third_party/sanitizers.cmake)
 
+include(tools/layers.cmake)
+
 # The static library kiln_<folder>. Its users also see the PUBLIC libraries, not the PRIVATE ones.
 function(kiln_add_layer folder)
   cmake_parse_arguments(PARSE_ARGV 1 USES "" "" "PUBLIC;PRIVATE")
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
-  if(sources)
-    add_library(kiln_${folder} STATIC ${sources})
-    target_link_libraries(kiln_${folder} PUBLIC kiln_options ${USES_PUBLIC} PRIVATE ${USES_PRIVATE})
-  else()
-    add_library(kiln_${folder} INTERFACE)
-    target_link_libraries(kiln_${folder} INTERFACE kiln_options ${USES_PUBLIC})
-  endif()
+  add_library(kiln_${folder} STATIC ${sources})
+  target_link_libraries(kiln_${folder} PUBLIC kiln_options ${USES_PUBLIC} PRIVATE ${USES_PRIVATE})
+  add_dependencies(kiln_${folder} kiln_layers)
 endfunction()
 
 kiln_add_layer(runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

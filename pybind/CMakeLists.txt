@@ -1,10 +1,6 @@
 # The extension kiln._core, and what the Python package ships beside it.
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-if(NOT sources)
-  return()
-endif()
-
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NOSTRIP ${sources})
 target_link_libraries(_core PRIVATE kiln_backends)
 
