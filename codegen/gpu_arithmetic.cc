@@ -145,7 +145,7 @@ std::string IntegerForm(Expr node, int bits) {
 }
 
 // Each part from the same part of each operand.
-Parts ByParts(const GpuWriter& writer, Expr node) {
+ValueParts ByParts(const GpuWriter& writer, Expr node) {
   const DType type = node->operands.back()->dtype;
   const bool narrow = writer.IsNarrow(node) || std::ranges::any_of(node->operands, [&](Expr e) {
                         return writer.IsNarrow(e);
@@ -166,7 +166,7 @@ Parts ByParts(const GpuWriter& writer, Expr node) {
   });
 }
 
-Parts SelectHalves(const GpuWriter& writer, Expr node) {
+ValueParts SelectHalves(const GpuWriter& writer, Expr node) {
   return MakeParts(node->lanes / 2, [&](int word) {
     return absl::Substitute("($0 ? $2 : $3) & 0xffffu | ($1 ? $2 : $3) & 0xffff0000u",
                             writer.Part(node[0], 2 * word), writer.Part(node[0], 2 * word + 1),
@@ -175,7 +175,7 @@ Parts SelectHalves(const GpuWriter& writer, Expr node) {
 }
 
 // A bfloat16 is the upper half of a float32, which spares the slow conversion unit.
-Parts Widen(const GpuWriter& writer, Expr half) {
+ValueParts Widen(const GpuWriter& writer, Expr half) {
   constexpr const char* kForms[2][2] = {{"kiln_f16_low($0)", "kiln_f16_high($0)"},
                                         {"kiln_f32($0 << 16)", "kiln_f32($0 & 0xffff0000u)"}};
   return MakeParts(half->lanes, [&](int lane) {
@@ -184,21 +184,21 @@ Parts Widen(const GpuWriter& writer, Expr half) {
   });
 }
 
-Parts Narrow(const GpuWriter& writer, Expr node) {
+ValueParts Narrow(const GpuWriter& writer, Expr node) {
   return MakeParts(PartCount(node->dtype, node->lanes), [&](int word) {
     return StrCat("kiln_pack_", HalfName(node->dtype), "(", writer.Part(node[0], 2 * word), ", ",
                   writer.Part(node[0], 2 * word + 1), ")");
   });
 }
 
-Parts Convert(const GpuWriter& writer, Expr node) {
+ValueParts Convert(const GpuWriter& writer, Expr node) {
   if (IsHalf(node->dtype) || IsHalf(node[0]->dtype)) return {};
   return MakeParts(node->lanes, [&](int lane) {
     return StrCat("(", writer.TypeOf(node), ")", writer.Part(node[0], lane));
   });
 }
 
-Parts ShuffleWords(GpuWriter& writer, Expr node) {
+ValueParts ShuffleWords(GpuWriter& writer, Expr node) {
   const DType type = writer.IsNarrow(node) ? DType::kInt32 : node->dtype;
   Bits bits = ToBits(type, writer.values()[node[0]]);
   for (std::string& piece : bits.pieces) {
@@ -208,13 +208,13 @@ Parts ShuffleWords(GpuWriter& writer, Expr node) {
   return FromBits(type, node->lanes, bits);
 }
 
-Parts MoveLanes(GpuWriter& writer, Expr node) {
+ValueParts MoveLanes(GpuWriter& writer, Expr node) {
   const auto payload = static_cast<int>(node->payload);
   return Permute(node->dtype, writer.values()[node[0]], node->lanes,
                  [&](int lane) { return lane ^ payload; });
 }
 
-Parts Compute(GpuWriter& writer, Expr node) {
+ValueParts Compute(GpuWriter& writer, Expr node) {
   switch (node->op) {
     case Op::kCast:
       return Convert(writer, node);
@@ -233,19 +233,19 @@ Parts Compute(GpuWriter& writer, Expr node) {
       return IsHalf(node->dtype) && node[0]->lanes > 1 ? SelectHalves(writer, node)
                                                        : ByParts(writer, node);
     default:
-      return Info(node->op).typing == OpTyping::kSpecial ? Parts() : ByParts(writer, node);
+      return Info(node->op).typing == OpTyping::kSpecial ? ValueParts() : ByParts(writer, node);
   }
 }
 
 }  // namespace
 
-Parts EmitGpuArithmetic(GpuWriter& writer, Expr node) {
+ValueParts EmitGpuArithmetic(GpuWriter& writer, Expr node) {
   if (node->op == Op::kConstant) return {Literal(node)};
   if (node->op == Op::kLane) {
     return MakeParts(node->lanes,
                      [&](int lane) { return StrCat(lane, writer.IsNarrow(node) ? "" : "ll"); });
   }
-  Parts parts = Compute(writer, node);
+  ValueParts parts = Compute(writer, node);
   const bool renames =
       (node->op == Op::kExtractLane || node->op == Op::kSwapLanes) && !IsHalf(node->dtype);
   return parts.empty() || renames ? parts : writer.Declare(writer.TypeOf(node), parts);

@@ -8,6 +8,6 @@ namespace kiln {
 
 // The parts of `node`, whose operands have been evaluated; none if it is not such an operation, or
 // not legal.
-Parts EmitGpuArithmetic(GpuWriter& writer, Expr node);
+ValueParts EmitGpuArithmetic(GpuWriter& writer, Expr node);
 
 }  // namespace kiln

@@ -24,7 +24,7 @@ const char* ChunkType(int bytes) {
 class Transfer {
  public:
   Transfer(GpuWriter& writer, const Buffer& buffer, const std::string& pointer,
-           const Access& access)
+           const LaneAccess& access)
       : writer_(writer),
         buffer_(buffer),
         pointer_(pointer),
@@ -38,7 +38,7 @@ class Transfer {
         std::min(access.Alignment(element_, alignment, kWidestAccess), access.lanes * element_);
   }
 
-  Parts Load() {
+  ValueParts Load() {
     DeclareGuards();
     Bits bits = LoadChunks(width_, chunk_guards_);
     if (!leftover_guards_.empty()) {
@@ -50,7 +50,7 @@ class Transfer {
     return InOtherOrder(FromBits(buffer_.dtype, access_.lanes, bits));
   }
 
-  void Store(const Parts& value) {
+  void Store(const ValueParts& value) {
     DeclareGuards();
     const Bits bits = ToBits(buffer_.dtype, InOtherOrder(value));
     StoreChunks(width_, chunk_guards_, bits);
@@ -63,7 +63,7 @@ class Transfer {
   }
 
   // From the order of lanes to that of memory, or back.
-  Parts InOtherOrder(const Parts& parts) const {
+  ValueParts InOtherOrder(const ValueParts& parts) const {
     if (access_.step != -1) return parts;
     return Permute(buffer_.dtype, parts, access_.lanes, [this](int lane) { return LaneAt(lane); });
   }
@@ -111,8 +111,8 @@ class Transfer {
                                  : StrCat(guard, " ? ", chunk, " : ", ChunkType(bytes), "()");
   }
 
-  Bits LoadChunks(int bytes, const Parts& guards) {
-    const Parts chunks = writer_.Declare(
+  Bits LoadChunks(int bytes, const ValueParts& guards) {
+    const ValueParts chunks = writer_.Declare(
         ChunkType(std::max(bytes, 4)), MakeParts(static_cast<int>(guards.size()), [&](int chunk) {
           return LoadChunk(bytes, Address(chunk * bytes / element_), guards[chunk]);
         }));
@@ -125,8 +125,8 @@ class Transfer {
     return words;
   }
 
-  void StoreChunks(int bytes, const Parts& guards, const Bits& bits) {
-    const Parts pieces = Regroup(bits, std::min(bytes, 4)).pieces;
+  void StoreChunks(int bytes, const ValueParts& guards, const Bits& bits) {
+    const ValueParts pieces = Regroup(bits, std::min(bytes, 4)).pieces;
     const int words = (bytes + 3) / 4;
     auto piece = pieces.begin();
     for (int chunk = 0; chunk < guards.size(); ++chunk, piece += words) {
@@ -145,23 +145,23 @@ class Transfer {
   GpuWriter& writer_;
   const Buffer& buffer_;
   const std::string& pointer_;
-  const Access& access_;
+  const LaneAccess& access_;
   bool local_;
   int element_;  // bytes
   int width_;    // of a chunk, in bytes
-  Parts chunk_guards_;
-  Parts leftover_guards_;
+  ValueParts chunk_guards_;
+  ValueParts leftover_guards_;
 };
 
 }  // namespace
 
-Parts EmitGpuLoad(GpuWriter& writer, const Buffer& buffer, const std::string& pointer,
-                  const Access& access) {
+ValueParts EmitGpuLoad(GpuWriter& writer, const Buffer& buffer, const std::string& pointer,
+                       const LaneAccess& access) {
   return Transfer(writer, buffer, pointer, access).Load();
 }
 
 void EmitGpuStore(GpuWriter& writer, const Buffer& buffer, const std::string& pointer,
-                  const Access& access, const Parts& value) {
+                  const LaneAccess& access, const ValueParts& value) {
   Transfer(writer, buffer, pointer, access).Store(value);
 }
 

@@ -4,19 +4,19 @@
 
 #include <string>
 
-#include "codegen/access.h"
 #include "codegen/gpu_writer.h"
+#include "codegen/lane_access.h"
 #include "ir/loop.h"
 
 namespace kiln {
 
 // `pointer` is C for the buffer's first element. The inputs of `access` have been evaluated.
 // The result is yet to be declared.
-Parts EmitGpuLoad(GpuWriter& writer, const Buffer& buffer, const std::string& pointer,
-                  const Access& access);
+ValueParts EmitGpuLoad(GpuWriter& writer, const Buffer& buffer, const std::string& pointer,
+                       const LaneAccess& access);
 
 // `value` has the parts of all the access's lanes.
 void EmitGpuStore(GpuWriter& writer, const Buffer& buffer, const std::string& pointer,
-                  const Access& access, const Parts& value);
+                  const LaneAccess& access, const ValueParts& value);
 
 }  // namespace kiln

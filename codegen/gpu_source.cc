@@ -33,7 +33,7 @@ class KernelEmitter {
 
  private:
   std::string Head(const std::string& name) {
-    Parts parameters;
+    ValueParts parameters;
     for (const Buffer& buffer : kernel_.buffers) {
       if (buffer.space != Space::kParameter) break;
       parameters.push_back(StrCat(buffer.written ? "" : "const ", MemoryType(buffer.dtype), "* ",
@@ -62,7 +62,7 @@ class KernelEmitter {
     if (kernel_.thread) Define(kernel_.thread, {"kiln_thread()"});
   }
 
-  void Define(Expr variable, const Parts& value, bool constant = true) {
+  void Define(Expr variable, const ValueParts& value, bool constant = true) {
     writer_.values().Define(variable, writer_.Declare(writer_.TypeOf(variable), value, constant));
   }
 
@@ -91,7 +91,7 @@ class KernelEmitter {
   }
 
   void Emit(const Store& store) {
-    const Access access = Prepare(store.offset, store.guard);
+    const LaneAccess access = Prepare(store.offset, store.guard);
     EmitGpuStore(writer_, kernel_.buffers[store.buffer], BufferName(store.buffer), access,
                  Broadcast(store.value, access.lanes, /*narrow=*/false));
   }
@@ -122,7 +122,7 @@ class KernelEmitter {
 
   // All at once: a next value that only renames carried variables is copied before any changes.
   void Advance(std::span<const Carried> carried) {
-    std::vector<Parts> next;
+    std::vector<ValueParts> next;
     for (const Carried& one : carried) {
       next.push_back(ValueFor(one.variable, one.next));
       const Op op = one.next->op;
@@ -131,7 +131,7 @@ class KernelEmitter {
       }
     }
     for (size_t i = 0; i < carried.size(); ++i) {
-      const Parts& names = writer_.values()[carried[i].variable];
+      const ValueParts& names = writer_.values()[carried[i].variable];
       writer_.Line(absl::StrJoin(
           MakeParts(static_cast<int>(names.size()),
                     [&](int part) { return StrCat(names[part], " = ", next[i][part], ";"); }),
@@ -139,26 +139,26 @@ class KernelEmitter {
     }
   }
 
-  Access Prepare(Expr offset, Expr guard) {
-    const Access access(offset, guard);
+  LaneAccess Prepare(Expr offset, Expr guard) {
+    const LaneAccess access(offset, guard);
     for (Expr input : access.Inputs()) ValueOf(input);
     return access;
   }
 
-  Parts Broadcast(Expr value, int lanes, bool narrow) {
+  ValueParts Broadcast(Expr value, int lanes, bool narrow) {
     ValueOf(value);
     return MakeParts(PartCount(value->dtype, lanes),
                      [&](int part) { return writer_.Operand(value, part, narrow); });
   }
 
   // With the lanes and the width of `variable`.
-  Parts ValueFor(Expr variable, Expr value) {
+  ValueParts ValueFor(Expr variable, Expr value) {
     return Broadcast(value, variable->lanes, writer_.IsNarrow(variable));
   }
 
-  const Parts& ValueOf(Expr expr) {
+  const ValueParts& ValueOf(Expr expr) {
     return writer_.values().Evaluate(expr, [this](Expr node) {
-      Parts parts = EmitNode(node);
+      ValueParts parts = EmitNode(node);
       if (parts.empty()) {
         status_.Update(CannotEmit(node));
         parts.resize(PartCount(node->dtype, node->lanes));
@@ -167,7 +167,7 @@ class KernelEmitter {
     });
   }
 
-  Parts EmitNode(Expr node) {
+  ValueParts EmitNode(Expr node) {
     if (node->op == Op::kLoad) {
       const auto buffer = static_cast<size_t>(node->payload);
       return writer_.Declare(writer_.TypeOf(node), EmitGpuLoad(writer_, kernel_.buffers[buffer],
@@ -178,15 +178,16 @@ class KernelEmitter {
   }
 
   // One branch for all lanes.
-  Parts EmitCheckIndex(Expr node) {
+  ValueParts EmitCheckIndex(Expr node) {
     auto each_lane = [&](absl::FunctionRef<std::string(int)> part) {
       return MakeParts(node->lanes, part);
     };
-    const Parts in_range = writer_.Declare("bool", each_lane([&](int lane) {
-                                             return StrCat("(u64)", writer_.Part(node[1], lane),
-                                                           " < (u64)", writer_.Part(node[2], lane));
-                                           }));
-    const Parts faulty =
+    const ValueParts in_range =
+        writer_.Declare("bool", each_lane([&](int lane) {
+                          return StrCat("(u64)", writer_.Part(node[1], lane), " < (u64)",
+                                        writer_.Part(node[2], lane));
+                        }));
+    const ValueParts faulty =
         writer_.Declare("bool", each_lane([&](int lane) {
                           return StrCat(writer_.Part(node[0], lane), " & !", in_range[lane]);
                         }));

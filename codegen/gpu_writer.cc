@@ -44,8 +44,8 @@ int NaturalBytes(DType type) { return IsHalf(type) ? 4 : std::min(ByteSize(type)
 
 }  // namespace
 
-Parts MakeParts(int count, absl::FunctionRef<std::string(int)> part) {
-  Parts parts;
+ValueParts MakeParts(int count, absl::FunctionRef<std::string(int)> part) {
+  ValueParts parts;
   parts.reserve(count);
   for (int i = 0; i < count; ++i) parts.push_back(part(i));
   return parts;
@@ -69,7 +69,7 @@ std::string Literal(Expr constant) {
   return ByteSize(type) == 8 ? SignedLiteral(value) : SignedLiteral(static_cast<int32_t>(value));
 }
 
-Bits ToBits(DType type, const Parts& parts) {
+Bits ToBits(DType type, const ValueParts& parts) {
   Bits bits{.bytes = NaturalBytes(type)};
   for (const std::string& part : parts) {
     if (ByteSize(type) == 8) {
@@ -86,9 +86,9 @@ Bits ToBits(DType type, const Parts& parts) {
   return bits;
 }
 
-Parts FromBits(DType type, int lanes, const Bits& bits) {
+ValueParts FromBits(DType type, int lanes, const Bits& bits) {
   if (IsHalf(type) && lanes == 1) return {StrCat("(", Regroup(bits, 2).pieces[0], " * 0x10001u)")};
-  const Parts pieces = Regroup(bits, NaturalBytes(type)).pieces;
+  const ValueParts pieces = Regroup(bits, NaturalBytes(type)).pieces;
   return MakeParts(PartCount(type, lanes), [&](size_t i) {
     if (type == DType::kBool) return StrCat("(", pieces[i], " != 0)");
     if (type == DType::kFloat32) return StrCat("kiln_f32(", pieces[i], ")");
@@ -121,9 +121,10 @@ Bits Regroup(const Bits& bits, int bytes) {
   return result;
 }
 
-Parts Permute(DType type, const Parts& parts, int lanes, absl::FunctionRef<int(int)> source) {
-  const Parts from = IsHalf(type) ? Regroup({parts, 4}, 2).pieces : parts;
-  const Parts to = MakeParts(lanes, [&](int lane) { return from[source(lane)]; });
+ValueParts Permute(DType type, const ValueParts& parts, int lanes,
+                   absl::FunctionRef<int(int)> source) {
+  const ValueParts from = IsHalf(type) ? Regroup({parts, 4}, 2).pieces : parts;
+  const ValueParts to = MakeParts(lanes, [&](int lane) { return from[source(lane)]; });
   return IsHalf(type) ? FromBits(type, lanes, {to, 2}) : to;
 }
 
@@ -134,7 +135,7 @@ const char* GpuWriter::TypeOf(Expr expr) const {
 }
 
 const std::string& GpuWriter::Part(Expr expr, int part) const {
-  const Parts& parts = values_[expr];
+  const ValueParts& parts = values_[expr];
   return parts[parts.size() == 1 ? 0 : part];
 }
 
@@ -144,9 +145,9 @@ std::string GpuWriter::Operand(Expr expr, int part, bool narrow, Op user) const 
   return StrCat("(i32)", Part(expr, part));
 }
 
-Parts GpuWriter::Declare(const char* type, const Parts& initial, bool constant) {
+ValueParts GpuWriter::Declare(const char* type, const ValueParts& initial, bool constant) {
   const std::string name = NewName();
-  Parts names;
+  ValueParts names;
   std::string line = StrCat(constant ? "const " : "", type);
   for (size_t i = 0; i < initial.size(); ++i) {
     names.push_back(initial.size() == 1 ? name : StrCat(name, "_", i));

@@ -16,11 +16,11 @@
 namespace kiln {
 
 // C expressions that need no parentheses as operands.
-using Parts = std::vector<std::string>;
+using ValueParts = std::vector<std::string>;
 
 inline int PartCount(DType type, int lanes) { return IsHalf(type) ? (lanes + 1) / 2 : lanes; }
 
-Parts MakeParts(int count, absl::FunctionRef<std::string(int)> part);
+ValueParts MakeParts(int count, absl::FunctionRef<std::string(int)> part);
 
 // The C type of an element in memory.
 const char* MemoryType(DType type);
@@ -29,22 +29,23 @@ std::string Literal(Expr constant);
 
 // The bytes of a value in memory, in order, as u32s that each hold `bytes` of them: 1, 2 or 4.
 struct Bits {
-  Parts pieces;
+  ValueParts pieces;
   int bytes;
 };
 
-Bits ToBits(DType type, const Parts& parts);
-Parts FromBits(DType type, int lanes, const Bits& bits);
+Bits ToBits(DType type, const ValueParts& parts);
+ValueParts FromBits(DType type, int lanes, const Bits& bits);
 Bits Regroup(const Bits& bits, int bytes);
 
 // The value whose lane l is lane `source(l)` of `parts`.
-Parts Permute(DType type, const Parts& parts, int lanes, absl::FunctionRef<int(int)> source);
+ValueParts Permute(DType type, const ValueParts& parts, int lanes,
+                   absl::FunctionRef<int(int)> source);
 
 class GpuWriter {
  public:
   explicit GpuWriter(bool narrow_indices) : narrow_indices_(narrow_indices) {}
 
-  ScopedValues<Parts>& values() { return values_; }
+  ScopedValues<ValueParts>& values() { return values_; }
   const std::string& text() const { return text_; }
 
   // Uniform indices keep 64 bits, since one may be a number rather than a position.
@@ -61,7 +62,7 @@ class GpuWriter {
   std::string Operand(Expr expr, int part, bool narrow, Op user = Op::kSelect) const;
 
   // Makes a variable of each of the C expressions, and returns their names.
-  Parts Declare(const char* type, const Parts& initial, bool constant = true);
+  ValueParts Declare(const char* type, const ValueParts& initial, bool constant = true);
 
   template <typename... Text>
   void Line(const Text&... text) {
@@ -75,7 +76,7 @@ class GpuWriter {
 
  private:
   bool narrow_indices_;
-  ScopedValues<Parts> values_;
+  ScopedValues<ValueParts> values_;
   std::string text_;
   size_t depth_ = 0;
   int names_ = 0;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "codegen/abi_types.h"
 #include "ir/print.h"
 #include "ir/traverse.h"
 
@@ -22,13 +23,6 @@ std::string InQuotes(std::string_view name) {
 
 std::string NameOfSymbol(Expr symbol) {
   return Abbreviated(symbol->pool->InfoOf(symbol).name, kMaxNameBytes);
-}
-
-KilnDataType AbiTypeOf(DType type) {
-  uint8_t code = IsSigned(type) ? KILN_INT : KILN_UINT;
-  if (IsFloat(type)) code = type == DType::kBFloat16 ? KILN_BFLOAT : KILN_FLOAT;
-  if (type == DType::kBool) code = KILN_BOOL;
-  return {.code = code, .bits = static_cast<uint8_t>(8 * ByteSize(type)), .lanes = 1};
 }
 
 stub::Value ScalarValue(DType type, stub::Word word, stub::Text label) {
@@ -184,7 +178,7 @@ stub::Value StubRecords::TensorValue(TensorId id, std::string_view label) {
   return {.word = words_.SlotOf(id),
           .label = table_.AddText(label),
           .result = place == result_places_.end() ? stub::kNoResult : place->second,
-          .dtype = AbiTypeOf(tensor.dtype),
+          .dtype = ToAbi(tensor.dtype),
           .rank = static_cast<uint16_t>(tensor.shape.size()),
           .kind = tensor.opaque ? stub::Kind::kObject : stub::Kind::kTensor,
           .written = static_cast<uint8_t>(written_.contains(id))};

@@ -78,13 +78,13 @@ class KernelEmitter {
   void Emit(const Barrier& /*barrier*/) {}
 
   void Emit(const Read& read) {
-    const Access access = Prepare(read.offset, read.guard);
+    const LaneAccess access = Prepare(read.offset, read.guard);
     Value* value = memory_.Load(kernel_.buffers[read.buffer], buffers_[read.buffer], access);
     values_.Define(read.variable, value);
   }
 
   void Emit(const Store& store) {
-    const Access access = Prepare(store.offset, store.guard);
+    const LaneAccess access = Prepare(store.offset, store.guard);
     memory_.Store(kernel_.buffers[store.buffer], buffers_[store.buffer], access,
                   ValueOf(store.value, access.lanes));
   }
@@ -156,8 +156,8 @@ class KernelEmitter {
                llvm::MDBuilder(builder_.getContext()).createUnlikelyBranchWeights(), body);
   }
 
-  Access Prepare(Expr offset, Expr guard) {
-    const Access access(offset, guard);
+  LaneAccess Prepare(Expr offset, Expr guard) {
+    const LaneAccess access(offset, guard);
     for (Expr input : access.Inputs()) ValueOf(input);
     return access;
   }

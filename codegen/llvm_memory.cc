@@ -42,7 +42,7 @@ LlvmMemory::LlvmMemory(llvm::IRBuilderBase& builder, const LlvmArithmetic& arith
       metadata.createAliasScope("read-only", metadata.createAliasScopeDomain("kiln")));
 }
 
-Value* LlvmMemory::Load(const Buffer& buffer, Value* data, const Access& access) {
+Value* LlvmMemory::Load(const Buffer& buffer, Value* data, const LaneAccess& access) {
   Value* value = LoadFrom(Locate(buffer.dtype, data, access, /*stores=*/false), buffer);
   if (access.step == -1) value = builder_.CreateVectorReverse(value);
   if (buffer.dtype == DType::kBool) return builder_.CreateIsNotNull(value);
@@ -50,14 +50,15 @@ Value* LlvmMemory::Load(const Buffer& buffer, Value* data, const Access& access)
   return builder_.CreateTrunc(value, arithmetic_.TypeOf(DType::kIndex, access.lanes));
 }
 
-void LlvmMemory::Store(const Buffer& buffer, Value* data, const Access& access, Value* value) {
+void LlvmMemory::Store(const Buffer& buffer, Value* data, const LaneAccess& access, Value* value) {
   const Place place = Locate(buffer.dtype, data, access, /*stores=*/true);
   if (buffer.dtype == DType::kBool) value = builder_.CreateZExt(value, place.type);
   if (buffer.dtype == DType::kIndex) value = builder_.CreateSExt(value, place.type);
   StoreTo(place, buffer, access.step == -1 ? builder_.CreateVectorReverse(value) : value);
 }
 
-LlvmMemory::Place LlvmMemory::Locate(DType type, Value* data, const Access& access, bool stores) {
+LlvmMemory::Place LlvmMemory::Locate(DType type, Value* data, const LaneAccess& access,
+                                     bool stores) {
   Place place{.type = arithmetic_.TypeOf(InMemory(type), access.lanes), .address = data};
   llvm::Type* element = place.type->getScalarType();
   if (access.base) place.address = builder_.CreateGEP(element, data, values_[access.base]);

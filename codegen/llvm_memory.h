@@ -2,7 +2,7 @@
 // guard excludes, or branches.
 #pragma once
 
-#include "codegen/access.h"
+#include "codegen/lane_access.h"
 #include "codegen/llvm_arithmetic.h"
 #include "codegen/scoped_values.h"
 #include "ir/loop.h"
@@ -24,10 +24,10 @@ class LlvmMemory {
   LlvmMemory(llvm::IRBuilderBase& builder, const LlvmArithmetic& arithmetic,
              const ScopedValues<llvm::Value*>& values, const Target& target);
 
-  llvm::Value* Load(const Buffer& buffer, llvm::Value* data, const Access& access);
+  llvm::Value* Load(const Buffer& buffer, llvm::Value* data, const LaneAccess& access);
 
   // `value` has as many lanes as the access.
-  void Store(const Buffer& buffer, llvm::Value* data, const Access& access, llvm::Value* value);
+  void Store(const Buffer& buffer, llvm::Value* data, const LaneAccess& access, llvm::Value* value);
 
  private:
   // An access in terms of instructions. With neither `step` nor `offsets`, it is dense.
@@ -39,7 +39,7 @@ class LlvmMemory {
     llvm::Value* offsets = nullptr;  // of each lane, in elements
   };
 
-  Place Locate(DType type, llvm::Value* data, const Access& access, bool stores);
+  Place Locate(DType type, llvm::Value* data, const LaneAccess& access, bool stores);
   llvm::Value* LaneAddress(const Place& place, int lane);
   llvm::Value* LoadFrom(const Place& place, const Buffer& buffer);
   void StoreTo(const Place& place, const Buffer& buffer, llvm::Value* value);

@@ -8,7 +8,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/container/node_hash_map.h"
 #include "absl/functional/function_ref.h"
-#include "codegen/access.h"
+#include "codegen/lane_access.h"
 #include "ir/expr.h"
 #include "ir/status.h"
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <vector>
 
 #include "ir/build.h"
@@ -59,7 +60,12 @@ absl::Status CheckIndexType(FunctionBuilder& builder, const char* operation, Ten
 Expr CheckedIndex(Expr element, Expr extent, bool wrap, Expr& guard) {
   const Expr size = Cast(DType::kInt64, extent);
   Expr value = Cast(DType::kInt64, element);
-  if (wrap && IsSigned(element->dtype)) value = Select(Less(value, 0), value + size, value);
+  // One that is out of range stays as the user gave it, as far as an int64 can, for the message.
+  if (wrap && IsSigned(element->dtype)) {
+    value = Select(And(Less(value, 0), LessEqual(-size, value)), value + size, value);
+  } else if (element->dtype == DType::kUInt64) {
+    value = Select(Less(value, 0), IntegerLike(value, std::numeric_limits<int64_t>::max()), value);
+  }
   guard = And(guard, InRange(value, size));
   return CheckIndex(element->pool->Bool(true), value, extent);
 }

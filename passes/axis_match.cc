@@ -23,14 +23,8 @@ Indices ExtentsOf(const Indices& axes) {
   return extents;
 }
 
-uint32_t MaskOf(std::span<const Expr> exprs) {
-  uint32_t mask = 0;
-  for (Expr expr : exprs) mask |= expr->axes;
-  return mask;
-}
-
 Indices Without(Indices axes, const Indices& removed) {
-  std::erase_if(axes, [mask = MaskOf(removed)](Expr axis) { return (axis->axes & mask) != 0; });
+  std::erase_if(axes, [mask = AxisBitsOf(removed)](Expr axis) { return (axis->axes & mask) != 0; });
   return axes;
 }
 
@@ -86,7 +80,7 @@ class Matcher {
                                     Indices axes) const {
     const Expr flat = Offset(pool_, indices, RowMajorStrides(pool_, graph_.tensor(tensor).shape));
     std::erase_if(axes, [&](Expr axis) { return !DependsOn(flat, axis); });
-    if (MaskOf(axes) != flat->axes) return std::nullopt;
+    if (AxisBitsOf(axes) != flat->axes) return std::nullopt;
     Expr stride = pool_.Index(1);
     for (auto end = axes.end(); end != axes.begin(); --end) {
       const auto next = std::find_if(axes.begin(), end,
@@ -113,9 +107,9 @@ class Matcher {
     }
     if (guest_.reduces()) {
       const std::span<const Expr> axes = match.guest_axes;
-      const uint32_t kept = MaskOf(host_kept_);
-      if (MaskOf(axes.first(guest_.kept.size())) != kept ||
-          (MaskOf(axes.subspan(guest_.kept.size())) & kept) != 0) {
+      const uint32_t kept = AxisBitsOf(host_kept_);
+      if (AxisBitsOf(axes.first(guest_.kept.size())) != kept ||
+          (AxisBitsOf(axes.subspan(guest_.kept.size())) & kept) != 0) {
         return;
       }
     }

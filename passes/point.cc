@@ -2,17 +2,9 @@
 
 #include "ir/build.h"
 #include "passes/estimate.h"
+#include "passes/strides.h"
 
 namespace kiln {
-namespace {
-
-uint32_t MaskOf(const Indices& axes) {
-  uint32_t mask = 0;
-  for (Expr axis : axes) mask |= axis->axes;
-  return mask;
-}
-
-}  // namespace
 
 Point Point::With(const Indices& axes, const Indices& indices, Expr mask) const {
   Point point = *this;
@@ -20,7 +12,7 @@ Point Point::With(const Indices& axes, const Indices& indices, Expr mask) const 
     if (axes[d]->op == Op::kAxis) point.done_[axes[d]] = indices[d];
   }
   if (mask && !IsTrue(mask)) {
-    point.masks_.emplace_back(MaskOf(axes), mask);
+    point.masks_.emplace_back(AxisBitsOf(axes), mask);
     point.mask_ = And(mask_, mask);
   }
   return point;
@@ -46,7 +38,7 @@ Expr Point::operator()(Expr expr) {
 
 void HoistInvariants(LoopBuilder& builder, Point& point, std::span<const Expr> roots,
                      const Indices& axes) {
-  const uint32_t varying = MaskOf(axes);
+  const uint32_t varying = AxisBitsOf(axes);
   std::vector<Expr> invariants;
   PostOrder(roots, [&](Expr node) {
     if ((node->axes & varying) != 0) return false;

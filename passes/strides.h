@@ -5,6 +5,13 @@
 
 namespace kiln {
 
+// The axes that any of `exprs` mentions, as in ExprNode::axes.
+inline uint32_t AxisBitsOf(std::span<const Expr> exprs) {
+  uint32_t bits = 0;
+  for (const Expr expr : exprs) bits |= expr->axes;
+  return bits;
+}
+
 inline bool DependsOn(Expr expr, Expr axis) { return (expr->axes & axis->axes) != 0; }
 
 // How far `offset` moves for each step along `axis`; null unless that is the same uniform amount

@@ -22,5 +22,8 @@ void BindDispatcher(nanobind::module_& module);
 // The cache and the doctor, for the `kiln` command.
 void BindTools(nanobind::module_& module);
 
+// The native half of kiln.gpu.Communicator.
+void BindCommunicators(nanobind::module_& module);
+
 }  // namespace python
 }  // namespace kiln

@@ -1,4 +1,5 @@
-#include "pybind/communicators.h"
+// The native half of kiln.gpu.Communicator.
+#include "runtime/communicators.h"
 
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -7,9 +8,9 @@
 
 #include "backends/targets.h"
 #include "ir/status.h"
+#include "pybind/bindings.h"
 #include "pybind/errors.h"
 #include "pybind/gil.h"
-#include "runtime/communicators.h"
 
 namespace kiln::python {
 namespace {
@@ -18,18 +19,13 @@ using Device = std::pair<int32_t, int32_t>;
 
 // Ranks wait for each other, and may be threads of this process.
 template <typename Work>
-void WithoutGil(Work work) {
-  runtime::Error error;
-  {
-    const GilReleased released;
-    error = work();
-  }
-  RaiseIfError(ToStatus(error));
+void RunOrRaise(const Work& work) {
+  RaiseIfError(ToStatus(WithoutGil(work)));
 }
 
 nb::bytes MakeUniqueId(int32_t device_type) {
   runtime::UniqueId id = {};
-  WithoutGil([&] { return runtime::MakeUniqueId(device_type, &id); });
+  RunOrRaise([&] { return runtime::MakeUniqueId(device_type, &id); });
   return nb::bytes(id.bytes.data(), id.bytes.size());
 }
 
@@ -39,7 +35,7 @@ void Join(Device device, const std::string& group, const nb::bytes& given, int r
     Raise(ValueError("a unique id has ", id.bytes.size(), " bytes, not ", given.size()));
   }
   std::memcpy(id.bytes.data(), given.data(), given.size());
-  WithoutGil(
+  RunOrRaise(
       [&] { return runtime::JoinGroup({device.first, device.second}, group, id, rank, size); });
 }
 
@@ -47,7 +43,7 @@ void Join(Device device, const std::string& group, const nb::bytes& given, int r
 std::pair<int, int> Attach(Device device, const std::string& group, uintptr_t handle) {
   const KilnDevice gpu = {device.first, device.second};
   std::shared_ptr<const runtime::Communicator> communicator;
-  WithoutGil([&] {
+  RunOrRaise([&] {
     const runtime::Error error = runtime::AttachGroup(gpu, group, reinterpret_cast<void*>(handle));
     return error ? error : runtime::FindCommunicator(gpu, group, &communicator);
   });

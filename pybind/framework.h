@@ -10,6 +10,7 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "codegen/abi_types.h"
 #include "ir/dtype.h"
 #include "kiln/abi.h"
 
@@ -86,9 +87,6 @@ nb::handle ToNumPyType(DType type);
 
 // Whether `type` derives from the class `name` of a module that is already imported.
 bool DerivesFrom(nb::handle type, const char* module, const char* name);
-
-std::optional<DType> FromAbi(KilnDataType type);
-KilnDataType ToAbi(DType type);
 
 // "cpu", "cuda:0"
 std::string DeviceName(KilnDevice device);

@@ -26,4 +26,10 @@ class GilReleased {
   PyThreadState* state_;
 };
 
+template <typename Work>
+auto WithoutGil(const Work& work) {
+  const GilReleased released;
+  return work();
+}
+
 }  // namespace kiln::python

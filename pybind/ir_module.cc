@@ -9,6 +9,7 @@
 #include "ir/print.h"
 #include "ir/status.h"
 #include "pybind/builder.h"
+#include "pybind/gil.h"
 
 namespace kiln {
 namespace {
@@ -22,12 +23,7 @@ Module Parse(nb::handle text) {
   const auto bytes = nb::borrow<nb::bytes>(is_str ? text.attr("encode")("utf-8", "surrogatepass")
                                                   : nb::borrow(text));
   const std::string_view view(bytes.c_str(), bytes.size());
-  absl::StatusOr<Module> module;
-  {
-    const nb::gil_scoped_release release;
-    module = ParseModule(view);
-  }
-  return ValueOrRaise(std::move(module));
+  return ValueOrRaise(python::WithoutGil([&] { return ParseModule(view); }));
 }
 
 nb::tuple FunctionNames(const Module& module) {
@@ -50,6 +46,10 @@ void BindModule(nb::module_& module) {
   const auto text = [](const Module& self) { return ToString(self); };
   nb::class_<Module>(module, "Module",
                      "Functions over tensors, for any target. `str(module)` is its .kir text.")
+      .def("__init__",
+           [](Module* /*self*/, const nb::args& /*args*/, const nb::kwargs& /*kwargs*/) {
+             Raise(TypeError("a Module comes from function.module(...) or Module.parse(text)"));
+           })
       .def_static("parse", Parse, nb::arg("text").none(), "Reads and verifies .kir text.")
       .def_prop_ro("functions", FunctionNames, "The names of the functions, in order.")
       .def("__str__", text)

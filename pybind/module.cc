@@ -2,7 +2,6 @@
 #include <nanobind/nanobind.h>
 
 #include "pybind/bindings.h"
-#include "pybind/communicators.h"
 #include "pybind/errors.h"
 #include "pybind/torch_bindings.h"
 

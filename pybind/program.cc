@@ -17,12 +17,6 @@
 namespace kiln::python {
 namespace {
 
-template <typename Work>
-auto WithoutGil(const Work& work) {
-  const GilReleased released;
-  return work();
-}
-
 absl::Status AddScalar(Call& call, ValueType::Kind kind, nb::handle object) {
   const Framework* framework = FrameworkOf(object);
   const bool is_float = kind == ValueType::Kind::kFloat;

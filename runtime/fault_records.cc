@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <limits>
 #include <mutex>
 #include <string>
 #include <utility>
@@ -62,13 +63,19 @@ void ReturnFaultRecord(KilnFault* record) {
   records.unused.push_back(record);
 }
 
+std::string DescribeFault(int64_t value, int64_t extent) {
+  // The greatest int64 also stands for the uint64 values above it.
+  const char* beyond = value == std::numeric_limits<int64_t>::max() ? " or more" : "";
+  return "index " + std::to_string(value) + beyond + " is out of range for an axis of size " +
+         std::to_string(extent);
+}
+
 Error ConsumeFault(KilnFault& record) {
   if (!HasFailed(record)) return {};
   const int64_t value = std::atomic_ref(record.value).load();
   const int64_t extent = std::atomic_ref(record.extent).load();
   if (std::atomic_ref(record.failed).exchange(0) == 0) return {};
-  return {KILN_INDEX_ERROR, "index " + std::to_string(value) +
-                                " is out of range for an axis of size " + std::to_string(extent) +
+  return {KILN_INDEX_ERROR, DescribeFault(value, extent) +
                                 " (in an earlier call on the GPU, whose results are wrong)"};
 }
 

@@ -13,6 +13,9 @@ Error TakeFaultRecord(const GpuDriver& driver, KilnFault** record);
 // No kernel may use it any more. A fault in it stays for ConsumeAllFaults.
 void ReturnFaultRecord(KilnFault* record);
 
+// "index 7 is out of range for an axis of size 5"
+std::string DescribeFault(int64_t value, int64_t extent);
+
 // The index error that the record holds, if any, which is then cleared.
 Error ConsumeFault(KilnFault& record);
 

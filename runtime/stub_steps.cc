@@ -1,11 +1,11 @@
 // The life of a stub's frame, and the steps that do its work.
 #include <algorithm>
 #include <bit>
-#include <cinttypes>
 #include <cstdint>
 #include <cstdlib>
 
 #include "runtime/device_module.h"
+#include "runtime/fault_records.h"
 #include "runtime/processor.h"
 #include "runtime/ranges.h"
 #include "runtime/stub_frame.h"
@@ -264,9 +264,8 @@ extern "C" KilnStatus kiln_stub_run(Frame* frame, Record launch, KilnTasks kerne
     frame->context->parallel_for(frame->context, blocks, kernel, arguments);
   }
   if (fault.failed == 0) return KILN_OK;
-  return Fail(*frame, KILN_INDEX_ERROR,
-              "index %" PRId64 " is out of range for a dimension of size %" PRId64, fault.value,
-              fault.extent);
+  return Fail(*frame, KILN_INDEX_ERROR, "%s",
+              runtime::DescribeFault(fault.value, fault.extent).c_str());
 }
 
 extern "C" KilnStatus kiln_stub_launch(Frame* frame, Record launch, KilnKernelSlot* kernel) {

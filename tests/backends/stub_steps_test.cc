@@ -129,7 +129,7 @@ TEST(StubSteps, AnIndexOutOfRangeFailsAtOnce) {
   Caller caller;
   HostTensor five({5});
   EXPECT_EQ(caller.Call(program, "f", {five.value(), IntValue(7)}), KILN_INDEX_ERROR);
-  EXPECT_EQ(caller.message, "f: index 7 is out of range for a dimension of size 5");
+  EXPECT_EQ(caller.message, "f: index 7 is out of range for an axis of size 5");
   ASSERT_EQ(caller.Call(program, "f", {five.value(), IntValue(4)}), KILN_OK);
   EXPECT_THAT(ElementsOf(caller.results[0]), ElementsAre(4));
 }

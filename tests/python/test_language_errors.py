@@ -111,11 +111,20 @@ def test_a_traced_value_cannot_outlive_its_trace():
             use()
 
 
-def test_an_index_out_of_range_is_an_error_when_the_function_runs():
+@pytest.mark.parametrize(
+    ("dtype", "shown"),
+    [
+        ("int64", {3: "3", -4: "-4", 2**40: "1099511627776", -(2**63): "-9223372036854775808"}),
+        ("uint64", {3: "3", 2**64 - 1: "9223372036854775807 or more"}),
+    ],
+)
+def test_an_index_out_of_range_is_reported_as_it_was_given(device, dtype, shown):
     lookup = kiln.jit(lambda x, i: x[i])
-    for index in (3, -4, 2**40):
-        with pytest.raises(IndexError):
-            lookup(sample(3), np.array([0, index]))
+    x = kiln.asarray(sample(3), device=device)
+    for index, text in shown.items():
+        with pytest.raises(IndexError, match=f"index {text} is out of range for an axis of size 3"):
+            lookup(x, kiln.asarray([0, index], dtype=dtype, device=device))
+            kiln.synchronize()
 
 
 @pytest.mark.parametrize("shape", [3, "n", (-1,), (1.5,), (None,), ("",), (2**60,)])

@@ -1,4 +1,4 @@
-#include "codegen/access.h"
+#include "codegen/lane_access.h"
 
 #include <algorithm>
 #include <numeric>
@@ -17,7 +17,7 @@ Expr FactorOfLane(Expr term) {
 }  // namespace
 
 // The normal form of an index ends with its constant and then with what varies by lane.
-Access::Access(Expr offset, Expr guard)
+LaneAccess::LaneAccess(Expr offset, Expr guard)
     : lanes(std::max(offset->lanes, guard->lanes)), guard(guard), base(offset) {
   if (lanes == 1) step = 1;
   if (offset->lanes > 1) {
@@ -45,7 +45,7 @@ Access::Access(Expr offset, Expr guard)
   }
 }
 
-absl::InlinedVector<Expr, 4> Access::Inputs() const {
+absl::InlinedVector<Expr, 4> LaneAccess::Inputs() const {
   absl::InlinedVector<Expr, 4> inputs = {guard};
   for (Expr term : {base, stride, scattered}) {
     if (term) inputs.push_back(term);
@@ -53,7 +53,7 @@ absl::InlinedVector<Expr, 4> Access::Inputs() const {
   return inputs;
 }
 
-int Access::Alignment(int element_bytes, int buffer_alignment, int limit) const {
+int LaneAccess::Alignment(int element_bytes, int buffer_alignment, int limit) const {
   const int64_t elements = std::gcd(base ? base->facts.divisor : 0, LowestConstant()) % limit;
   return std::gcd(std::gcd(static_cast<int>(elements) * element_bytes, buffer_alignment), limit);
 }

@@ -11,8 +11,8 @@ namespace kiln {
 // Lane l is at the element base + constant + l * step, or base + constant + l * stride, or
 // scattered[l]. A null Expr stands for no such term. Reading one makes no expression, so threads
 // may emit kernels that share a pool.
-struct Access {
-  Access(Expr offset, Expr guard);
+struct LaneAccess {
+  LaneAccess(Expr offset, Expr guard);
 
   // The expressions that an emitter needs the values of: seldom the offset itself.
   absl::InlinedVector<Expr, 4> Inputs() const;
@@ -34,6 +34,6 @@ struct Access {
   Expr scattered;
 };
 
-inline Access AccessOf(Expr load) { return {load[1], load[0]}; }
+inline LaneAccess AccessOf(Expr load) { return {load[1], load[0]}; }
 
 }  // namespace kiln
