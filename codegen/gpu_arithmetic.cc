@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/substitute.h"
 #include "codegen/libm.h"
+#include "ir/build.h"
 
 namespace kiln {
 namespace {
@@ -214,6 +215,16 @@ ValueParts MoveLanes(GpuWriter& writer, Expr node) {
                  [&](int lane) { return lane ^ payload; });
 }
 
+ValueParts Transpose(GpuWriter& writer, Expr node) {
+  ValueParts all;
+  for (Expr operand : node->operands) {
+    for (int part = 0; part < PartCount(node->dtype, node->lanes); ++part) {
+      all.push_back(writer.Part(operand, part));
+    }
+  }
+  return Permute(node->dtype, all, node->lanes, [&](int lane) { return SourceOfLane(node, lane); });
+}
+
 ValueParts Compute(GpuWriter& writer, Expr node) {
   switch (node->op) {
     case Op::kCast:
@@ -229,6 +240,8 @@ ValueParts Compute(GpuWriter& writer, Expr node) {
     case Op::kExtractLane:
     case Op::kSwapLanes:
       return MoveLanes(writer, node);
+    case Op::kTranspose:
+      return Transpose(writer, node);
     case Op::kSelect:
       return IsHalf(node->dtype) && node[0]->lanes > 1 ? SelectHalves(writer, node)
                                                        : ByParts(writer, node);

@@ -9,6 +9,7 @@
 #include "codegen/llvm_helpers.h"
 #include "codegen/llvm_scalar.h"
 #include "codegen/scoped_values.h"
+#include "ir/build.h"
 #include "ir/status.h"
 #include "llvm/IR/IRBuilder.h"
 
@@ -44,6 +45,23 @@ intrinsic::ID FloatIntrinsic(Op op) {
 bool IsNumberConstant(Expr expr) {
   const std::optional<double> value = FloatOf(expr);
   return value && !std::isnan(*value);
+}
+
+// Takes lanes from one operand after another, since a shuffle has two sources.
+Value* GatherLanes(llvm::IRBuilderBase& builder, Expr transpose, llvm::ArrayRef<Value*> operands) {
+  const int lanes = transpose->lanes;
+  Value* result = llvm::PoisonValue::get(operands.back()->getType());
+  for (int operand = 1; operand < operands.size(); ++operand) {
+    llvm::SmallVector<int, 16> sources;
+    bool is_used = false;
+    for (int lane = 0; lane < lanes; ++lane) {
+      const int source = SourceOfLane(transpose, lane);
+      is_used |= source / lanes == operand;
+      sources.push_back(source / lanes == operand ? lanes + (source % lanes) : lane);
+    }
+    if (is_used) result = builder.CreateShuffleVector(result, operands[operand], sources);
+  }
+  return result;
 }
 
 }  // namespace
@@ -96,6 +114,8 @@ Value* LlvmArithmetic::Emit(Expr node, Operands operands) const {
       }
       return builder_.CreateShuffleVector(values[0], sources);
     }
+    case Op::kTranspose:
+      return GatherLanes(builder_, node, values);
     case Op::kSelect:
       return builder_.CreateSelect(values[0], values[1], values[2]);
     case Op::kBitcast:

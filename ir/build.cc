@@ -221,6 +221,21 @@ Expr SwapLanes(Expr vector, int mask) {
   return vector->pool->Intern(Op::kSwapLanes, vector->dtype, {&vector, 1}, mask);
 }
 
+Expr TransposeLanes(std::span<const Expr> vectors, int lanes, int rows, int part) {
+  if (lanes == 1) return vectors[part];
+  std::vector<Expr> operands = {vectors[0]->pool->Lane(lanes)};
+  operands.insert(operands.end(), vectors.begin(), vectors.end());
+  return vectors[0]->pool->Intern(Op::kTranspose, vectors[0]->dtype, operands, (rows << 8) | part);
+}
+
+int SourceOfLane(Expr transpose, int lane) {
+  const int lanes = transpose->lanes;
+  const auto rows = static_cast<int>(transpose->payload >> 8);
+  const int columns = lanes * static_cast<int>(transpose->operands.size() - 1) / rows;
+  const int position = (static_cast<int>(transpose->payload & 0xff) * lanes) + lane;
+  return lanes + (position % rows * columns) + (position / rows);
+}
+
 Expr Shuffle(Expr value, int mask) {
   if (value->uniform) return value;
   return value->pool->Intern(Op::kShuffle, value->dtype, {&value, 1}, mask);

@@ -98,6 +98,7 @@ enum class OpTyping : uint8_t {
   X(kLane, "lane", 0, kSpecial, 0)                      \
   X(kExtractLane, "extract_lane", 1, kSpecial, 1)       \
   X(kSwapLanes, "swap_lanes", 1, kSpecial, 1)           \
+  X(kTranspose, "transpose", -1, kSpecial, 2)           \
   X(kShuffle, "shuffle", 1, kSpecial, 2)                \
   X(kStride, "stride", 0, kSpecial, 0)                  \
   X(kAddress, "address", 0, kSpecial, 0)                \

@@ -219,6 +219,7 @@ std::string ExprPrinter::FormatAtom(Expr node) {
       return absl::StrCat("lane(", int{node->lanes}, ")");
     case Op::kExtractLane:
     case Op::kSwapLanes:
+    case Op::kTranspose:
     case Op::kShuffle:
       return absl::StrCat(CallName(node), "(", join(node->operands), ", ", node->payload, ")");
     case Op::kStride:

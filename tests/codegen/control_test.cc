@@ -67,6 +67,26 @@ TEST(Control, LanesOfHalvesSwapAndExtract) {
   }
 }
 
+TEST(Control, LanesInterleaveAndComeApart) {
+  for (DType type : {DType::kFloat16, DType::kInt8, DType::kFloat64}) {
+    TestKernel kernel;
+    const int out = kernel.AddBuffer(DType::kInt64, true);
+    const Expr lane = kernel.pool->Lane(4);
+    const std::vector vectors = {Cast(type, lane), kernel.pool->Integer(type, 9),
+                                 Cast(type, lane + 4)};
+    std::vector<Expr> mixed;
+    for (int part = 0; part < 3; ++part) {
+      mixed.push_back(TransposeLanes(vectors, 4, 3, part));
+      kernel.body.push_back(kernel.StoreAt(out, lane + (int64_t{4} * part), AsInt64(mixed.back())));
+    }
+    kernel.body.push_back(kernel.StoreAt(out, lane + 12, AsInt64(TransposeLanes(mixed, 4, 4, 2))));
+    for (const Target& target : RunnableTargets()) {
+      EXPECT_THAT(Results(kernel, target, 16),
+                  ElementsAre(0, 9, 4, 1, 9, 5, 2, 9, 6, 3, 9, 7, 4, 5, 6, 7));
+    }
+  }
+}
+
 TEST(Control, IndicesDivideAsInPythonAndNeverTrap) {
   for (const bool narrow : {false, true}) {
     TestKernel kernel;
