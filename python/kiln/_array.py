@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from kiln import _core
 from kiln._errors import KilnBufferError, KilnTypeError, KilnValueError, as_kiln_errors
 from kiln._language import creation
 from kiln._language.dtypes import DType, as_dtype
-from kiln._trace import is_tracing
+from kiln._language.graph import is_tracing
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -243,10 +242,6 @@ def hand_over(result: Array, like: Any) -> object:
     if not _is_row_major(dense):
         return namespace.from_dlpack(asarray(result, copy=True))
     return namespace.transpose(namespace.from_dlpack(dense), [*map(order.index, sorted(order))])
-
-
-def is_numpy(array: object) -> bool:
-    return "numpy" in sys.modules and issubclass(type(array), sys.modules["numpy"].ndarray)
 
 
 def staged(holder: list[Any], device: Device) -> Array | Callable[[], Array]:

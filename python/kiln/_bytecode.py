@@ -21,6 +21,7 @@ METADATA = frozenset({"shape", "dtype", "ndim", "size", "device", "itemsize"})
 Place = tuple[types.CodeType, int]  # the offset of an instruction
 
 _OPERATIONS = ("BINARY_OP", "BINARY_SUBSCR", "COMPARE_OP", "PRECALL", "CALL", "CALL_KW")
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 
 
@@ -33,6 +34,7 @@ class Chain:
     steps: tuple[tuple[bool, Any], ...]  # (whether it is an attribute, its name or the subscript)
     # The offsets of the operator or call that takes the value, if that runs at most once a call.
     consumer: range = range(0)
+    is_called: bool = False  # it, or something that is reached from it
 
     def reads_only_metadata(self) -> bool:
         return bool(self.steps) and self.steps[0][0] and self.steps[0][1] in METADATA
@@ -69,8 +71,15 @@ def _consumer(instructions: Sequence[dis.Instruction], start: int, loops: list[r
     return range(0)
 
 
+def _start(instruction: dis.Instruction) -> tuple[int | None, int] | None:
+    at = instruction.positions
+    return None if at is None or at.col_offset is None else (at.lineno, at.col_offset)
+
+
 def _chains(instructions: Sequence[dis.Instruction]) -> Iterator[Chain]:
     loops = [range(i.argval, i.offset) for i in instructions if "BACKWARD" in i.opname]
+    # In the source, a call starts where its function does.
+    calls = {_start(i) for i in instructions if i.opname in _CALLS} - {None}
     for index, instruction in enumerate(instructions):
         opname, names = instruction.opname, instruction.argval
         if opname not in ("LOAD_GLOBAL", "LOAD_DEREF") and "LOAD_FAST" not in opname:
@@ -91,7 +100,9 @@ def _chains(instructions: Sequence[dis.Instruction]) -> Iterator[Chain]:
             else:
                 break
         consumer = _consumer(instructions, index + 1, loops)
-        yield Chain(opname == "LOAD_GLOBAL", name, tuple(steps), consumer)
+        yield Chain(
+            opname == "LOAD_GLOBAL", name, tuple(steps), consumer, _start(instruction) in calls
+        )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -107,7 +118,7 @@ def scan(code: types.CodeType) -> Scan:
         elif isinstance(constant, types.CodeType):
             inner = scan(constant)
             chains += [
-                Chain(chain.is_global, chain.name, chain.steps)
+                dataclasses.replace(chain, consumer=range(0))
                 for chain in inner.chains
                 if chain.is_global or chain.name in constant.co_freevars
             ]

@@ -18,8 +18,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from kiln import _core
-from kiln._array import is_numpy
 from kiln._bytecode import METADATA, Chain, is_library, scan
+from kiln._language.graph import is_numpy
 from kiln._randomness import Generators
 from kiln._trace import Trace
 
@@ -39,7 +39,7 @@ def _contents_guards(array: Any) -> list[Guard]:
     """They hold while the elements stay the same, as far as the array's library can tell."""
     if hasattr(array, "is_inference"):
         return [] if array.is_inference() else [(getattr, (array, "_version"), array._version)]
-    if not is_numpy(array):
+    if not is_numpy(array, "ndarray"):
         return []
     plain = sys.modules["numpy"].asarray(array)
     if not plain.flags.forc:
@@ -123,7 +123,7 @@ class Reads:
             # What NumPy or PyTorch computed from it during the trace must not go stale.
             if watch_all or not reached.is_only_traced(traced, getattr(self._own, "__code__", 0)):
                 own += _contents_guards(array)
-                compared[reached.path] = array.nbytes if is_numpy(array) else 0
+                compared[reached.path] = array.nbytes if is_numpy(array, "ndarray") else 0
             guards += [(f"the data of {reached.path}", guard) for guard in own]
         if (total := sum(compared.values())) > _MOST_BYTES_COMPARED_QUIETLY:
             largest = max(compared, key=compared.__getitem__)
@@ -333,39 +333,6 @@ class Reads:
 def _same_memory(array: Any, capture: Any) -> bool:
     if array is capture:
         return True
-    if is_numpy(array) and is_numpy(capture):
+    if is_numpy(array, "ndarray") and is_numpy(capture, "ndarray"):
         return bool(sys.modules["numpy"].may_share_memory(array, capture))
     return getattr(capture, "_base", None) is array
-
-
-def with_traced_arrays(function: Any, capture: Callable[[object], object]) -> Any:
-    """A copy of `function` that finds `capture(array)` in the variables that hold arrays.
-
-    Without it, NumPy would compute `2 * weights` during the trace, and never again.
-    """
-    if not isinstance(function, types.FunctionType):
-        return function
-    code = function.__code__
-    scanned = scan(code)
-    chains = [c for c in scanned.chains if scanned.keeps(c) and not c.reads_only_metadata()]
-    used = {chain.name for chain in chains if not chain.is_global}
-
-    def convert(value: object) -> object:
-        return capture(value) if _is_array(value) else value
-
-    def convert_cell(name: str, cell: types.CellType) -> types.CellType:
-        try:
-            value = cell.cell_contents
-        except ValueError:  # not yet assigned
-            return cell
-        return types.CellType(capture(value)) if name in used and _is_array(value) else cell
-
-    scope = function.__globals__
-    names = dict.fromkeys(c.name for c in chains if c.is_global and _is_array(scope.get(c.name)))
-    if names:
-        scope = {**scope, **{name: capture(scope[name]) for name in names}}
-    cells = tuple(map(convert_cell, code.co_freevars, function.__closure__ or ()))
-    defaults = tuple(map(convert, function.__defaults__ or ()))
-    copy = types.FunctionType(code, scope, function.__name__, defaults, cells)
-    copy.__kwdefaults__ = {name: convert(v) for name, v in (function.__kwdefaults__ or {}).items()}
-    return copy

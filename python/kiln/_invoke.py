@@ -10,13 +10,13 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from kiln import _core, _numpy_stand_in
+from kiln import _core, _stand_ins
 from kiln._errors import KilnTypeError
-from kiln._guards import with_traced_arrays
 from kiln._language import creation
 from kiln._language.dtypes import DType
-from kiln._specialize import Parameter, describe_array
-from kiln._trace import Constant, TensorParameter, Trace, trace
+from kiln._language.spec import Parameter, TensorParameter
+from kiln._specialize import describe_array
+from kiln._trace import Constant, Trace, trace
 from kiln._tree import Tree
 
 Function = Callable[..., Any]
@@ -69,8 +69,8 @@ class Site:
 
 
 def _with_captures(function: Function) -> Any:
-    function, capture = _numpy_stand_in.applied_to(function), _capture.get()
-    return function if capture is None else with_traced_arrays(function, capture)
+    function, capture = _stand_ins.applied_to(function), _capture.get()
+    return function if capture is None else _stand_ins.with_traced_arrays(function, capture)
 
 
 def _refuse_changes(name: str, before: Tree, after: Tree) -> None:
@@ -108,34 +108,33 @@ def trace_site(
 
     `leaves_of` gives the leaves of the arguments from the traced values of `parameters`.
     """
-    returned: list[Tree] = []
 
-    def run(values: list[Any]) -> list[object]:
-        returned.append(Tree([("the result", site.run(leaves_of(values)))]))
-        return returned[0].leaves
+    def attempt() -> tuple[Trace, Tree]:
+        trees: list[Tree] = []
+
+        def run(values: list[Any]) -> list[object]:
+            trees.append(Tree([("the result", site.run(leaves_of(values)))]))
+            return trees[0].leaves
+
+        made = trace(
+            run, parameters, name=site.name, exact_layouts=exact_layouts, describe=_describe_capture
+        )
+        return made, trees[0]
 
     token = _capture.set(capture)
     _core.count_trace(1)
     try:
-        traced = _numpy_stand_in.if_needed(
-            lambda: trace(
-                run,
-                list(parameters),
-                name=site.name,
-                exact_layouts=exact_layouts,
-                describe=_describe_capture,
-            )
-        )
+        traced, returned = _stand_ins.best_trace(site.function, attempt)
     finally:
         _core.count_trace(-1)
         _capture.reset(token)
-    for path, result in zip(returned[0].paths, traced.results, strict=True):
+    for path, result in zip(returned.paths, traced.results, strict=True):
         if isinstance(result, Constant) and not _is_plain(result.value):
             raise KilnTypeError(
                 f"{site.name}: {path} is a {type(result.value).__name__}; a function may return "
                 "arrays, numbers, strings and None, alone or in tuples, lists and dicts"
             )
-    return traced, returned[0].emptied()
+    return traced, returned.emptied()
 
 
 def inline(function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:

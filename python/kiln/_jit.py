@@ -15,10 +15,10 @@ from typing import Any, overload
 from kiln import _core, _invoke
 from kiln._errors import KilnTypeError
 from kiln._invoke import Function, Site
+from kiln._language.spec import FloatParameter, IntParameter, Parameter, Spec, parameter_of
 from kiln._link import Link, Linker
 from kiln._program import checked_text
-from kiln._specialize import Arguments, History, Parameter, describe_array, differences
-from kiln._trace import FloatParameter, IntParameter, Spec
+from kiln._specialize import Arguments, History, describe_array, differences
 
 # Links that one function keeps; the oldest goes first. Each may hold a program and captured arrays.
 MAX_LINKS = 256
@@ -90,7 +90,7 @@ class Jit(_core.Dispatcher):
         declared: dict[int, Parameter] = {}
         for number, (path, leaf) in enumerate(zip(site.tree.paths, site.tree.leaves, strict=True)):
             if isinstance(leaf, Spec):
-                declared[number] = leaf.parameter(path)
+                declared[number] = parameter_of(leaf, path)
             elif leaf is int or leaf is float:
                 declared[number] = (IntParameter if leaf is int else FloatParameter)(path, None)
             elif _core.classify(leaf)[0] == "array":

@@ -15,6 +15,7 @@ from kiln._errors import KilnValueError
 from kiln._guards import Guard, Reads
 from kiln._invoke import Site, trace_site
 from kiln._language import creation, elementwise
+from kiln._language.graph import is_numpy
 from kiln._program import Compiler
 from kiln._specialize import Arguments, Plan, describe_array
 from kiln._trace import Input, Output, Trace
@@ -93,7 +94,7 @@ def _place_captures(traced: Trace, device: _array.Device, name: str) -> list[obj
         found = describe_array(holder[0], "", "a captured array").device
         if found == device:
             placed.append(holder[0])
-        elif _array.is_numpy(holder[0]):
+        elif is_numpy(holder[0], "ndarray"):
             placed.append(_array.staged(holder, device))
         else:
             raise KilnValueError(

@@ -8,7 +8,7 @@ import reprlib
 from kiln import _core
 from kiln._array import CPU, Device, device_name
 from kiln._core import Stride
-from kiln._trace import FloatParameter, IntParameter, Symbol, TensorParameter
+from kiln._language.spec import FloatParameter, IntParameter, Parameter, Symbol, TensorParameter
 from kiln._tree import Tree
 
 # Combinations of layouts that get kernels of their own. Later ones share one slower link.
@@ -16,8 +16,6 @@ MAX_LAYOUTS = 4
 
 # Axes in memory order, innermost first.
 Layout = tuple[tuple[int, Stride], ...]
-
-Parameter = TensorParameter | IntParameter | FloatParameter
 
 
 @dataclasses.dataclass(frozen=True)

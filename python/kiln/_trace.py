@@ -9,28 +9,12 @@ from collections.abc import Callable, Sequence
 
 from kiln import _core
 from kiln._bytecode import Place
-from kiln._errors import Error
-from kiln._language import values
-from kiln._language.graph import Describe, Graph, is_tracing
+from kiln._errors import Error, KilnTypeError
+from kiln._language import spellings, values
+from kiln._language.graph import Describe, Graph
 from kiln._language.scalars import Symbolic, SymbolicFloat, SymbolicInt
-from kiln._language.spec import FloatParameter, IntParameter, Spec, Symbol, TensorParameter
+from kiln._language.spec import IntParameter, Parameter, TensorParameter
 from kiln._language.tensor import Storage, Tensor
-
-__all__ = [
-    "Constant",
-    "FloatParameter",
-    "Input",
-    "IntParameter",
-    "Output",
-    "Spec",
-    "Symbol",
-    "TensorParameter",
-    "Trace",
-    "is_tracing",
-    "trace",
-]
-
-Parameter = TensorParameter | IntParameter | FloatParameter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +44,7 @@ class Trace:
     results: list[Output | Input | Constant]
     written: frozenset[int]
     fixed_floats: frozenset[int]  # parameters whose values the module depends on without checking
+    fixed_count: int  # of the sizes, ints and floats whose values tracing needed
     depends_on_layouts: bool  # for more than speed: whether a write reaches the base of a reshape
 
 
@@ -93,16 +78,18 @@ class _Results:
         return Output(self.positions.setdefault(operand, len(self.positions)))
 
 
-def _name_users_line(error: Error) -> None:
+def _users_line(error: Exception) -> str:
+    """As a line to end a message with; empty if no code of the user's raised it."""
     frames = [
         (frame.f_code.co_filename, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("kiln", "numpy", "torch")
     ]
-    if frames and len(error.args) == 1 and "\n  at " not in str(error):
-        path, line = frames[-1]
-        source = linecache.getline(path, line).strip()
-        error.args = (f"{error}\n  at {path}:{line}" + (f": {source}" if source else ""),)
+    if not frames:
+        return ""
+    path, line = frames[-1]
+    source = linecache.getline(path, line).strip()
+    return f"\n  at {path}:{line}" + (f": {source}" if source else "")
 
 
 def trace(
@@ -122,9 +109,17 @@ def trace(
             recipe = [results.add(leaf) for leaf in run(arguments)]
         captures = graph.captures.finish()
     except Error as error:
-        _name_users_line(error)
+        if len(error.args) == 1 and "\n  at " not in str(error):
+            error.args = (f"{error}{_users_line(error)}",)
+        raise
+    except TypeError as error:
+        # Python itself refuses x.size(0), so only the source tells what was meant.
+        if "not callable" in str(error) and ".size(" in (line := _users_line(error)):
+            advice = spellings.instead_of_method("size")
+            raise KilnTypeError(f"x.size is a number; {advice}{line}") from error
         raise
     module = graph.builder.finish(list(results.positions))
     written, fixed = frozenset(graph.written), frozenset(graph.fixed_floats)
     places = graph.captures.places()
-    return Trace(module, captures, places, recipe, written, fixed, graph.depends_on_layouts)
+    count = len(fixed) + graph.fixed_ints
+    return Trace(module, captures, places, recipe, written, fixed, count, graph.depends_on_layouts)

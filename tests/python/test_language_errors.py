@@ -65,10 +65,14 @@ REFUSALS = [
     ("y[0].item()", TypeError, "not known while tracing"),
     ("x.__array__()", TypeError, r"kiln.asarray\(x\)"),
     ("np.sort(x)", TypeError, "np.sort is not supported"),
-    ("np.maximum.accumulate(x)", TypeError, "np.maximum.accumulate is not supported"),
+    ("np.subtract.accumulate(x)", TypeError, "np.subtract.accumulate is not supported"),
     ("np.where(x)", TypeError, "depends on the data"),
     ("x.argsort()", AttributeError, "no attribute 'argsort'"),
     ("x.sum(dim=1)", TypeError, "sum got an unexpected keyword argument 'dim'"),
+    ("xp.mean(x, dim=1, keepdim=True)", TypeError, "axis= for dim= and keepdims= for keepdim="),
+    ("x.unsqueeze(0)", AttributeError, "write kiln.expand_dims.*torch.compile"),
+    ("x.softmax(-1)", AttributeError, "write kiln.softmax"),
+    ("x.view(-1, 2)", TypeError, "write x.reshape"),
     ("xp.exp(x, x)", TypeError, "exp takes 1 positional argument"),
     ("xp.compute((2, 3), lambda i: i)", TypeError, "function of 2 indices"),
     ("xp.compute(2, lambda i: x[i])", TypeError, "Index every axis"),
@@ -97,6 +101,11 @@ def test_an_error_names_the_users_line():
         kiln.jit(lambda x, y: helper(x, y), dynamic=True)(sample(3), sample(5))
     message = str(caught.value)
     assert f"{__file__}:{helper.__code__.co_firstlineno + 1}: return np.add(a, b)" in message
+
+
+def test_pytorchs_size_is_explained():
+    with pytest.raises(kiln.Error, match=r"write x.shape\[axis\]"):
+        kiln.jit(lambda x: x / x.size(0))(sample(3))
 
 
 def test_a_traced_value_cannot_outlive_its_trace():

@@ -165,6 +165,9 @@ def test_recipes(device):
         "np.interp(x, [-2, 0, 1], [5, 1, 2]), np.interp(labels, [-2, 0, 1], [5, 1, 2], 0, 9)",
         "np.unravel_index(x.argmax(), x.shape), np.isin(labels, [1, -2]), np.array_equal(x, y)",
         "np.einsum('ij,kj,kl,ml->im', x, y, x, y), np.einsum('i,ij,j', labels, x[:, :1], y[0])",
-        "np.stack([x, y], -1, dtype='float64')",
+        "np.stack([x, y], -1, dtype='float64'), np.kron(x, y[0]), np.dsplit(x[None], 2)",
+        "np.cov(x), np.cov(x, y, rowvar=False, ddof=0), np.cov(labels), np.corrcoef(x[0], y[0])",
+        "[np.digitize(labels, b, r) for b in ([-2, 0, 1], [3, 0, -1]) for r in (False, True)]",
+        "np.matvec(x, y[0]), np.vecmat(labels, y), np.linalg.multi_dot([x, y.T, x])",
     ]
     check(programs, device, arguments(), slack=4)

@@ -146,6 +146,13 @@ def iinfo(type: object, /) -> IntegerInfo:
     return IntegerInfo(bits, least + (1 << bits) - 1, least, dtype)
 
 
+def ends_of(dtype: DType) -> tuple[float, float]:
+    """The least and the greatest value."""
+    if dtype.kind in "iu":
+        return iinfo(dtype).min, iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-math.inf, math.inf)
+
+
 _KINDS = {
     "bool": "b",
     "signed integer": "i",

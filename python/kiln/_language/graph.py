@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from kiln import _core
 from kiln._errors import Error, KilnTypeError
+from kiln._language import spellings
 from kiln._language.captures import Capture, Captures
 from kiln._language.spec import Symbol, TensorParameter
 
@@ -52,6 +53,7 @@ class Graph:
         self.captures = Captures()
         self.written: set[int] = set()
         self.fixed_floats: set[int] = set()
+        self.fixed_ints = 0
         self.masks: list[tuple[object, int]] = []  # the origin and the snapshot of each
         self.parameter_writes = collections.Counter[str]()  # by element type
         self.depends_on_layouts = False
@@ -129,7 +131,9 @@ def call_checked(name: str, function: Callable[..., _R], /, *args: Any, **kwargs
     except TypeError as error:
         if isinstance(error, Error) or (error.__traceback__ and error.__traceback__.tb_next):
             raise
-        raise KilnTypeError(f"{name}{str(error).partition(')')[2]} (in Kiln)") from None
+        problem = f"{name}{str(error).partition(')')[2]} (in Kiln)"
+        advice = spellings.instead_of_keywords(list(kwargs))
+        raise KilnTypeError(f"{problem}; {advice}" if advice else problem) from None
 
 
 def jit(function: Callable[..., _R]) -> Callable[..., _R]:

@@ -16,9 +16,11 @@ from kiln._language import (
     numpy_functions,
     numpy_reductions,
     products,
+    scans,
+    spellings,
     values,
 )
-from kiln._language.dtypes import as_dtype, iinfo
+from kiln._language.dtypes import as_dtype, ends_of
 from kiln._language.graph import call_checked, current
 from kiln._language.tensor import Scope, Tensor
 
@@ -60,10 +62,12 @@ _COMPOSED_UFUNCS: dict[str, Callable[..., Any]] = {
     "float_power": lambda a, b: elementwise.astype(a, float) ** b,
     "heaviside": _heaviside,
     "matmul": products.matmul,
+    "matvec": lambda a, v: products.vecdot(a, values.tensor("matvec", v)[..., None, :]),
     "modf": _modf,
     "rad2deg": lambda x: _as_float(x) * (180 / math.pi),
     "radians": lambda x: _as_float(x) * (math.pi / 180),
     "vecdot": products.vecdot,
+    "vecmat": lambda v, a: products.matmul(values.tensor("vecmat", v)[..., None, :], a)[..., 0, :],
 }
 
 _UFUNC_REDUCTIONS = {
@@ -152,9 +156,10 @@ def apply_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[st
             **{k: v for k, v in options.items() if k != "dtype" or v},
         }
         return _call_function(_UFUNC_REDUCTIONS[name], inputs, options)
-    if method == "accumulate" and name in ("add", "multiply"):
-        scan = "cumsum" if name == "add" else "cumprod"
-        return _call_function(scan, inputs, {"axis": 0, "out": outs[0], **options})
+    if method == "accumulate" and name in ("add", "multiply", "minimum", "maximum"):
+        scan = functools.partial(scans.cumulative, _UFUNC_REDUCTIONS[name])
+        made = call_checked(f"np.{name}.accumulate", scan, *inputs, **{"axis": 0, **options})
+        return _stored(name, made, outs[0])
     operands = inputs
     if method == "outer":
         first, second = (values.tensor(name, x) for x in inputs)
@@ -186,10 +191,7 @@ def _reduce_selection(
         raise scope.refusal(name)
     axes = [each if each < first else each + mask.ndim - 1 for each in asked if each != first]
     if name in ("min", "max"):
-        ends: tuple[float, float] = (False, True) if x.dtype.kind == "b" else (-math.inf, math.inf)
-        if x.dtype.kind in "iu":
-            ends = iinfo(x.dtype).min, iinfo(x.dtype).max
-        options.setdefault("initial", ends[name == "min"])
+        options.setdefault("initial", ends_of(x.dtype)[name == "min"])
     options["where"] = mask[(..., *[None] * scope.trailing_axes)]
     return _call_function(name, [whole, (*axes, *range(first, first + mask.ndim))], options)
 
@@ -220,7 +222,9 @@ def _packed(arguments: tuple[Any, ...]) -> Any:
     return arguments[0] if len(arguments) == 1 else arguments
 
 
-def _view(x: Tensor, dtype: object = None) -> Any:
+def _view(x: Tensor, dtype: object = None, *sizes: object) -> Any:
+    if sizes or isinstance(dtype, int | tuple):
+        raise KilnTypeError(f"view takes an element type; {spellings.instead_of_method('view')}")
     if dtype is None or as_dtype(dtype) is x.dtype:
         return x[...]
     to = as_dtype(dtype).name

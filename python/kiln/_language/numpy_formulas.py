@@ -176,3 +176,45 @@ def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Any:
     tests = views.reshape(test_elements, -1)
     found = reductions.any(tensor("isin", element)[..., None] == tests, -1)
     return ~found if invert else found
+
+
+@FUNCTIONS.implements("digitize")
+def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
+    bins, side = _vector("digitize", bins), "left" if right else "right"
+    rising = _searchsorted(bins, x, side)
+    if len(bins) < 2:
+        return rising
+    falling = len(bins) - _searchsorted(bins[::-1], x, side)
+    return each.where(bins[0] > bins[-1], falling, rising)
+
+
+@FUNCTIONS.implements("kron")
+def _kron(a: Any, b: Any) -> Any:
+    a, b = values.promoted("kron", [a, b])
+    rank = max(a.ndim, b.ndim)
+    a, b = (x[(*[None] * (rank - x.ndim), ...)] for x in (a, b))
+    pairs = views.expand_dims(a, range(1, 2 * rank, 2)) * views.expand_dims(
+        b, range(0, 2 * rank, 2)
+    )
+    return views.reshape(pairs, [m * n for m, n in zip(a.shape, b.shape, strict=True)])
+
+
+def _covariances(name: str, m: Any, y: Any, rowvar: bool, lost: int) -> Any:
+    tensors = [tensor(name, x, float64) for x in (m, y) if x is not None]
+    if any(x.ndim not in (1, 2) for x in tensors):
+        raise KilnValueError(f"{name}: the data has one or two axes, not {tensors[-1].shape}")
+    rows = arrange.concat([x[None] if x.ndim == 1 else x if rowvar else x.T for x in tensors])
+    centred = rows - reductions.mean(rows, 1, keepdims=True)
+    return products.matmul(centred, centred.T) / max(rows.shape[1] - lost, 0)
+
+
+@FUNCTIONS.implements("cov")
+def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
+    return views.squeeze(_covariances("cov", m, y, rowvar, int(not bias) if ddof is None else ddof))
+
+
+@FUNCTIONS.implements("corrcoef")
+def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
+    covariances = _covariances("corrcoef", x, y, rowvar, 1)
+    spread = each.sqrt(covariances.diagonal())
+    return views.squeeze(each.clip(covariances / spread[:, None] / spread, -1, 1))

@@ -294,6 +294,7 @@ FUNCTIONS |= {
     "broadcast_arrays": views.broadcast_arrays,
     "broadcast_to": views.broadcast_to,
     "diff": arrange.diff,
+    "dsplit": lambda ary, sections: views.split(ary, sections, 2),
     "dstack": lambda tup: arrange.concat([_at_least(3, part) for part in tup], 2),
     "einsum": products.einsum,
     "empty": _filled(0),
@@ -312,6 +313,7 @@ FUNCTIONS |= {
     "isposinf": lambda x: each.isinf(x) & (x > 0),
     "isrealobj": lambda x: True,
     "linalg.matmul": products.matmul,
+    "linalg.multi_dot": lambda arrays: functools.reduce(products.matmul, arrays),
     "linalg.vecdot": products.vecdot,
     "linspace": creation.linspace,
     "matrix_transpose": views.matrix_transpose,
@@ -334,6 +336,9 @@ FUNCTIONS |= {
     "tensordot": products.tensordot,
     "tile": lambda A, reps: arrange.tile(A, reps),
     "trace": lambda a, offset=0, axis1=0, axis2=1: _diagonal(a, offset, axis1, axis2).sum(-1),
+    "tri": lambda N, M=None, k=0, dtype=float: arrange.tril(
+        creation.ones((N, N if M is None else M), dtype), k
+    ),
     "tril": arrange.tril,
     "triu": arrange.triu,
     "unstack": views.unstack,

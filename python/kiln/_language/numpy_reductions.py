@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from kiln._errors import KilnTypeError, KilnValueError
-from kiln._language import creation, reductions, scans, values, views
+from kiln._language import arrange, creation, reductions, scans, values, views
 from kiln._language import elementwise as each
 from kiln._language.dtypes import as_dtype
 from kiln._language.numpy_functions import Function, Table, converted
@@ -128,11 +128,29 @@ def _skipping_nan(name: str) -> Function:
     return lambda a, *args, **options: FUNCTIONS[name](a, *args, where=~each.isnan(a), **options)
 
 
+def _without_nan(a: Any, neutral: Any) -> Any:
+    return each.where(each.isnan(a), neutral, a)
+
+
+def _cumulative(reduction: str, neutral: int) -> Function:
+    def function(
+        x: Any, /, *, axis: Any = None, dtype: Any = None, include_initial: bool = False
+    ) -> Any:
+        if axis is None and x.ndim > 1:
+            raise KilnValueError(f"cumulative_{reduction}: shape {x.shape} needs an axis")
+        result = scans.cumulative(reduction, x, axis, dtype)
+        widths = [(0, 0)] * result.ndim
+        widths[axis or 0] = (int(include_initial), 0)
+        return arrange.pad(result, widths, constant_values=neutral)
+
+    return function
+
+
 def _nan_extreme(reduce: Function, neutral: float) -> Function:
     def function(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
         if a.dtype.kind != "f":
             return reduce(a, axis, keepdims=keepdims)
-        result = reduce(each.where(each.isnan(a), neutral, a), axis, keepdims=keepdims)
+        result = reduce(_without_nan(a, neutral), axis, keepdims=keepdims)
         return each.where(reductions.all(each.isnan(a), axis, keepdims=keepdims), math.nan, result)
 
     return function
@@ -175,11 +193,15 @@ FUNCTIONS |= {
     "argmax": _plain_reduction(reductions.argmax),
     "argmin": _plain_reduction(reductions.argmin),
     "count_nonzero": reductions.count_nonzero,
-    "cumprod": functools.partial(scans.cumulative, "cumprod"),
-    "cumsum": functools.partial(scans.cumulative, "cumsum"),
+    "cumprod": functools.partial(scans.cumulative, "prod"),
+    "cumsum": functools.partial(scans.cumulative, "sum"),
+    "cumulative_prod": _cumulative("prod", neutral=1),
+    "cumulative_sum": _cumulative("sum", neutral=0),
     "logsumexp": reductions.logsumexp,
     "max": _extreme(reductions.max, each.maximum),
     "min": _extreme(reductions.min, each.minimum),
+    "nancumprod": lambda a, axis=None: scans.cumulative("prod", _without_nan(a, True), axis),
+    "nancumsum": lambda a, axis=None: scans.cumulative("sum", _without_nan(a, False), axis),
     "nanmax": _nan_extreme(reductions.max, -math.inf),
     "nanmean": _skipping_nan("mean"),
     "nanmin": _nan_extreme(reductions.min, math.inf),

@@ -29,7 +29,13 @@ _COMPARISONS = {
 }
 _ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "floordiv": "floor_div", "mod": "mod"}
 _FLOAT_ARITHMETIC = {**_ARITHMETIC, "truediv": "div", "pow": "pow"}
-_FLOAT_UFUNCS = ("sqrt", "exp", "log", "log2", "log10", "log1p", "expm1", "sin", "cos", "tanh")
+_DIVISIONS = ("truediv", "floordiv", "mod")
+# Of one float, with the same names in math, in NumPy and in ir/op.h.
+MATH_FUNCTIONS = ("sqrt", "exp", "log", "log2", "log10", "log1p", "expm1", "sin", "cos", "tanh")
+
+
+class ValueNeededError(KilnTypeError):
+    """Something asked for a value that a Spec, `int` or `float` leaves open."""
 
 
 def _binary(name: str, reflected: bool = False) -> Callable[[Symbolic, Any], Any]:
@@ -55,8 +61,8 @@ class Symbolic(Traced):
     def _fix(self) -> Any:
         raise NotImplementedError
 
-    def _no_value(self, needed: str) -> KilnTypeError:
-        return KilnTypeError(
+    def _no_value(self, needed: str) -> ValueNeededError:
+        return ValueNeededError(
             f"{needed} is needed while tracing, but is known only when the function runs. Give a "
             "fixed size or number instead, or choose with kiln.where"
         )
@@ -122,7 +128,7 @@ class Symbolic(Traced):
         if not all(isinstance(x, int | float) or is_numpy(x, "generic") for x in inputs):
             dispatch = importlib.import_module("kiln._language.numpy_dispatch")
             return dispatch.apply_ufunc(ufunc, method, inputs, kwargs)
-        if method == "__call__" and not kwargs and ufunc.__name__ in _FLOAT_UFUNCS:
+        if method == "__call__" and not kwargs and ufunc.__name__ in MATH_FUNCTIONS:
             hint = None if self._hint() is None else ufunc(self._hint())
             return _float_result(ufunc.__name__, inputs, hint, is_typed=True)
         return getattr(ufunc, method)(*map(fixed, inputs), **kwargs)
@@ -143,7 +149,8 @@ class SymbolicInt(Symbolic):
         return self._graph.builder.hint(self._scalar)
 
     def _fix(self) -> int:
-        value = self._builder.fix(self._scalar)
+        _ = self._builder
+        value = _fix_int(self._graph, self._scalar)
         if value is None:
             raise self._no_value(f"the value of {self._scalar}")
         return value
@@ -179,9 +186,7 @@ class SymbolicFloat(Symbolic):
         is_typed: bool = False,
     ) -> None:
         self._graph, self._scalar, self._value = graph, scalar, value
-        self._sources = (
-            sources  # the positions of float parameters, and the ints, that it is made of
-        )
+        self._sources = sources  # the ints, and the positions of the float parameters, in it
         self._is_typed = is_typed  # one of NumPy's float64 scalars, and so not weak in promotion
 
     @property  # type: ignore[misc]
@@ -192,18 +197,23 @@ class SymbolicFloat(Symbolic):
         return self._value
 
     def _fix(self) -> float:
-        builder = self._builder
+        _ = self._builder
         if self._value is None:
             raise self._no_value(f"the value of {self._scalar}")
         for source in self._sources:
             if isinstance(source, int):
                 self._graph.fixed_floats.add(source)
             else:
-                builder.fix(source)
+                _fix_int(self._graph, source)
         return self._value
 
     def __abs__(self) -> Any:
         return _float_result("abs", [self], None if self._value is None else abs(self._value))
+
+
+def _fix_int(graph: Graph, scalar: _core.Scalar) -> int | None:
+    graph.fixed_ints += not isinstance(graph.builder.resolve(scalar), int)
+    return graph.builder.fix(scalar)
 
 
 def wrap_size(graph: Graph, size: Size, is_size: bool = True) -> Any:
@@ -227,24 +237,83 @@ def _as_float(builder: _core.Builder, value: Any) -> _core.Scalar:
     return builder.constant(float(value))
 
 
-def _float_result(op: str, operands: Any, hint: Any, is_typed: bool = False) -> SymbolicFloat:
-    graph = _graph_of(operands)
+def _float_of(scalar: _core.Scalar, operands: Any, hint: Any, is_typed: bool) -> SymbolicFloat:
     sources: dict[int | _core.Scalar, None] = {}
     for operand in operands:
         if isinstance(operand, SymbolicFloat):
             sources.update(operand._sources)
-            is_typed |= operand._is_typed
         elif isinstance(operand, SymbolicInt):
             sources[operand._scalar] = None
-        else:
-            is_typed |= is_numpy(operand, "float64")
-    scalar = graph.builder.compute(op, [_as_float(graph.builder, x) for x in operands])
-    return SymbolicFloat(graph, scalar, hint, sources, is_typed)
+    return SymbolicFloat(_graph_of(operands), scalar, hint, sources, is_typed)
 
 
-def _evaluate_hints(name: str, a: Any, b: Any) -> Any:
-    hints = [x._hint() if isinstance(x, Symbolic) else x for x in (a, b)]
-    return None if any(hint is None for hint in hints) else getattr(operator, name)(*hints)
+def _float_result(op: str, operands: Any, hint: Any, is_typed: bool = False) -> SymbolicFloat:
+    builder = _graph_of(operands).builder
+    is_typed |= any(
+        x._is_typed if isinstance(x, SymbolicFloat) else is_numpy(x, "float64") for x in operands
+    )
+    scalar = builder.compute(op, [_as_float(builder, x) for x in operands])
+    return _float_of(scalar, operands, hint, is_typed)
+
+
+def _evaluate_hints(function: Callable[..., Any], *operands: Any) -> Any:
+    hints = [x._hint() if isinstance(x, Symbolic) else x for x in operands]
+    if any(hint is None for hint in hints):
+        return None
+    try:
+        return function(*hints)
+    except (ArithmeticError, ValueError):
+        # The traced function may catch this, and what it does then suits only these values.
+        for operand in operands:
+            fixed(operand)
+        raise
+
+
+def _require_defined(result: SymbolicFloat, operands: Any) -> None:
+    """Python raises, or turns to complex numbers, where C makes a new infinity or NaN."""
+    builder = result._builder
+    infinity = builder.constant(math.inf)
+
+    def compared(op: str, x: Any) -> _core.Scalar:
+        return builder.compute(op, [builder.compute("abs", [_as_float(builder, x)]), infinity])
+
+    holds = compared("less", result)
+    for operand in operands:
+        is_nan = builder.compute("not", [compared("less_equal", operand)])
+        stays_infinite = builder.compute("and", [compared("equal", x) for x in (operand, result)])
+        holds = builder.compute("or", [holds, builder.compute("or", [is_nan, stays_infinite])])
+    builder.require(holds, f"{result._scalar} is not a finite real number")
+
+
+def to_float(value: Symbolic) -> SymbolicFloat:
+    """float(value)"""
+    scalar = _as_float(value._builder, value)
+    return _float_of(scalar, [value], _evaluate_hints(float, value), is_typed=False)
+
+
+def math_function(name: str, value: Symbolic) -> SymbolicFloat:
+    """One of MATH_FUNCTIONS, as the module math has it."""
+    x = to_float(value)
+    result = _float_result(name, [x], _evaluate_hints(getattr(math, name), x))
+    _require_defined(result, [x])
+    return result
+
+
+def _float_arithmetic(name: str, a: Any, b: Any) -> Any:
+    """NotImplemented where the result cannot stay symbolic."""
+    hint = _evaluate_hints(getattr(operator, name), a, b)
+    if isinstance(hint, complex):
+        return NotImplemented
+    result = _float_result(_FLOAT_ARITHMETIC[name], [a, b], hint)
+    if result._is_typed:  # NumPy only warns
+        return result
+    if name == "pow":
+        _require_defined(result, [a, b])
+    elif name in _DIVISIONS:
+        builder = result._builder
+        pair = [_as_size(b), 0] if isinstance(b, int) else [_as_float(builder, x) for x in (b, 0)]
+        builder.require(builder.compute("not_equal", pair), f"{a!r} is divided by zero")
+    return result
 
 
 def _compare(name: str, a: Any, b: Any, are_ints: bool) -> bool:
@@ -253,7 +322,7 @@ def _compare(name: str, a: Any, b: Any, are_ints: bool) -> bool:
     operands = [_as_size(x) if are_ints else _as_float(builder, x) for x in (a, b)]
     condition = builder.compute(op, operands[::-1] if swapped else operands)
     answer = builder.decide(condition)
-    if answer is None and (answer := _evaluate_hints(name, a, b)) is not None:
+    if answer is None and (answer := _evaluate_hints(getattr(operator, name), a, b)) is not None:
         holds = condition if answer else builder.compute("not", [condition])
         builder.require(holds, f"the function was traced for {holds}")
     if answer is None:
@@ -274,8 +343,8 @@ def _int_result(name: str, a: Any, b: Any) -> Any:
         return math.prod([a] * b)
     if name not in _ARITHMETIC:
         return NotImplemented
-    if name in ("floordiv", "mod"):
-        _evaluate_hints(name, a, b)  # raises on a division by zero
+    if name in _DIVISIONS:
+        _evaluate_hints(getattr(operator, name), a, b)  # raises on a division by zero
         nonzero = graph.builder.compute("not_equal", [_as_size(b), 0])
         graph.builder.require(nonzero, f"{a!r} is divided by zero")
     elif not all(x._is_moderate() for x in (a, b) if isinstance(x, SymbolicInt)):
@@ -297,7 +366,5 @@ def _apply(name: str, a: Any, b: Any) -> Any:
         if are_ints and name != "truediv":
             result = _int_result(name, a, b)
         elif name in _FLOAT_ARITHMETIC:
-            hint = _evaluate_hints(name, a, b)
-            if not isinstance(hint, complex):
-                result = _float_result(_FLOAT_ARITHMETIC[name], [a, b], hint)
+            result = _float_arithmetic(name, a, b)
     return getattr(operator, name)(fixed(a), fixed(b)) if result is NotImplemented else result

@@ -43,6 +43,9 @@ class FloatParameter:
     value: float | None
 
 
+Parameter = TensorParameter | IntParameter | FloatParameter
+
+
 def _checked_size(size: Any, shape: object) -> int | str:
     # A traced size passes for an int without being one, and must stay symbolic.
     if (isinstance(size, str) and size) or (
@@ -77,9 +80,10 @@ class Spec:
         object.__setattr__(self, "shape", tuple(_checked_size(size, shape) for size in shape))
         object.__setattr__(self, "dtype", as_dtype(dtype))
 
-    def parameter(self, name: str) -> TensorParameter:
-        shape = tuple(Symbol(size) if isinstance(size, str) else size for size in self.shape)
-        return TensorParameter(name, self.dtype.name, shape, None)
-
     def __repr__(self) -> str:
         return f"kiln.Spec({self.shape!r}, {self.dtype.name!r})"
+
+
+def parameter_of(spec: Spec, name: str) -> TensorParameter:
+    shape = tuple(Symbol(size) if isinstance(size, str) else size for size in spec.shape)
+    return TensorParameter(name, spec.dtype.name, shape, None)

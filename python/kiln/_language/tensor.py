@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from kiln import _core
 from kiln._errors import KilnAttributeError, KilnTypeError
+from kiln._language import spellings
 from kiln._language.captures import Capture
 from kiln._language.dtypes import DType, as_dtype
 from kiln._language.graph import Graph, Size, Traced
@@ -248,12 +249,15 @@ class Tensor(Traced):
         if name.startswith("_"):
             raise AttributeError(name)
         method = _module("numpy_dispatch").method(self, name)
-        if method is None:
-            raise KilnAttributeError(
-                f"a traced tensor has no attribute {name!r}. It has the methods of NumPy's arrays "
-                "that the language supports, and the rest of the language is functions of kiln"
-            )
-        return method
+        if method is not None:
+            return method
+        advice = spellings.instead_of_method(name)
+        if advice is None and callable(getattr(sys.modules["kiln"], name, None)):
+            advice = f"write kiln.{name}(x, ...)"
+        raise KilnAttributeError(
+            f"a traced tensor has no attribute {name!r}; "
+            + (advice or "it has only those methods of NumPy's arrays that the language supports")
+        )
 
     def __getitem__(self, key: object) -> Tensor:
         result: Tensor = _module("indexing").get_item(self, key)
@@ -355,5 +359,5 @@ class Tensor(Traced):
         # PyTorch's operators take a TypeError as their cue to try this class's reflected ones.
         raise KilnTypeError(
             f"PyTorch's {getattr(function, '__name__', function)} does not take traced tensors; "
-            "use the function of kiln or NumPy for it"
+            + spellings.instead_of_function()
         )

@@ -23,7 +23,7 @@ from kiln import _trace
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._invoke import Site, trace_site
 from kiln._jit import Jit
-from kiln._language import creation
+from kiln._language import creation, spec
 from kiln._language.tensor import Tensor
 from kiln._torch.symbols import SYMBOLIC, hint_of
 from kiln._torch.values import DTYPES
@@ -118,11 +118,11 @@ class _Inference:
         tree = Tree(("", value) for value in site.tree.rebuild(fixed))
         self.site = _WatchedSite(site.function, site.name, site.keywords, tree, frozenset())
         shapes = [tuple(map(self._declare, tensor.shape)) for tensor in self.tensors]
-        parameters: list[_trace.Parameter] = [
-            _trace.TensorParameter(site.tree.paths[at], DTYPES[leaves[at].dtype], shape, None)
+        parameters: list[spec.Parameter] = [
+            spec.TensorParameter(site.tree.paths[at], DTYPES[leaves[at].dtype], shape, None)
             for at, shape in zip(tensors, shapes, strict=True)
         ]
-        parameters += [_trace.IntParameter(f"int{at}", hint_of(leaves[at])) for at in ints]
+        parameters += [spec.IntParameter(f"int{at}", hint_of(leaves[at])) for at in ints]
         self._declared = [tuple(getattr(size, "name", size) for size in shape) for shape in shapes]
         with _disable_current_modes():
             self.trace, self.returned = trace_site(
@@ -132,12 +132,12 @@ class _Inference:
                 capture=creation.asarray,
             )
 
-    def _declare(self, size: int | torch.SymInt) -> int | _trace.Symbol:
+    def _declare(self, size: int | torch.SymInt) -> int | spec.Symbol:
         if not self._symbolic or isinstance(size, int):
             return int(size)
         name = re.sub(r"\W", lambda sign: f"_{ord(sign[0])}_", f"n{size.node.expr}")
         self.numbers[name] = size
-        return _trace.Symbol(name, hint_of(size))
+        return spec.Symbol(name, hint_of(size))
 
     def holds_for_all_sizes(self) -> bool:
         """Whether it assumed nothing of the symbols, and each result's sizes are among them."""

@@ -7,18 +7,13 @@ never the first attempt, since constants are better computed by NumPy itself.
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import sys
-import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from kiln._bytecode import is_library, scan
 from kiln._language import creation
-from kiln._language.tensor import ElementsNeededError, Tensor
-
-_R = TypeVar("_R")
+from kiln._language.tensor import Tensor
 
 # NumPy does not ask traced tensors about these if they come in a list, or as the indices.
 _CONVERSIONS = (
@@ -30,8 +25,6 @@ _SCALAR_TYPES = (
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
     *("float16", "float32", "float64"),
 )
-
-_active = contextvars.ContextVar("active", default=False)
 
 
 def _holds_tensor(value: object) -> bool:
@@ -87,57 +80,12 @@ class _NumPy:
         return getattr(sys.modules["numpy"], name)
 
 
-def _replacement(value: Any) -> Any:
+def stand_in(value: Any) -> Any:
+    """What a variable holds in place of `value`."""
     numpy = sys.modules["numpy"]
     if value is numpy:
         return _NumPy()
     for name in _CONVERSIONS + _CONSTRUCTORS:
         if value is getattr(numpy, name):
             return _traced_form(name)
-    if isinstance(value, types.FunctionType) and not is_library(value.__globals__.get("__name__")):
-        return functools.wraps(value)(lambda *args, **kwargs: applied_to(value)(*args, **kwargs))
     return value
-
-
-def _replaced_cell(cell: types.CellType) -> types.CellType:
-    try:
-        value = _replacement(cell.cell_contents)
-    except ValueError:  # not yet assigned
-        return cell
-    return cell if value is cell.cell_contents else types.CellType(value)
-
-
-def applied_to(function: Any) -> Any:
-    """During the second attempt, a copy that finds the stand-in, as do the functions it names."""
-    if not _active.get() or not isinstance(function, types.FunctionType):
-        return function
-    code, scope = function.__code__, function.__globals__
-    scanned = scan(code)
-    if not scanned.assigns_globals:
-        names = {chain.name for chain in scanned.chains if chain.is_global} & scope.keys()
-        scope = {**scope, **{name: _replacement(scope[name]) for name in names}}
-    cells = tuple(
-        cell if name in scanned.assigned_cells else _replaced_cell(cell)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
-    )
-    copy = types.FunctionType(code, scope, function.__name__, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
-def if_needed(attempt: Callable[[], _R]) -> _R:
-    """Makes a trace, and again with the stand-in if it failed for want of real elements."""
-    try:
-        return attempt()
-    except Exception as error:
-        # NumPy reports a failed assignment with an error of its own.
-        causes = error, error.__cause__
-        if "numpy" not in sys.modules or not any(
-            isinstance(e, ElementsNeededError) for e in causes
-        ):
-            raise
-    token = _active.set(True)
-    try:
-        return attempt()
-    finally:
-        _active.reset(token)
