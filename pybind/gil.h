@@ -32,4 +32,22 @@ auto WithoutGil(const Work& work) {
   return work();
 }
 
+// Takes the GIL, unless this thread has it.
+class GilHeld {
+ public:
+  GilHeld() {
+    try {
+      state_ = PyGILState_Ensure();
+    } catch (...) {
+      while (true) pause();  // as above
+    }
+  }
+  GilHeld(const GilHeld&) = delete;
+  GilHeld& operator=(const GilHeld&) = delete;
+  ~GilHeld() { PyGILState_Release(state_); }
+
+ private:
+  PyGILState_STATE state_;
+};
+
 }  // namespace kiln::python

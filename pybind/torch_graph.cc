@@ -1,10 +1,9 @@
-// The call of a graph that the PyTorch backend compiled, and the calls that it makes to ATen.
+// The call of a graph that the PyTorch backend compiled.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-#include <array>
 #include <exception>
 #include <optional>
 #include <string>
@@ -19,50 +18,27 @@
 #include "pybind/function.h"
 #include "pybind/gil.h"
 #include "pybind/torch_bindings.h"
-#include "pybind/torch_values.h"
+#include "pybind/torch_reports.h"
+#include "pybind/torch_site.h"
 
 namespace kiln::python {
 namespace {
 
 using Kind = ValueType::Kind;
-using Values = std::span<const KilnValue>;
-
-// What exact layouts promise of a tensor on a GPU.
-constexpr uintptr_t kGpuAlignment = 16;
-
-// One call that a graph makes. The call's first argument is the number of its site.
-struct Site {
-  // A kind, and for a tensor the places of the strides that it must have.
-  using Result = std::pair<Kind, std::vector<int>>;
-
-  nb::object function;  // returns a tuple
-  std::vector<Pick> arguments;
-  std::vector<Result> results;
-};
 
 struct Graph {
   BoundFunction function;
   KilnDevice device;
-  std::vector<Site> sites;
-  std::vector<Pick> outputs;     // of the arguments followed by the results
-  nb::tuple constants;           // the last arguments
-  nb::object restride;           // copies a tensor into the given strides
+  std::vector<Site> sites;    // a call's first argument is the number of its site
+  std::vector<Pick> outputs;  // of the arguments followed by the results
+  nb::tuple constants;        // the last arguments
+  // Its inputs are then handed over, and have not passed Dynamo's guards.
+  bool is_backward;
   std::vector<bool> disposable;  // for each argument, whether it may go before the call ends
 };
 
-bool HasLayout(const KilnTensor& tensor, const std::vector<int>& strides, Values arguments) {
-  // The function itself refuses a wrong rank.
-  if (IsEmpty(tensor) || tensor.ndim != std::ssize(strides)) return true;
-  for (int axis = 0; axis < tensor.ndim; ++axis) {
-    if (tensor.shape[axis] > 1 && tensor.strides[axis] != arguments[strides[axis]].as.integer) {
-      return false;
-    }
-  }
-  return tensor.device.type == KILN_CPU ||
-         reinterpret_cast<uintptr_t>(tensor.data) % kGpuAlignment == 0;
-}
-
-// One call of a graph. It keeps the GIL, which its calls need, except while CPU kernels run.
+// One call of a graph. The function runs without the GIL: a launch blocks when the GPU's queue is
+// full, and the work ahead of it may be waiting for Python.
 class Run {
  public:
   Run(const Graph& graph, nb::list& inputs) : graph_(graph), inputs_(inputs) {}
@@ -70,27 +46,29 @@ class Run {
   Run& operator=(const Run&) = delete;
 
   ~Run() {
-    for (const KilnValue& value : values_) {
+    for (const size_t place : owned_) {
+      const KilnValue& value = values_[place];
       if ((value.flags & KILN_DISPOSABLE) == 0 || !WasDisposed(value)) torch_.Release(value);
     }
   }
 
   // None for KILN_MISMATCH, if that is `allowed`; the inputs are then still in their list.
   nb::object Finish(bool allow_mismatch) {
-    const EntryPoint& entry = *graph_.function.entry;
-    const auto count = static_cast<int32_t>(entry.signature.parameters.size());
-    const auto result_count = static_cast<int32_t>(entry.signature.results.size());
-    HoldArguments(entry.signature);
-    values_.resize(count + result_count);
-    KilnContext context = MakeContext();
-    const KilnStatus status =
-        entry.address(&context, values_.data(), count, values_.data() + count, result_count);
+    TakeArguments();
+    std::optional<TorchReports> reports;
+    if (!graph_.sites.empty()) {
+      reports.emplace();
+      // A mode would see a failing call twice, and its own exceptions would be printed.
+      native_allowed_ = !torch_.InDispatchMode();
+    }
+    const KilnStatus status = CallFunction();
     if (status == KILN_MISMATCH && allow_mismatch) return nb::none();
     if (failure_) std::rethrow_exception(failure_);
     if (status != KILN_OK) Raise(ToStatus({.status = status, .message = message_}));
-    inputs_.clear();
+    if (reports) reports->Finish();
     nb::list outputs;
     for (const Pick& output : graph_.outputs) outputs.append(torch_.Make(output, values_));
+    inputs_.clear();
     return outputs;
   }
 
@@ -98,14 +76,14 @@ class Run {
   static KilnStatus CallSite(KilnContext* context, const KilnValue* arguments, int32_t count,
                              KilnValue* results, int32_t result_count) {
     Run& run = Of(context);
+    const std::span<KilnValue> to(results, result_count);
     try {
-      run.CallPython(run.graph_.sites[arguments[0].as.integer], Values(arguments, count), results);
+      run.graph_.sites[arguments[0].as.integer].Call(Values(arguments, count), to, run.arena_,
+                                                     run.native_allowed_);
       return KILN_OK;
     } catch (const std::exception&) {
       run.failure_ = std::current_exception();
-      for (KilnValue& result : std::span(results, result_count)) {
-        run.torch_.Release(std::exchange(result, {}));
-      }
+      for (KilnValue& result : to) run.torch_.Release(std::exchange(result, {}));
       return KILN_CALLEE_ERROR;
     }
   }
@@ -113,20 +91,36 @@ class Run {
  private:
   static Run& Of(KilnContext* context) { return *static_cast<Run*>(context->user); }
 
-  void HoldArguments(const Signature& signature) {
+  void TakeArguments() {
+    const Signature& signature = graph_.function.entry->signature;
     const size_t given = inputs_.size();
-    if (given + graph_.constants.size() != signature.parameters.size()) {
-      Raise(TypeError(signature.name, " takes ",
-                      signature.parameters.size() - graph_.constants.size(), " inputs, but got ",
-                      given));
+    const size_t count = signature.parameters.size();
+    if (given + graph_.constants.size() != count) {
+      Raise(TypeError(signature.name, " takes ", count - graph_.constants.size(),
+                      " inputs, but got ", given));
     }
-    values_.reserve(signature.parameters.size() + signature.results.size());
-    for (size_t i = 0; i < signature.parameters.size(); ++i) {
+    values_.resize(count + signature.results.size());
+    owned_.reserve(values_.size());
+    const bool guarded = !graph_.is_backward && !torch_.InForwardMode();
+    for (size_t i = 0; i < count; ++i) {
       const nb::handle object = i < given ? PyList_GET_ITEM(inputs_.ptr(), i)
                                           : PyTuple_GET_ITEM(graph_.constants.ptr(), i - given);
-      values_.push_back(torch_.Hold(object, signature.parameters[i].kind, arena_));
-      if (graph_.disposable[i]) values_.back().flags |= KILN_DISPOSABLE;
+      const Kind kind = signature.parameters[i].kind;
+      if (guarded && kind == Kind::kTensor && torch_.Borrow(object, arena_, values_[i])) continue;
+      values_[i] = torch_.Hold(object, kind, arena_);
+      owned_.push_back(i);
+      if (graph_.disposable[i]) values_[i].flags |= KILN_DISPOSABLE;
     }
+    for (size_t i = count; i < values_.size(); ++i) owned_.push_back(i);
+  }
+
+  KilnStatus CallFunction() {
+    const EntryPoint& entry = *graph_.function.entry;
+    const auto count = static_cast<int32_t>(entry.signature.parameters.size());
+    KilnContext context = MakeContext();
+    const GilReleased released;
+    return entry.address(&context, values_.data(), count, values_.data() + count,
+                         static_cast<int32_t>(values_.size()) - count);
   }
 
   KilnContext MakeContext() {
@@ -141,7 +135,6 @@ class Run {
     context.free = [](KilnContext* context, KilnValue* value) { Of(context).Free(*value); };
     context.parallel_for = [](KilnContext* context, int64_t count, KilnTasks tasks,
                               const void* closure) {
-      const GilReleased released;
       Of(context).torch_.framework().ParallelFor(count, tasks, closure);
     };
     context.report = [](KilnContext* context, KilnStatus /*status*/, const char* message) {
@@ -152,7 +145,10 @@ class Run {
 
   void Free(const KilnValue& value) {
     if ((value.flags & KILN_DISPOSABLE) != 0) {
-      if (disposed_.empty()) PyList_SetSlice(inputs_.ptr(), 0, PY_SSIZE_T_MAX, nullptr);
+      if (disposed_.empty()) {
+        const GilHeld held;
+        PyList_SetSlice(inputs_.ptr(), 0, PY_SSIZE_T_MAX, nullptr);
+      }
       ++disposed_[value.owner];
     }
     torch_.Release(value);
@@ -164,45 +160,26 @@ class Run {
     return found != disposed_.end() && found->second-- > 0;
   }
 
-  void CallPython(const Site& site, Values arguments, KilnValue* results) {
-    const nb::object packed = nb::steal(PyTuple_New(std::ssize(site.arguments)));
-    if (!packed.is_valid()) throw nb::python_error();
-    for (size_t i = 0; i < site.arguments.size(); ++i) {
-      PyTuple_SET_ITEM(packed.ptr(), i, torch_.Make(site.arguments[i], arguments).release().ptr());
-    }
-    const nb::object returned =
-        nb::steal(PyObject_Call(site.function.ptr(), packed.ptr(), nullptr));
-    if (!returned.is_valid()) throw nb::python_error();
-    for (size_t i = 0; i < site.results.size(); ++i) {
-      const nb::handle object = PyTuple_GetItem(returned.ptr(), static_cast<Py_ssize_t>(i));
-      if (!object.is_valid()) throw nb::python_error();
-      const auto& [kind, strides] = site.results[i];
-      results[i] = torch_.Hold(object, kind, arena_);
-      if (kind != Kind::kTensor || HasLayout(results[i].as.tensor, strides, arguments)) continue;
-      nb::list wanted;
-      for (const int place : strides) wanted.append(arguments[place].as.integer);
-      const KilnValue conforming = torch_.Hold(graph_.restride(object, wanted), kind, arena_);
-      torch_.Release(std::exchange(results[i], conforming));
-    }
-  }
-
   const Graph& graph_;
   nb::list& inputs_;
   const TorchValues& torch_ = TorchValues::Get();
   Arena arena_;
   std::vector<KilnValue> values_;  // the arguments, then the results
+  std::vector<size_t> owned_;      // the others last as long as the list of inputs holds them
   absl::flat_hash_map<void*, int> disposed_;
+  bool native_allowed_ = false;
   std::exception_ptr failure_;  // of a call
   std::string message_;
 };
 
 void MakeGraph(Graph* self, const BoundFunction& function, std::pair<int32_t, int32_t> device,
                std::vector<Site> sites, std::vector<Pick> outputs, nb::tuple constants,
-               nb::object restride, bool disposes) {
+               bool is_backward) {
   const std::vector<ValueType>& parameters = function.entry->signature.parameters;
   std::vector<bool> disposable;
+  disposable.reserve(parameters.size());
   for (const ValueType& parameter : parameters) {
-    disposable.push_back(disposes &&
+    disposable.push_back(is_backward &&
                          (parameter.kind == Kind::kTensor || parameter.kind == Kind::kObject));
   }
   for (const Pick& output : outputs) {
@@ -214,21 +191,53 @@ void MakeGraph(Graph* self, const BoundFunction& function, std::pair<int32_t, in
                    std::move(sites),
                    std::move(outputs),
                    std::move(constants),
-                   std::move(restride),
+                   is_backward,
                    std::move(disposable)};
+}
+
+void BindOperator(nb::module_& module) {
+  using Form = OperatorArgument::Form;
+  nb::enum_<Form>(module, "Form")
+      .value("BITS", Form::kBits)
+      .value("TENSOR", Form::kTensor)
+      .value("INT", Form::kInt)
+      .value("FLOAT", Form::kFloat)
+      .value("TEXT", Form::kText)
+      .value("LIST", Form::kList)
+      .value("SOME", Form::kSome);
+  nb::enum_<Operator::Route>(module, "Route")
+      .value("DISPATCHER", Operator::Route::kDispatcher)
+      .value("SCALED_PRODUCT", Operator::Route::kScaledProduct)
+      .value("ITEM", Operator::Route::kItem);
+  nb::enum_<Operator::Return>(module, "Return")
+      .value("TENSOR", Operator::Return::kTensor)
+      .value("TENSOR_LIST", Operator::Return::kTensorList)
+      .value("INT", Operator::Return::kInt)
+      .value("FLOAT", Operator::Return::kFloat);
+  nb::class_<OperatorArgument>(module, "OperatorArgument")
+      .def(nb::init<Form, int64_t, std::string, std::vector<OperatorArgument>>());
+  nb::class_<Operator>(module, "Operator")
+      .def(nb::init<Operator::Route, std::string, std::string, std::vector<OperatorArgument>,
+                    std::vector<Operator::Return>>())
+      .def_static("code_of",
+                  [](const std::string& name) { return TorchShims::Get().CodeOf(name); });
 }
 
 }  // namespace
 
 void BindTorchGraph(nb::module_& module) {
+  BindOperator(module);
   nb::enum_<Kind>(module, "Kind")
       .value("TENSOR", Kind::kTensor)
       .value("INT", Kind::kInt)
       .value("FLOAT", Kind::kFloat)
       .value("OBJECT", Kind::kObject);
   nb::class_<Pick>(module, "Pick").def(nb::init<int, bool, std::vector<int>>());
+  nb::class_<Site::Result>(module, "SiteResult").def(nb::init<Kind, int, std::vector<int>>());
   nb::class_<Site>(module, "Site")
-      .def(nb::init<nb::object, std::vector<Pick>, std::vector<Site::Result>>());
+      .def(nb::init<nb::object, std::vector<Pick>, std::vector<Site::Result>,
+                    std::optional<Operator>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   nb::class_<Graph>(module, "TorchGraph")
       .def("__init__", MakeGraph)
       .def_static("register_callee",

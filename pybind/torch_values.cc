@@ -1,37 +1,43 @@
 #include "pybind/torch_values.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <array>
-#include <memory>
+#include <utility>
 
 #include "ir/module.h"
 #include "ir/status.h"
 #include "pybind/errors.h"
+#include "pybind/gil.h"
 
 namespace kiln::python {
 namespace {
 
-void CheckShim(int32_t code) {
-  if (code != 0) Raise(absl::ResourceExhaustedError("PyTorch could not make a tensor object"));
+[[noreturn]] void RaiseNoHandle() {
+  Raise(absl::ResourceExhaustedError("PyTorch could not make a tensor object"));
 }
+
+// An owner that is a Python object points one byte into it, which tells it from a handle.
+void* OwnerFor(nb::handle object) { return reinterpret_cast<char*>(object.ptr()) + 1; }
+
+// Null if the owner is not one.
+PyObject* ObjectOf(const KilnValue& value) {
+  if (reinterpret_cast<uintptr_t>(value.owner) % 2 == 0) return nullptr;
+  return reinterpret_cast<PyObject*>(static_cast<char*>(value.owner) - 1);
+}
+
+// Up to 2.13, a tensor object holds its at::Tensor right after the object header. MatchTorch() has
+// checked that.
+TensorHandle PayloadOf(nb::handle tensor) { return tensor.ptr() + 1; }
 
 }  // namespace
 
 TorchValues::TorchValues() {
   const nb::module_ torch = nb::module_::import_("torch");
-  framework_ = MatchTorch(torch.attr("Tensor"));
-  const nb::bytes path(
-      nb::module_::import_("os").attr("fsencode")(torch.attr("_C").attr("__file__")));
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_NOLOAD);
-  const auto find = [&]<typename Function>(Function& function, const char* name) {
-    function = library != nullptr ? reinterpret_cast<Function>(dlsym(library, name)) : nullptr;
-    if (function == nullptr) Raise(absl::UnavailableError(absl::StrCat("PyTorch lacks ", name)));
-  };
-  find(share_, "aoti_torch_new_tensor_handle");
-  find(data_of_, "aoti_torch_get_data_ptr");
-  find(reinterpret_, "aoti_torch__reinterpret_tensor");
+  tensor_type_ = torch.attr("Tensor");
+  parameter_type_ = torch.attr("nn").attr("Parameter");
+  count_modes_ = torch.attr("_C").attr("_len_torch_dispatch_stack");
+  forward_ad_ = torch.attr("autograd").attr("forward_ad");
+  framework_ = MatchTorch(tensor_type_);
 }
 
 const TorchValues& TorchValues::Get() {
@@ -44,11 +50,27 @@ const TorchValues& TorchValues::Get() {
   return *instance;
 }
 
+// A subclass may have behaviour in Python, which its handle would not carry.
+bool TorchValues::IsOrdinaryTensor(nb::handle object) const {
+  return object.type().is(parameter_type_) || object.type().is(tensor_type_);
+}
+
+TensorHandle TorchValues::NewHandle(nb::handle tensor) const {
+  TensorHandle handle = nullptr;
+  if ((shims_.from_object != nullptr ? shims_.from_object(tensor.ptr(), &handle)
+                                     : shims_.share(PayloadOf(tensor), &handle)) != 0) {
+    RaiseNoHandle();
+  }
+  return handle;
+}
+
 KilnValue TorchValues::Hold(nb::handle object, ValueType::Kind kind, Arena& arena) const {
   KilnValue value = {};
   if (kind == ValueType::Kind::kObject) {
-    value = {.kind = KILN_VALUE_OBJECT, .owner = object.inc_ref().ptr()};
-  } else if (kind == ValueType::Kind::kFloat) {
+    return {.kind = KILN_VALUE_OBJECT,
+            .owner = IsOrdinaryTensor(object) ? NewHandle(object) : OwnerFor(object.inc_ref())};
+  }
+  if (kind == ValueType::Kind::kFloat) {
     value = {.kind = KILN_VALUE_FLOAT, .as = {.real = PyFloat_AsDouble(object.ptr())}};
   } else if (kind != ValueType::Kind::kTensor) {
     value = {.kind = KILN_VALUE_INT, .as = {.integer = PyLong_AsLongLong(object.ptr())}};
@@ -59,7 +81,7 @@ KilnValue TorchValues::Hold(nb::handle object, ValueType::Kind kind, Arena& aren
         !refusal.ok()) {
       Raise({refusal.code(), absl::StrCat("a tensor of a compiled graph ", refusal.message())});
     }
-    CheckShim(share_(value.owner, &value.owner));
+    if (shims_.share(value.owner, &value.owner) != 0) RaiseNoHandle();
   } else {
     Raise(TypeError("a compiled graph needs a tensor, but got a ", TypeName(object)));
   }
@@ -67,57 +89,98 @@ KilnValue TorchValues::Hold(nb::handle object, ValueType::Kind kind, Arena& aren
   return value;
 }
 
-void TorchValues::Release(const KilnValue& value) const {
-  if (value.kind == KILN_VALUE_OBJECT) Py_DECREF(static_cast<PyObject*>(value.owner));
-  if (value.kind != KILN_VALUE_TENSOR) return;
-  KilnValue tensor = value;
-  framework_->Free(nullptr, &tensor);
+bool TorchValues::Borrow(nb::handle object, Arena& arena, KilnValue& value) const {
+  return shims_.from_object == nullptr && IsOrdinaryTensor(object) &&
+         Describe(PayloadOf(object), arena, value);
 }
 
-nb::object TorchValues::Make(const Pick& pick, std::span<const KilnValue> values) const {
-  if (pick.place < 0) return nb::none();
-  const KilnValue& value = values[pick.place];
-  switch (value.kind) {
-    case KILN_VALUE_TENSOR:
-      return MakeTensor(pick, values);
-    case KILN_VALUE_OBJECT:
-      return nb::borrow(static_cast<PyObject*>(value.owner));
-    case KILN_VALUE_FLOAT:
-      return nb::float_(value.as.real);
-    default:
-      return pick.is_bool ? nb::object(nb::bool_(value.as.integer != 0))
-                          : nb::object(nb::int_(value.as.integer));
+bool TorchValues::InDispatchMode() const { return nb::cast<int>(count_modes_()) > 0; }
+
+bool TorchValues::InForwardMode() const {
+  return nb::cast<int>(nb::getattr(forward_ad_, current_level_, nb::int_(0))) >= 0;
+}
+
+bool TorchValues::Describe(TensorHandle tensor, Arena& arena, KilnValue& value) const {
+  KilnTensor described = {};
+  int64_t rank = 0;
+  int32_t dtype = 0;
+  int32_t device = 0;
+  if (shims_.rank_of(tensor, &rank) != 0 || shims_.dtype_of(tensor, &dtype) != 0 ||
+      shims_.device_type_of(tensor, &device) != 0 || dtype >= std::ssize(shims_.dtypes) ||
+      shims_.dtypes[dtype].bits == 0 || (device != shims_.cpu && device != shims_.cuda) ||
+      shims_.shape_of(tensor, &described.shape) != 0 ||
+      shims_.strides_of(tensor, &described.strides) != 0 ||
+      shims_.data_of(tensor, &described.data) != 0) {
+    return false;
+  }
+  described.ndim = static_cast<int32_t>(rank);
+  described.dtype = shims_.dtypes[dtype];
+  described.device.type = device == shims_.cpu ? KILN_CPU : shims_.gpu_type;
+  if (device != shims_.cpu) shims_.device_index_of(tensor, &described.device.id);
+  if ((described.data == nullptr && !IsEmpty(described)) ||
+      !KeepLayout(described, /*in_bytes=*/false, arena).ok()) {
+    return false;
+  }
+  value = {.kind = KILN_VALUE_TENSOR, .owner = tensor, .as = {.tensor = described}};
+  return true;
+}
+
+void TorchValues::Release(const KilnValue& value) const {
+  if (value.kind != KILN_VALUE_TENSOR && value.kind != KILN_VALUE_OBJECT) return;
+  if (PyObject* object = ObjectOf(value)) {
+    const GilHeld held;
+    Py_DECREF(object);
+  } else {
+    shims_.release(value.owner);
   }
 }
 
-nb::object TorchValues::MakeTensor(const Pick& pick, std::span<const KilnValue> values) const {
+nb::object TorchValues::Make(const Pick& pick, Values values) const {
+  if (pick.place < 0) return nb::none();
+  const KilnValue& value = values[pick.place];
+  if (value.kind == KILN_VALUE_FLOAT) return nb::float_(value.as.real);
+  if (value.kind == KILN_VALUE_INT) {
+    return pick.is_bool ? nb::object(nb::bool_(value.as.integer != 0))
+                        : nb::object(nb::int_(value.as.integer));
+  }
+  if (PyObject* object = ObjectOf(value)) return nb::borrow(object);
+  // An operation leaves undefined the results that it was not asked for.
+  bool defined = true;
+  if (value.kind == KILN_VALUE_OBJECT) shims_.is_defined(value.owner, &defined);
+  if (!defined) return nb::none();
+  KilnValue made = {.kind = KILN_VALUE_TENSOR, .owner = TensorOf(pick, values).release()};
+  if (made.owner == nullptr) RaiseNoHandle();
+  return framework_->Adopt(made, {});
+}
+
+OwnedTensor TorchValues::TensorOf(const Pick& pick, Values values) const {
   const KilnValue& base = values[pick.place];
+  if (base.owner == nullptr || ObjectOf(base) != nullptr) return nullptr;
   const KilnTensor& tensor = base.as.tensor;
   const bool is_view = (base.flags & KILN_VIEW) != 0;
-  KilnValue made = {.kind = KILN_VALUE_TENSOR};
+  TensorHandle made = nullptr;
   if (pick.view.empty() && !is_view) {
-    CheckShim(share_(base.owner, &made.owner));
-    return framework_->Adopt(made, {});
+    shims_.share(base.owner, &made);
+    return OwnedTensor(made);
   }
   int64_t offset = 0;
   if (is_view && !IsEmpty(tensor)) {
     void* start = nullptr;
-    CheckShim(data_of_(base.owner, &start));
+    if (shims_.data_of(base.owner, &start) != 0) return nullptr;
     offset =
         (static_cast<char*>(tensor.data) - static_cast<char*>(start)) / (tensor.dtype.bits / 8);
   }
   if (pick.view.empty()) {
-    CheckShim(
-        reinterpret_(base.owner, tensor.ndim, tensor.shape, tensor.strides, offset, &made.owner));
+    shims_.reinterpret(base.owner, tensor.ndim, tensor.shape, tensor.strides, offset, &made);
   } else {
     std::array<int64_t, (2 * kMaxRank) + 1> numbers = {};
     std::ranges::transform(pick.view, numbers.begin(),
                            [&](int place) { return values[place].as.integer; });
     const int64_t rank = std::ssize(pick.view) / 2;
-    CheckShim(reinterpret_(base.owner, rank, numbers.data(), &numbers[rank],
-                           offset + numbers[2 * rank], &made.owner));
+    shims_.reinterpret(base.owner, rank, numbers.data(), &numbers[rank], offset + numbers[2 * rank],
+                       &made);
   }
-  return framework_->Adopt(made, {});
+  return OwnedTensor(made);
 }
 
 }  // namespace kiln::python

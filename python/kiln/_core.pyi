@@ -269,12 +269,54 @@ class Kind(enum.Enum):
 class Pick:
     def __init__(self, place: int, is_bool: bool, view: Sequence[int], /) -> None: ...
 
+class Form(enum.Enum):
+    BITS = 0
+    TENSOR = 1
+    INT = 2
+    FLOAT = 3
+    TEXT = 4
+    LIST = 5
+    SOME = 6
+
+class Route(enum.Enum):
+    DISPATCHER = 0
+    SCALED_PRODUCT = 1
+    ITEM = 2
+
+class Return(enum.Enum):
+    TENSOR = 0
+    TENSOR_LIST = 1
+    INT = 2
+    FLOAT = 3
+
+class OperatorArgument:
+    def __init__(
+        self, form: Form, number: int, text: str, items: Sequence[OperatorArgument], /
+    ) -> None: ...
+
+class Operator:
+    def __init__(
+        self,
+        route: Route,
+        name: str,
+        overload: str,
+        arguments: Sequence[OperatorArgument],
+        returns: Sequence[Return],
+        /,
+    ) -> None: ...
+    @staticmethod
+    def code_of(name: str, /) -> int | None: ...
+
+class SiteResult:
+    def __init__(self, kind: Kind, source: int, strides: Sequence[int], /) -> None: ...
+
 class Site:
     def __init__(
         self,
         function: object,
         arguments: Sequence[Pick],
-        results: Sequence[tuple[Kind, Sequence[int]]],
+        results: Sequence[SiteResult],
+        native: Operator | None,
         /,
     ) -> None: ...
 
@@ -286,8 +328,7 @@ class TorchGraph:
         sites: Sequence[Site],
         outputs: Sequence[Pick],
         constants: tuple[object, ...],
-        restride: object,
-        disposes: bool,
+        is_backward: bool,
         /,
     ) -> None: ...
     @staticmethod

@@ -3,7 +3,7 @@
 import copy
 
 import pytest
-from torch_support import compiled, counting, torch, torch_device
+from torch_support import compiled, counting, python_run_by, torch, torch_device
 
 transformers = pytest.importorskip("transformers")
 
@@ -33,6 +33,7 @@ def _images(device):
 _LAYERS = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
 _WIDE = {**_LAYERS, "intermediate_size": 48}
 _NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+_CLASSES = {"num_labels": 5, "problem_type": "single_label_classification"}
 _TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
 
 MODELS = {
@@ -52,12 +53,12 @@ MODELS = {
     ),
     "vit": (
         "ViTForImageClassification",
-        {**_WIDE, **_NO_DROPOUT, "image_size": 32, "patch_size": 8, "num_labels": 5},
+        {**_WIDE, **_NO_DROPOUT, "image_size": 32, "patch_size": 8, **_CLASSES},
         _images,
     ),
     "resnet": (
         "ResNetForImageClassification",
-        {"embedding_size": 8, "hidden_sizes": [16], "depths": [1], "num_labels": 5},
+        {"embedding_size": 8, "hidden_sizes": [16], "depths": [1], **_CLASSES},
         _images,
     ),
 }
@@ -87,9 +88,9 @@ def _full_precision(monkeypatch):
 def test_training_step(name, device):
     eager, inputs = build(name, device)
     ours = copy.deepcopy(eager)
-    steps = []
+    steps, function = [], compiled(ours)
     with counting() as grown:
-        for model, runner in ((ours, compiled(ours)), (eager, eager)):
+        for model, runner in ((ours, function), (eager, eager)):
             output = runner(**inputs)
             output.loss.backward()
             gradients = {key: parameter.grad for key, parameter in model.named_parameters()}
@@ -98,6 +99,7 @@ def test_training_step(name, device):
     assert_only_heavy_fallbacks(grown)
     assert grown["links"] == 2
     assert grown["device_compiles"] == (2 if device == "cuda" else 0)
+    assert python_run_by(lambda: function(**inputs).loss.backward())[0] == []
 
 
 def test_channels_last_inference(device):
@@ -131,3 +133,4 @@ def test_generation_does_not_compile_for_each_token(device):
     assert torch.equal(got, expected)
     assert len(expected[0, 9:].unique()) > 3
     assert grown["links"] <= 3
+    assert python_run_by(lambda: model.generate(prompt, **settings))[0] == []

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import inspect
+import sys
 
 import pytest
 
@@ -92,3 +94,29 @@ def with_gradients(function):
         return results, torch.autograd.grad(total, leaves, materialize_grads=True)
 
     return run
+
+
+def python_run_by(function, *arguments):
+    """Makes a call. Returns the Python functions that compiled graphs called, and the result."""
+    from kiln._torch.compiled import CompiledGraph
+
+    names, entered = [], []
+    ours = inspect.getfile(CompiledGraph)
+
+    def note(frame, event, _argument):
+        if event != "call":
+            return
+        if frame.f_code.co_filename == ours:
+            entered.append(frame.f_code)
+        elif frame.f_back is not None and frame.f_back.f_code.co_filename == ours:
+            names.append(f"{frame.f_code.co_filename}: {frame.f_code.co_qualname}")
+
+    # A GPU's backward pass would otherwise run in another thread.
+    with torch.autograd.set_multithreading_enabled(False):
+        sys.setprofile(note)
+        try:
+            result = function(*arguments)
+        finally:
+            sys.setprofile(None)
+    assert entered
+    return names, result

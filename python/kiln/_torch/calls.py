@@ -1,7 +1,8 @@
-"""The calls that a compiled graph makes to Python, and how values cross over and back."""
+"""The calls that a compiled graph makes to PyTorch, and how values cross over and back."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,17 +10,31 @@ from typing import Any
 import torch
 
 from kiln import _core
+from kiln._torch import native
 from kiln._torch.symbols import Symbols, kind_of
 from kiln._torch.values import DTYPES, Number, Opaque, Operand, Size, Tensor
 
 Crossing = Tensor | Opaque | Number
 
-# These parse their arguments in half the time that torch.ops takes.
-_BINDINGS = {
-    torch.ops.aten.mm.default: torch.mm,
-    torch.ops.aten.bmm.default: torch.bmm,
-    torch.ops.aten.addmm.default: torch.addmm,
-}
+
+@dataclasses.dataclass(frozen=True)
+class Callee:
+    """What a site calls: `function` takes the `arguments`, and returns a tuple of the results."""
+
+    name: str
+    function: Callable[..., tuple[object, ...]]
+    arguments: Sequence[Crossing]
+    native_call: native.NativeCall | None = None  # does the same without Python
+    node: torch.fx.Node | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Callout:
+    """One call of the compiled function, for those who ask what it does."""
+
+    name: str
+    node: torch.fx.Node | None  # None for what only reads or repacks values on the host
+    native: bool
 
 
 class Operands:
@@ -68,13 +83,11 @@ class Calls:
         self._builder = builder
         self.symbols = Symbols(builder, self._evaluate)
         self.sites: list[_core.Site] = []
-        self.names: set[str] = set()
+        self.callouts: list[Callout] = []
 
     def add(
         self,
-        name: str,
-        function: Callable[..., tuple[object, ...]],
-        arguments: Sequence[Crossing],
+        callee: Callee,
         results: Sequence[torch.Tensor | tuple[_core.Scalar, type] | None],
         writes: Sequence[int] = (),
     ) -> list[Any]:
@@ -84,7 +97,7 @@ class Calls:
         with its kind. None stands for an opaque value.
         """
         operands = Operands(self._builder, self.symbols, first=1)
-        picks = [operands.pick(argument) for argument in arguments]
+        picks = [operands.pick(argument) for argument in callee.arguments]
         declared: list[Any] = []
         expected: list[tuple[_core.Kind, list[int]]] = []
         for result in results:
@@ -99,16 +112,22 @@ class Calls:
                 declared.append((DTYPES[result.dtype], *layout))
                 expected.append((_core.Kind.TENSOR, operands.sizes(result.stride())))
         number = self._builder.cast(len(self.sites), "index")
-        self.sites.append(_core.Site(function, picks, expected))
-        self.names.add(name)
-        return self._builder.call_out(name, [number, *operands.listed], declared, writes)
+        call = callee.native_call
+        sources = call.sources if call else range(len(results))
+        wanted = [
+            _core.SiteResult(kind, source, strides)
+            for (kind, strides), source in zip(expected, sources, strict=True)
+        ]
+        self.sites.append(
+            _core.Site(callee.function, picks, wanted, call.operator if call else None)
+        )
+        self.callouts.append(Callout(callee.name, callee.node, call is not None))
+        return self._builder.call_out(callee.name, [number, *operands.listed], declared, writes)
 
-    def number(
-        self, name: str, function: Callable[..., Any], arguments: Sequence[Crossing], like: Any
-    ) -> Number:
-        """Calls `function` for a number of the kind of `like`."""
+    def number(self, name: str, target: Any, args: Sequence[object], like: Any) -> Number:
+        """Calls `target` for a number of the kind of `like`."""
         symbol, kind = self.symbols.new(like), kind_of(like)
-        self.add(name, lambda *values: (function(*values),), arguments, [(symbol, kind)])
+        self.add(adapt(name, target, args, {}, [()]), [(symbol, kind)])
         return Number(self.symbols.as_kind(symbol, kind), kind, measured=True)
 
     def _evaluate(
@@ -116,7 +135,7 @@ class Calls:
     ) -> _core.Scalar:
         symbol = self._builder.symbol("float" if kind is float else "int", "computed", None)
         arguments = [Number(scalar, int) for scalar in scalars]
-        self.add("arithmetic", lambda *values: (function(*values),), arguments, [(symbol, kind)])
+        self.add(adapt("arithmetic", function, arguments, {}, [()]), [(symbol, kind)])
         return self.symbols.as_kind(symbol, kind)
 
 
@@ -127,18 +146,20 @@ def _factory(source: str) -> Callable[..., Any]:
 
 
 def adapt(
+    name: str,
     target: Callable[..., Any],
     args: Sequence[object],
     kwargs: Mapping[str, object],
     paths: Sequence[tuple[int, ...]],
-) -> tuple[Callable[..., tuple[object, ...]], list[Crossing]]:
-    """A function that calls `target` and returns the parts of its result at `paths`.
+    node: torch.fx.Node | None = None,
+) -> Callee:
+    """A callee that calls `target` and returns the parts of its result at `paths`.
 
-    Also lists the values that it takes. It is generated, since walking the arguments at each call
-    would cost as much as a small operation. All constants and keywords stay out of its source.
+    Its function is generated, since walking the arguments at each call would cost as much as a
+    small operation. All constants and keywords stay out of its source.
     """
     crossing: list[Crossing] = []
-    constants: list[object] = [_BINDINGS.get(target) or getattr(target, "_op", target)]
+    constants: list[object] = [getattr(target, "_op", target)]
 
     def text(value: object) -> str:
         if isinstance(value, Crossing):
@@ -157,4 +178,7 @@ def adapt(
     body = f"({call},)" if list(paths) == [()] else f"(r := {call}, ({parts}))[1]"
     bound = ", ".join(f"c{index}" for index in range(len(constants)))
     given = ", ".join(f"a{index}" for index in range(len(crossing)))
-    return _factory(f"lambda {bound}: lambda {given}: {body}")(*constants), crossing
+    function = _factory(f"lambda {bound}: lambda {given}: {body}")(*constants)
+    return Callee(
+        name, function, crossing, native.describe(target, args, kwargs, crossing, paths), node
+    )

@@ -16,9 +16,10 @@ import torch
 
 from kiln import _core, _program
 from kiln._errors import KilnMemoryError
+from kiln._torch.audit import has_custom_operators, without_audit
 from kiln._torch.in_place import update_in_place
 from kiln._torch.inspection import Placement, fake_of
-from kiln._torch.strides import TracedStrides, restride
+from kiln._torch.strides import TracedStrides
 from kiln._torch.symbols import hint_of
 from kiln._torch.translate import Translation, Translator
 
@@ -68,6 +69,7 @@ class CompiledGraph:
         self._on_gpu = self._placement.device.type != "cpu"
         inputs = graph.graph.find_nodes(op="placeholder")
         self._strides = TracedStrides(inputs, self._placement)
+        self._may_be_audited = not has_custom_operators(graph.graph)
         self._lock = threading.Lock()
         self._general: _core.TorchGraph | None = None
         exact = not any(map(self._is_misaligned, inputs))
@@ -76,6 +78,10 @@ class CompiledGraph:
             self._general = self._first
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
+        if self._may_be_audited:
+            self._may_be_audited = False
+            with without_audit():
+                return self(inputs)
         if self._on_gpu and not _thread.has_context:
             _make_context_current(self._placement.device)
         try:
@@ -110,7 +116,7 @@ class CompiledGraph:
         translation = Translator(self._graph, self._placement, name, exact=exact).run()
         translated = time.perf_counter()
         compiler = _core.Compiler(self._placement.target)
-        for callee in sorted(translation.callees):
+        for callee in sorted({callout.name for callout in translation.callouts}):
             _core.TorchGraph.register_callee(compiler, callee)
         compiler.add(translation.module, "")
         program = _program.Program(compiler)
@@ -129,7 +135,6 @@ class CompiledGraph:
             translation.sites,
             translation.outputs,
             translation.constants,
-            restride,
             self._role == "backward",
         )
 
@@ -153,10 +158,12 @@ def _log(
     fallbacks = collections.Counter(
         f"{operation} ({why})" if why else operation for operation, why in translation.fallbacks
     )
+    in_python = collections.Counter(call.name for call in translation.callouts if not call.native)
     lines = (
         f"kiln: {name} for {target}",
         f"  fused into {kernels} distinct kernels: {counted(translation.lowered)}",
         f"  fell back to ATen: {counted(fallbacks)}",
+        f"  called through Python: {counted(in_python)}",
         "  seconds: " + ", ".join(f"{phase} {spent:.3f}" for phase, spent in seconds.items()),
     )
     print(*lines, sep="\n", file=sys.stderr)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import dataclasses
 from typing import Any
 
 import torch
@@ -12,10 +12,12 @@ from torch.fx.experimental.symbolic_shapes import resolve_unbacked_bindings
 from torch.utils._pytree import tree_leaves
 
 from kiln._torch import inspection
-from kiln._torch.calls import Calls, adapt
+from kiln._torch.calls import Callee, Calls, adapt
 from kiln._torch.inspection import Placement, fake_of
 from kiln._torch.symbols import SYMBOLIC, kind_of
 from kiln._torch.values import HostScalar, Number, Opaque, Tensor, is_plain
+
+aten = torch.ops.aten
 
 
 def _identity(value: object) -> object:
@@ -65,12 +67,11 @@ class Fallbacks:
         if isinstance(fake, torch.Tensor) and not fake.is_nested:
             for axis, size in enumerate(fake.shape):
                 if not self._symbols.knows(size):
-                    self._calls.number("size", lambda x, axis=axis: x.size(axis), [value], size)
+                    self._calls.number("size", aten.size.int, [value, axis], size)
 
     def pack(self, value: object) -> Opaque:
         """Any structure of values and constants as one object."""
-        function, crossing = adapt(_identity, [value], {}, [()])
-        return Opaque(self._calls.add("pack", function, crossing, [None])[0])
+        return Opaque(self._calls.add(adapt("pack", _identity, [value], {}, [()]), [None])[0])
 
     def run(self, node: Node, reason: str) -> Any:
         target = node.target
@@ -84,7 +85,8 @@ class Fallbacks:
         args, kwargs = self.real((node.args, node.kwargs))
         writes = self._written(node) if schema is not None else []
         if bindings := node.meta.get("unbacked_bindings"):
-            whole = self._run_for_sizes(node, bindings, *adapt(target, args, kwargs, [()]), writes)
+            callee = adapt(name, target, args, kwargs, [()], node)
+            whole = self._run_for_sizes(node, bindings, callee, writes)
             return self._call(node, "unpack", _identity, [whole], {}, [])
         return self._call(node, name, target, args, kwargs, writes)
 
@@ -102,12 +104,7 @@ class Fallbacks:
         return list(dict.fromkeys(written))
 
     def _run_for_sizes(
-        self,
-        node: Node,
-        bindings: Any,
-        function: Callable[..., tuple[object, ...]],
-        crossing: Sequence[Any],
-        writes: list[int],
+        self, node: Node, bindings: Any, callee: Callee, writes: list[int]
     ) -> Opaque:
         """Runs an operation whose sizes or result PyTorch could not know while tracing."""
         examples = [fake_of(each) for each in (node, *node.all_input_nodes)]
@@ -115,12 +112,12 @@ class Fallbacks:
         paths = resolve_unbacked_bindings(mode.shape_env, bindings)
 
         def measuring(*values: object) -> tuple[object, ...]:
-            (result,) = function(*values)
+            (result,) = callee.function(*values)
             return result, *(torch.utils._pytree.key_get(result, path) for path in paths.values())
 
         numbers = [(self._symbols.new_unbacked(s), int if s.is_integer else float) for s in paths]
-        name = inspection.name_of(node.target)
-        return Opaque(self._calls.add(name, measuring, crossing, [None, *numbers], writes)[0])
+        in_python = dataclasses.replace(callee, function=measuring, native_call=None)
+        return Opaque(self._calls.add(in_python, [None, *numbers], writes)[0])
 
     def _call(
         self, node: Node, name: str, target: Any, args: Any, kwargs: Any, writes: list[int]
@@ -133,8 +130,9 @@ class Fallbacks:
         else:
             wanted = {(index,): (result[index], takers) for index, takers in parts.items()}
         declared = [self._declare(*part) for part in wanted.values()]
-        function, crossing = adapt(target, args, kwargs, list(wanted))
-        ids = self._calls.add(name, function, crossing, declared, writes)
+        ids = self._calls.add(
+            adapt(name, target, args, kwargs, list(wanted), node), declared, writes
+        )
         values = {
             path: self._value(fake, how, number)
             for (path, (fake, _)), how, number in zip(wanted.items(), declared, ids, strict=True)

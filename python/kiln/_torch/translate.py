@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from kiln import _core
 from kiln._torch import inspection
-from kiln._torch.calls import Calls, Crossing, Operands
+from kiln._torch.calls import Callout, Calls, Crossing, Operands
 from kiln._torch.fallback import Fallbacks
 from kiln._torch.inspection import Placement, fake_of
 from kiln._torch.rules import RULES, Lowering, Rule, require
@@ -38,7 +38,7 @@ _WITHOUT_EFFECT = (aten._assert_tensor_metadata.default, aten.sym_constrain_rang
 class Translation:
     module: _core.Module
     sites: list[_core.Site]
-    callees: set[str]
+    callouts: list[Callout]  # one for each site
     outputs: list[_core.Pick]
     constants: tuple[object, ...]  # the function's last arguments
     lowered: collections.Counter[str]
@@ -82,7 +82,7 @@ class Translator:
         return Translation(
             self._builder.finish(results.listed),
             self._calls.sites,
-            self._calls.names,
+            self._calls.callouts,
             outputs,
             tuple(self._constants),
             self._lowered,
@@ -144,7 +144,7 @@ class Translator:
     def _read_host_scalar(self, node: Node) -> None:
         real = self._values[node]
         example = 0.0 if real.fake.dtype.is_floating_point else 0
-        number = self._calls.number("item", torch.Tensor.item, [real], example)
+        number = self._calls.number("item", aten._local_scalar_dense.default, [real], example)
         tensor = self._builder.astype(number.scalar, DTYPES[real.fake.dtype])
         self._claimed.add(tensor)
         self._values[node] = HostScalar(tensor, real.fake, real=real)

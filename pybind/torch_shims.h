@@ -1,0 +1,74 @@
+// What a compiled graph needs of PyTorch's stable C interface, found in the running process.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kiln/abi.h"
+
+namespace kiln::python {
+
+// An AtenTensorHandle: the address of an at::Tensor.
+using TensorHandle = void*;
+
+// A StableIValue: one argument or result of the dispatcher.
+using Boxed = uint64_t;
+
+// None needs the GIL. Those that return int32_t return 0 for success.
+struct TorchShims {
+  // Imports PyTorch, and so needs the GIL the first time.
+  static const TorchShims& Get();
+
+  // Null if this PyTorch lacks it.
+  void* Find(const std::string& name) const;
+
+  // The number that stands for "dtype_float32", "layout_strided" and the like.
+  std::optional<int32_t> CodeOf(const std::string& name) const;
+
+  int32_t (*share)(TensorHandle tensor, TensorHandle* same);
+  int32_t (*release)(TensorHandle tensor);
+  int32_t (*reinterpret)(TensorHandle tensor, int64_t rank, const int64_t* shape,
+                         const int64_t* strides, int64_t offset, TensorHandle* view);
+  int32_t (*empty_strided)(int64_t rank, const int64_t* shape, const int64_t* strides,
+                           int32_t dtype, int32_t device_type, int32_t device_index,
+                           TensorHandle* tensor);
+
+  int32_t (*is_defined)(TensorHandle tensor, bool* defined);
+  int32_t (*data_of)(TensorHandle tensor, void** data);
+  int32_t (*rank_of)(TensorHandle tensor, int64_t* rank);
+  int32_t (*shape_of)(TensorHandle tensor, int64_t** shape);
+  int32_t (*strides_of)(TensorHandle tensor, int64_t** strides);
+  int32_t (*dtype_of)(TensorHandle tensor, int32_t* dtype);
+  int32_t (*device_type_of)(TensorHandle tensor, int32_t* type);
+  int32_t (*device_index_of)(TensorHandle tensor, int32_t* index);
+
+  // It consumes the arguments on `stack`, even if it fails, and leaves the results there.
+  int32_t (*dispatch)(const char* name, const char* overload, Boxed* stack, uint64_t version);
+  int32_t (*new_list)(size_t capacity, void** list);
+  int32_t (*append)(void* list, Boxed item);
+  int32_t (*size_of_list)(void* list, size_t* size);
+  int32_t (*item_of_list)(void* list, size_t index, Boxed* item);
+  int32_t (*delete_list)(void* list);  // but not its items
+  int32_t (*new_text)(const char* bytes, size_t size, void** text);
+
+  // Null in the earlier releases.
+  int32_t (*new_boxed)(Boxed** boxed);
+  int32_t (*from_object)(void* object, TensorHandle* tensor);
+  bool (*print_failures)(bool print);  // in this thread; returns the old setting
+
+  // Of the running PyTorch, whose schemas are the ones that calls are made by.
+  uint64_t version;
+  int32_t cpu;
+  int32_t cuda;                      // also under ROCm
+  int32_t gpu_type;                  // what `cuda` is to Kiln
+  std::vector<KilnDataType> dtypes;  // by ATen's number; no bits for one that Kiln lacks
+
+  void* library;
+};
+
+}  // namespace kiln::python
