@@ -6,6 +6,7 @@ import dataclasses
 import linecache
 import traceback
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from kiln import _core
 from kiln._bytecode import Place
@@ -15,6 +16,8 @@ from kiln._language.graph import Describe, Graph
 from kiln._language.scalars import Symbolic, SymbolicFloat, SymbolicInt
 from kiln._language.spec import IntParameter, Parameter, TensorParameter
 from kiln._language.tensor import Storage, Tensor
+
+Shape = tuple[int | str, ...]  # a symbolic size is its text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +49,9 @@ class Trace:
     fixed_floats: frozenset[int]  # parameters whose values the module depends on without checking
     fixed_count: int  # of the sizes, ints and floats whose values tracing needed
     depends_on_layouts: bool  # for more than speed: whether a write reaches the base of a reshape
+    # With all that tracing has learnt of the sizes.
+    tensor_shapes: list[Shape]  # of the parameters that are tensors
+    result_types: dict[int, tuple[str, Shape]]  # of the results that are tensors, by their places
 
 
 def _declare(graph: Graph, position: int, parameter: Parameter) -> object:
@@ -60,16 +66,23 @@ def _declare(graph: Graph, position: int, parameter: Parameter) -> object:
     return SymbolicFloat(graph, symbol, parameter.value, {position: None})
 
 
+def _shape_of(tensor: Tensor) -> Shape:
+    sizes: tuple[Any, ...] = tensor.shape
+    return tuple(size if type(size) is int else str(size._scalar) for size in sizes)
+
+
 class _Results:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.positions: dict[values.Operand, int] = {}
+        self.types: dict[int, tuple[str, Shape]] = {}
 
-    def add(self, leaf: object) -> Output | Input | Constant:
+    def add(self, place: int, leaf: object) -> Output | Input | Constant:
         if isinstance(leaf, Symbolic):
             operand = values.operand("return", leaf)
         elif isinstance(leaf, Tensor) or self._graph.is_array(leaf):
             tensor = values.tensor("return", leaf)
+            self.types[place] = tensor.dtype.name, _shape_of(tensor)
             if tensor._storage.parameter is not None and tensor._is_whole():
                 return Input(tensor._storage.parameter)
             operand = tensor._id
@@ -106,7 +119,8 @@ def trace(
     try:
         with graph.recording():
             arguments = [_declare(graph, *numbered) for numbered in enumerate(parameters)]
-            recipe = [results.add(leaf) for leaf in run(arguments)]
+            recipe = [results.add(*numbered) for numbered in enumerate(run(arguments))]
+            shapes = [_shape_of(each) for each in arguments if isinstance(each, Tensor)]
         captures = graph.captures.finish()
     except Error as error:
         if len(error.args) == 1 and "\n  at " not in str(error):
@@ -118,8 +132,15 @@ def trace(
             advice = spellings.instead_of_method("size")
             raise KilnTypeError(f"x.size is a number; {advice}{line}") from error
         raise
-    module = graph.builder.finish(list(results.positions))
-    written, fixed = frozenset(graph.written), frozenset(graph.fixed_floats)
-    places = graph.captures.places()
-    count = len(fixed) + graph.fixed_ints
-    return Trace(module, captures, places, recipe, written, fixed, count, graph.depends_on_layouts)
+    return Trace(
+        module=graph.builder.finish(list(results.positions)),
+        captures=captures,
+        capture_places=graph.captures.places(),
+        results=recipe,
+        written=frozenset(graph.written),
+        fixed_floats=frozenset(graph.fixed_floats),
+        fixed_count=len(graph.fixed_floats) + graph.fixed_ints,
+        depends_on_layouts=graph.depends_on_layouts,
+        tensor_shapes=shapes,
+        result_types=results.types,
+    )

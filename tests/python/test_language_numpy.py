@@ -107,7 +107,8 @@ def test_results_keep_their_identity():
 def test_running_sums(device, dynamic):
     programs = [
         "n.cumsum(), np.cumsum(x, 1), np.add.accumulate(n > 0), (n[:, :20] | 1).cumprod(1)",
-        "np.maximum.accumulate(x, 1), np.minimum.accumulate(n.T), np.maximum.accumulate(n[:, :0], 1)",
+        "np.maximum.accumulate(x, 1), np.minimum.accumulate(n.T)",
+        "np.maximum.accumulate(n[:, :0], 1)",
         "np.cumulative_sum(n[0], include_initial=True), np.nancumsum(np.sqrt(x - 1), 1)",
     ]
     values = {"x": sample((3, 100), low=0), "n": sample((3, 100), "int8")}

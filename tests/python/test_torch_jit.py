@@ -11,7 +11,7 @@ device = torch_device
 @kiln.jit
 def norm(x, *, weight, eps=1e-6):
     squares = kiln.mean(x * x, axis=-1, keepdims=True)
-    return {"y": x * kiln.rsqrt(squares + eps) * weight, "squares": squares, "x": x}
+    return {"y": x * kiln.rsqrt(squares + eps) * weight, "squares": squares * (1 / len(x)), "x": x}
 
 
 @kiln.jit
@@ -25,7 +25,7 @@ def accumulate(total, x):
 
 
 def test_no_graph_break_and_no_link_for_each_size(device):
-    graphs = []
+    graphs, kiln_backend = [], torch._dynamo.lookup_backend("kiln")
 
     def run(x, weight):
         parts = norm(x + 1, weight=weight, eps=0.5)
@@ -33,7 +33,7 @@ def test_no_graph_break_and_no_link_for_each_size(device):
 
     def backend(graph, examples):
         graphs.append(graph)
-        return torch._dynamo.lookup_backend("kiln")(graph, examples)
+        return kiln_backend(graph, examples)
 
     function = torch.compile(run, backend=backend, fullgraph=True)
     for rows in (3, 4, 9, 17):

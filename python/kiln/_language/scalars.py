@@ -19,6 +19,10 @@ from kiln._language.graph import Graph, Size, Traced, is_numpy
 # Python's ints do not wrap. Sums and products of two ints below this cannot either.
 _MOST_SYMBOLIC = 1 << 31
 
+# How the messages end of the requirements that stand for Python's arithmetic errors.
+DIVIDED_BY_ZERO = "is divided by zero"
+NOT_FINITE = "is not a finite real number"
+
 _COMPARISONS = {
     "lt": ("less", False),
     "le": ("less_equal", False),
@@ -282,7 +286,7 @@ def _require_defined(result: SymbolicFloat, operands: Any) -> None:
         is_nan = builder.compute("not", [compared("less_equal", operand)])
         stays_infinite = builder.compute("and", [compared("equal", x) for x in (operand, result)])
         holds = builder.compute("or", [holds, builder.compute("or", [is_nan, stays_infinite])])
-    builder.require(holds, f"{result._scalar} is not a finite real number")
+    builder.require(holds, f"{result._scalar} {NOT_FINITE}")
 
 
 def to_float(value: Symbolic) -> SymbolicFloat:
@@ -312,7 +316,7 @@ def _float_arithmetic(name: str, a: Any, b: Any) -> Any:
     elif name in _DIVISIONS:
         builder = result._builder
         pair = [_as_size(b), 0] if isinstance(b, int) else [_as_float(builder, x) for x in (b, 0)]
-        builder.require(builder.compute("not_equal", pair), f"{a!r} is divided by zero")
+        builder.require(builder.compute("not_equal", pair), f"{a!r} {DIVIDED_BY_ZERO}")
     return result
 
 
@@ -346,7 +350,7 @@ def _int_result(name: str, a: Any, b: Any) -> Any:
     if name in _DIVISIONS:
         _evaluate_hints(getattr(operator, name), a, b)  # raises on a division by zero
         nonzero = graph.builder.compute("not_equal", [_as_size(b), 0])
-        graph.builder.require(nonzero, f"{a!r} is divided by zero")
+        graph.builder.require(nonzero, f"{a!r} {DIVIDED_BY_ZERO}")
     elif not all(x._is_moderate() for x in (a, b) if isinstance(x, SymbolicInt)):
         return NotImplemented
     scalar = graph.builder.compute(_ARITHMETIC[name], [_as_size(a), _as_size(b)])

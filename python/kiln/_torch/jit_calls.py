@@ -24,12 +24,10 @@ from kiln._errors import KilnTypeError, KilnValueError
 from kiln._invoke import Site, trace_site
 from kiln._jit import Jit
 from kiln._language import creation, spec
-from kiln._language.tensor import Tensor
+from kiln._language.scalars import DIVIDED_BY_ZERO, NOT_FINITE
 from kiln._torch.symbols import SYMBOLIC, hint_of
 from kiln._torch.values import DTYPES
 from kiln._tree import Tree
-
-_Shape = tuple[int | str, ...]  # a symbolic size is its text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,27 +76,6 @@ def _replaced(tree: Tree, places: Sequence[int], values: Sequence[object]) -> li
     return [new.get(place, leaf) for place, leaf in enumerate(tree.leaves)]
 
 
-def _shape_of(tensor: Tensor) -> _Shape:
-    sizes: tuple[Any, ...] = tensor.shape
-    return tuple(size if type(size) is int else str(size._scalar) for size in sizes)
-
-
-@dataclasses.dataclass(frozen=True)
-class _WatchedSite(Site):
-    """Notes the types of the arguments and results once tracing has learnt all that it will."""
-
-    arguments: list[_Shape] = dataclasses.field(default_factory=list)
-    results: dict[int, tuple[str, _Shape]] = dataclasses.field(default_factory=dict)
-
-    def run(self, leaves: Sequence[object]) -> object:
-        result = super().run(leaves)
-        self.arguments[:] = [_shape_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
-        for at, leaf in enumerate(Tree([("", result)]).leaves):
-            if isinstance(leaf, Tensor):
-                self.results[at] = leaf.dtype.name, _shape_of(leaf)
-        return result
-
-
 class _Inference:
     """Traces the function to learn what it returns."""
 
@@ -116,7 +93,7 @@ class _Inference:
             for at, x in enumerate(leaves)
         ]
         tree = Tree(("", value) for value in site.tree.rebuild(fixed))
-        self.site = _WatchedSite(site.function, site.name, site.keywords, tree, frozenset())
+        self.site = Site(site.function, site.name, site.keywords, tree, frozenset())
         shapes = [tuple(map(self._declare, tensor.shape)) for tensor in self.tensors]
         parameters: list[spec.Parameter] = [
             spec.TensorParameter(site.tree.paths[at], DTYPES[leaves[at].dtype], shape, None)
@@ -141,17 +118,22 @@ class _Inference:
 
     def holds_for_all_sizes(self) -> bool:
         """Whether it assumed nothing of the symbols, and each result's sizes are among them."""
-        sizes = [size for _, shape in self.site.results.values() for size in shape]
+        sizes = [size for _, shape in self.trace.result_types.values() for size in shape]
         return (
-            self.site.arguments == self._declared
+            self.trace.tensor_shapes == self._declared
             and all(isinstance(size, int) or size in self.numbers for size in sizes)
-            and re.search(r"^\s*require ", str(self.trace.module), re.MULTILINE) is None
+            and not self._requires_something()
             and not self._returns_numbers()
         )
 
+    def _requires_something(self) -> bool:
+        """Arithmetic that is undefined fails the call, so it leads to no other shapes."""
+        messages = re.findall(r'^\s*require .*"(.*)"$', str(self.trace.module), re.MULTILINE)
+        return not all(text.endswith((DIVIDED_BY_ZERO, NOT_FINITE)) for text in messages)
+
     def _returns_numbers(self) -> bool:
         return any(
-            isinstance(result, _trace.Output) and at not in self.site.results
+            isinstance(result, _trace.Output) and at not in self.trace.result_types
             for at, result in enumerate(self.trace.results)
         )
 
@@ -184,8 +166,8 @@ def _record(
     written = sorted(found.trace.written)
     if any(at >= len(found.tensors) for at in written):
         raise KilnTypeError(f"{site.name}: under torch.compile it cannot write a captured array")
-    types = [found.site.results[at] for at in new.values()]
-    types += [(DTYPES[found.tensors[at].dtype], found.site.arguments[at]) for at in written]
+    types = [found.trace.result_types[at] for at in new.values()]
+    types += [(DTYPES[found.tensors[at].dtype], found.trace.tensor_shapes[at]) for at in written]
     ranks = [(getattr(torch, dtype), len(shape)) for dtype, shape in types]
     _calls.append(_Call(function, found.site, found.places, written, list(new.values()), ranks))
     sizes = [x if isinstance(x, int) else found.numbers[x] for _, shape in types for x in shape]
