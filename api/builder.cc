@@ -10,6 +10,7 @@
 #include "ir/status.h"
 #include "ops/arrange.h"
 #include "ops/normalize.h"
+#include "ops/products.h"
 #include "ops/promotion.h"
 #include "ops/reduction.h"
 #include "ops/view.h"

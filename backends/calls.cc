@@ -128,7 +128,7 @@ absl::Status CheckCalls(const Parts& parts,
     std::vector<int>& callees = graph.emplace_back();
     ForEachStep(stub.function, [&](const Step& step) {
       const auto* call = std::get_if<Call>(&step);
-      if (call == nullptr || IsGpuCall(call->callee) || !status.ok()) return;
+      if (call == nullptr || IsProvided(call->callee) || !status.ok()) return;
       if (const int callee = parts.Find(call->callee); callee >= 0) {
         callees.push_back(callee);
         status = CheckCall(stub, *call, signatures[callee]);

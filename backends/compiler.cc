@@ -41,6 +41,7 @@ struct Compiler::State {
 
   absl::Status CheckNew(const std::string& name) const {
     if (IsGpuCall(name)) return ValueError("the name ", Quoted(name), " is reserved for kiln.gpu");
+    if (IsProvided(name)) return ValueError("the name ", Quoted(name), " is reserved");
     if (!names.contains(name)) return absl::OkStatus();
     return ValueError("duplicate function name ", Quoted(name), ": ",
                       registry.contains(name) ? "it is already registered"

@@ -10,6 +10,8 @@
 #include "backends/build_info.h"
 #include "backends/rtc.h"
 #include "backends/targets.h"
+#include "runtime/blas.h"
+#include "runtime/cublas_lt.h"
 #include "runtime/gpu_driver.h"
 #include "runtime/processor.h"
 #include "runtime/ranges.h"
@@ -65,6 +67,19 @@ void ExamineRtc(MachineReport& report, DeviceKind kind, const char* title) {
           rtc.ok() ? RealPath(rtc->library_path()) : std::string(rtc.status().message()));
 }
 
+void ExamineProducts(MachineReport& report, const char* title,
+                     runtime::Error (*find)(bool*, std::string*)) {
+  bool found = false;
+  std::string description;
+  if (const runtime::Error error = find(&found, &description)) {
+    AddLine(report, title, error.message);
+  } else {
+    AddLine(report, title,
+            found ? "matrix products use " + RealPath(description)
+                  : "matrix products use generated kernels: " + description);
+  }
+}
+
 }  // namespace
 
 MachineReport ExamineMachine() {
@@ -72,10 +87,13 @@ MachineReport ExamineMachine() {
   AddLine(report, "Kiln",
           absl::StrFormat("%s, with LLVM %s (build %.12s)", kRelease, kLlvmRelease, kBuildId));
   ExamineCpu(report);
+  ExamineProducts(report, "BLAS", runtime::FindBlas);
   ExamineGpus(report, KILN_CUDA, "CUDA driver");
   ExamineRtc(report, DeviceKind::kCuda, "NVRTC");
+  ExamineProducts(report, "cuBLASLt", runtime::FindCublasLt);
   ExamineGpus(report, KILN_ROCM, "HIP runtime");
   ExamineRtc(report, DeviceKind::kHip, "hipRTC");
+  AddLine(report, "hipBLASLt", "matrix products use generated kernels: Kiln does not call it");
   AddLine(report, "Ranges", runtime::DescribeRanges());
   return report;
 }

@@ -12,6 +12,7 @@
 #include "llvm/ExecutionEngine/Orc/Core.h"
 #include "llvm/ExecutionEngine/Orc/ObjectLinkingLayer.h"
 #include "runtime/gpu_calls.h"
+#include "runtime/products.h"
 #include "runtime/settings.h"
 #include "runtime/stub.h"
 #if LLVM_VERSION_MAJOR >= 20
@@ -158,7 +159,8 @@ class Engine {
   absl::Status DefineRuntime() {
 #define KILN_ABSOLUTE_SYMBOL(function) {#function, reinterpret_cast<void*>(&(function))},
     std::vector<AbsoluteSymbol> symbols = {KILN_STUB_FUNCTIONS(KILN_ABSOLUTE_SYMBOL)
-                                               KILN_GPU_CALL_FUNCTIONS(KILN_ABSOLUTE_SYMBOL)};
+                                               KILN_GPU_CALL_FUNCTIONS(KILN_ABSOLUTE_SYMBOL)
+                                                   KILN_ABSOLUTE_SYMBOL(kiln_stub_product)};
 #undef KILN_ABSOLUTE_SYMBOL
     for (const LibmFunction& function : LibmFunctions()) {
       symbols.push_back({std::string(function.name), function.address});

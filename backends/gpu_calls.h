@@ -14,7 +14,6 @@
 
 namespace kiln {
 
-// No function may have such a name.
 inline bool IsGpuCall(const std::string& callee) { return callee.starts_with("kiln.gpu."); }
 
 // Checks these calls, and lays out the tensors that they read row-major. Comes before planning.

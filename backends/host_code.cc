@@ -11,7 +11,9 @@
 #include "llvm/IR/Constants.h"
 #include "llvm/IR/Instructions.h"
 #include "llvm/IR/Module.h"
+#include "passes/products.h"
 #include "runtime/device_module.h"
+#include "runtime/gemm.h"
 #include "runtime/processor.h"
 #include "runtime/threads.h"
 
@@ -44,6 +46,7 @@ class UnitBuilder {
       DefineDeviceModule(unit_.exported->device_binary);
     }
     DeclareOtherKernels();
+    DeclareProduct();
     for (const GpuCalls::Callee& callee : parts_.gpu_calls().callees()) DefineGpuCall(callee);
     return EmitStubs();
   }
@@ -72,6 +75,17 @@ class UnitBuilder {
     for (const Parts::Kernel& kernel : parts_.gpu_kernels()) {
       kernels_[kernel.function.get()] = SlotOf(kernel.symbol);
     }
+  }
+
+  void DeclareProduct() {
+    using runtime::ProductType;
+    static_assert(static_cast<int>(DType::kFloat16) == static_cast<int>(ProductType::kFloat16) &&
+                  static_cast<int>(DType::kBFloat16) == static_cast<int>(ProductType::kBFloat16) &&
+                  static_cast<int>(DType::kFloat32) == static_cast<int>(ProductType::kFloat32) &&
+                  static_cast<int>(DType::kFloat64) == static_cast<int>(ProductType::kFloat64));
+    functions_[std::string(kProductCallee)] =
+        llvm::Function::Create(StubType(module_.getContext()), llvm::GlobalValue::ExternalLinkage,
+                               "kiln_stub_product", module_);
   }
 
   llvm::Constant* AddressOf(const std::string& symbol) {

@@ -4,11 +4,27 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "backends/symbols.h"
+#include "ir/print.h"
 #include "ir/status.h"
 #include "passes/pipeline.h"
 #include "runtime/ranges.h"
 
 namespace kiln {
+
+namespace {
+
+// Its arguments are bare addresses, which only the passes may give.
+absl::Status RefuseProductCalls(const Function& function) {
+  for (const Statement& statement : function.body) {
+    const auto* call = std::get_if<Call>(&statement);
+    if (call == nullptr || call->callee != kProductCallee) continue;
+    return ValueError(Quoted(function.name), " calls ", Quoted(call->callee),
+                      ", a name that is reserved for the compiler");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 Parts::Parts() = default;
 Parts::Parts(Parts&&) noexcept = default;
@@ -23,6 +39,7 @@ absl::Status Parts::Split(const Module& module, const Target& target, std::strin
   Planner& planner = kept ? *kept : *first;
   std::vector<HostFunction> plans;
   for (const Function& function : module.functions) {
+    KILN_RETURN_IF_ERROR(RefuseProductCalls(function));
     std::string fused;
     KILN_ASSIGN_OR_RETURN(const Function prepared, PrepareGpuCalls(function, target));
     KILN_ASSIGN_OR_RETURN(plans.emplace_back(),
@@ -66,7 +83,7 @@ std::vector<std::string> Parts::Imports() const {
   std::vector<std::string> imports;
   absl::flat_hash_set<std::string> seen;
   for (const std::string& name : callees_) {
-    if (Find(name) < 0 && !IsGpuCall(name) && seen.insert(name).second) imports.push_back(name);
+    if (Find(name) < 0 && !IsProvided(name) && seen.insert(name).second) imports.push_back(name);
   }
   return imports;
 }

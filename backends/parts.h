@@ -11,10 +11,16 @@
 #include "backends/gpu_calls.h"
 #include "ir/plan.h"
 #include "ir/target.h"
+#include "passes/products.h"
 
 namespace kiln {
 
 class Planner;
+
+// Whether the compiler itself provides this callee. No function may have such a name.
+inline bool IsProvided(const std::string& callee) {
+  return IsGpuCall(callee) || callee == kProductCallee;
+}
 
 // Only functions that are on the CPU use `cpu`. In a CPU program the two are the same.
 struct Targets {

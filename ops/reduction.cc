@@ -1,14 +1,12 @@
 #include "ops/reduction.h"
 
 #include <algorithm>
-#include <array>
 #include <string>
 
 #include "absl/strings/str_join.h"
 #include "ir/build.h"
 #include "ir/print.h"
 #include "ir/status.h"
-#include "ops/broadcast.h"
 #include "ops/elementwise.h"
 
 namespace kiln {
@@ -18,28 +16,33 @@ Expr SumOf(Expr element) { return Reduce(Reducer::kSum, {&element, 1}); }
 
 }  // namespace
 
-absl::StatusOr<ReductionDomain> DomainOf(FunctionBuilder& builder, const char* operation,
-                                         TensorId x, std::span<const int64_t> axes, bool keepdims) {
-  ExprPool& pool = builder.pool();
-  const Indices from = builder.ShapeOf(x);
+absl::StatusOr<SplitAxes> SplitForReduction(ExprPool& pool, const char* operation,
+                                            const Indices& from, std::span<const int64_t> axes,
+                                            bool keepdims) {
   KILN_ASSIGN_OR_RETURN(const std::vector<int> reduced, CheckAxes(operation, axes, from.size()));
   const auto rank = static_cast<int>(from.size() - (keepdims ? 0 : reduced.size()));
-  ReductionDomain domain;
-  Indices position;
+  SplitAxes domain;
   for (int k = 0; k < std::ssize(from); ++k) {
     if (std::ranges::count(reduced, k) == 0) {
-      position.push_back(Axis(static_cast<int>(domain.shape.size()), from[k]));
+      domain.position.push_back(Axis(static_cast<int>(domain.shape.size()), from[k]));
       domain.shape.push_back(from[k]);
     } else {
-      position.push_back(Axis(rank + static_cast<int>(domain.reduced.size()), from[k]));
+      domain.position.push_back(Axis(rank + static_cast<int>(domain.reduced.size()), from[k]));
       domain.reduced.push_back(from[k]);
       if (keepdims) domain.shape.push_back(pool.Index(1));
     }
   }
   if (domain.reduced.empty()) domain.reduced.push_back(pool.Index(1));
-  domain.count = Product(pool, domain.reduced);
-  domain.element = Cast(WorkingType(builder.TypeOf(x)), builder.Read(x, position));
   return domain;
+}
+
+absl::StatusOr<ReductionDomain> DomainOf(FunctionBuilder& builder, const char* operation,
+                                         TensorId x, std::span<const int64_t> axes, bool keepdims) {
+  KILN_ASSIGN_OR_RETURN(
+      const SplitAxes split,
+      SplitForReduction(builder.pool(), operation, builder.ShapeOf(x), axes, keepdims));
+  return ReductionDomain{split, Product(builder.pool(), split.reduced),
+                         Cast(WorkingType(builder.TypeOf(x)), builder.Read(x, split.position))};
 }
 
 absl::Status CheckFloat(const FunctionBuilder& builder, const char* operation, TensorId x) {
@@ -97,46 +100,6 @@ absl::StatusOr<TensorId> Variance(FunctionBuilder& builder, TensorId x,
   Expr value = squares / Cast(element->dtype, freedom);
   if (root) value = Apply(Op::kSqrt, {value});
   return builder.AddStage(domain.shape, Cast(builder.TypeOf(x), value), domain.reduced);
-}
-
-absl::StatusOr<TensorId> MatMul(FunctionBuilder& builder, TensorId a, TensorId b) {
-  const DType type = builder.TypeOf(a);
-  if (builder.TypeOf(b) != type) {
-    return TypeError("matmul: operands must have one element type, not ", TypeName(type), " and ",
-                     TypeName(builder.TypeOf(b)));
-  }
-  const Indices left = builder.ShapeOf(a);
-  const Indices right = builder.ShapeOf(b);
-  const auto refusal = [&](const char* why) {
-    return absl::StrCat("matmul: shapes ", ShapeToString(left), " and ", ShapeToString(right), why);
-  };
-  if (left.empty() || right.empty()) return ValueError(refusal(" include a scalar; use *"));
-  // A vector has no rows, or no columns.
-  const bool rows = left.size() > 1;
-  const bool columns = right.size() > 1;
-  const std::array batches = {Indices(left.begin(), left.end() - (rows ? 2 : 1)),
-                              Indices(right.begin(), right.end() - (columns ? 2 : 1))};
-  KILN_RETURN_IF_ERROR(
-      builder.assumptions().RequireEqual(left.back(), right[batches[1].size()], [&] {
-        return refusal(" do not fit: the first must have as many columns as the second has rows");
-      }));
-  KILN_ASSIGN_OR_RETURN(Indices shape, BroadcastShapes(builder, "matmul", batches));
-  Indices in_a = BroadcastIndices(builder, batches[0], AxesOf(shape));
-  Indices in_b = BroadcastIndices(builder, batches[1], AxesOf(shape));
-  const auto add_axis = [&](Expr extent) {
-    shape.push_back(extent);
-    return Axis(static_cast<int>(shape.size()) - 1, extent);
-  };
-  if (rows) in_a.push_back(add_axis(left[left.size() - 2]));
-  const Expr column = columns ? add_axis(right.back()) : Expr();
-  const Expr inner = Axis(static_cast<int>(shape.size()), left.back());
-  in_a.push_back(inner);
-  in_b.push_back(inner);
-  if (columns) in_b.push_back(column);
-  const Expr x = Cast(WorkingType(type), builder.Read(a, in_a));
-  const Expr y = Cast(WorkingType(type), builder.Read(b, in_b));
-  const Expr value = type == DType::kBool ? Reduce(Reducer::kMax, State{And(x, y)}) : SumOf(x * y);
-  return builder.AddStage(shape, Cast(type, value), {left.back()});
 }
 
 }  // namespace kiln

@@ -11,12 +11,21 @@
 
 namespace kiln {
 
-// The axes of one tensor, split into those that a stage keeps and those that it reduces.
-struct ReductionDomain {
-  Indices shape;    // of the stage
-  Indices reduced;  // never empty
-  Expr count;       // of the elements that make one result
-  Expr element;     // of the tensor, in float32 if that is a 16-bit float
+// The axes of a shape, split into those that a stage keeps and those that it reduces.
+struct SplitAxes {
+  Indices shape;     // of the stage
+  Indices reduced;   // never empty
+  Indices position;  // in the whole shape, in terms of the stage's axes
+};
+
+absl::StatusOr<SplitAxes> SplitForReduction(ExprPool& pool, const char* operation,
+                                            const Indices& from, std::span<const int64_t> axes,
+                                            bool keepdims);
+
+// The same for one tensor.
+struct ReductionDomain : SplitAxes {
+  Expr count;    // of the elements that make one result
+  Expr element;  // of the tensor, in float32 if that is a 16-bit float
 };
 
 absl::StatusOr<ReductionDomain> DomainOf(FunctionBuilder& builder, const char* operation,
@@ -36,8 +45,5 @@ absl::StatusOr<TensorId> Mean(FunctionBuilder& builder, TensorId x, std::span<co
 absl::StatusOr<TensorId> Variance(FunctionBuilder& builder, TensorId x,
                                   std::span<const int64_t> axes, bool keepdims, Expr correction,
                                   bool root);
-
-// NumPy's matmul, on operands of one type.
-absl::StatusOr<TensorId> MatMul(FunctionBuilder& builder, TensorId a, TensorId b);
 
 }  // namespace kiln

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "ir/overloaded.h"
 #include "ir/print.h"
+#include "passes/products.h"
 
 namespace kiln {
 namespace {
@@ -152,6 +153,7 @@ class Fuser {
     const auto* first = std::get_if<Group>(&earlier.node);
     const auto* second = std::get_if<Group>(&later.node);
     if (first == nullptr || second == nullptr) return;
+    if (IsProduct(graph_, *first) || IsProduct(graph_, *second)) return;
     auto none_between = [&](const std::vector<size_t>& units) {
       return std::ranges::none_of(units, [&](size_t u) {
         const size_t place = units_[Find(u)].place;

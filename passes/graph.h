@@ -33,6 +33,8 @@ struct Graph {
   absl::flat_hash_map<TensorId, int> locations;
   // Conditions that the stub checks before any work.
   absl::flat_hash_set<Expr> required;
+  // The stages that are offered to a library. Nothing is inlined into them, or fused with them.
+  absl::flat_hash_set<TensorId> products;
 
   ExprPool& pool() const { return *function->pool; }
   const Tensor& tensor(TensorId id) const { return function->tensors[id]; }

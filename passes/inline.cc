@@ -61,7 +61,8 @@ class Inliner {
         for (TensorId tensor : call->writes) NoteWrite(tensor, position);
       }
       auto* nest = std::get_if<Nest>(&graph_.nodes[position]);
-      if (nest == nullptr) continue;
+      if (nest == nullptr || (!nest->overwrites && graph_.products.contains(nest->target)))
+        continue;
       InlineInto(*nest, worthwhile);
       if (nest->overwrites) NoteWrite(nest->target, position);
       if (graph_.LocationOf(nest->target)) continue;

@@ -6,6 +6,7 @@
 #include "ir/reducer.h"
 #include "ir/traverse.h"
 #include "passes/estimate.h"
+#include "passes/products.h"
 
 namespace kiln {
 namespace {
@@ -50,7 +51,7 @@ std::optional<ExprMap> Crosswise(ExprPool& pool, const Group& rows, const Group&
 
 std::optional<Group> Paired(const Graph& graph, const Group& rows, const Group& columns) {
   if (!rows.reduces() || !rows.apart.empty() || !columns.apart.empty() || !IsPlainSums(columns) ||
-      !FitsOneKernel(graph, rows, columns)) {
+      !FitsOneKernel(graph, rows, columns) || IsProduct(graph, rows) || IsProduct(graph, columns)) {
     return std::nullopt;
   }
   std::optional<ExprMap> done = Crosswise(graph.pool(), rows, columns);

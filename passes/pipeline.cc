@@ -13,6 +13,7 @@
 #include "passes/legalize.h"
 #include "passes/memory_plan.h"
 #include "passes/pair_columns.h"
+#include "passes/products.h"
 #include "passes/stage_writes.h"
 
 namespace kiln {
@@ -67,6 +68,7 @@ absl::StatusOr<Steps> PlanSteps(HostFunction& host, const std::vector<Statement>
   for (const Require& require : host.requirements) graph.required.insert(require.condition);
   RemoveDeadNests(graph);
   InlineViews(graph);
+  IsolateProducts(graph, target);
   InlineCheapStages(graph);
   StageOverlappingWrites(graph);
   PassViewsToCalls(graph);
@@ -82,12 +84,11 @@ absl::StatusOr<Steps> PlanSteps(HostFunction& host, const std::vector<Statement>
   for (size_t n = 0; n < nodes.size(); ++n) {
     append(memory[n].before);
     if (const auto* group = std::get_if<Group>(&nodes[n])) {
-      KILN_ASSIGN_OR_RETURN(
-          const Steps launches,
-          LaunchSteps(
-              graph, *group, kernels, target, [&](TensorId t) { return foreign.contains(t); },
-              arguments_overlap));
-      append(launches);
+      const auto is_foreign = [&](TensorId t) { return foreign.contains(t); };
+      KILN_ASSIGN_OR_RETURN(const Steps launches, LaunchSteps(graph, *group, kernels, target,
+                                                              is_foreign, arguments_overlap));
+      append(IsProduct(graph, *group) ? ProductSteps(graph, *group, is_foreign, launches)
+                                      : launches);
     } else if (const auto* call = std::get_if<Call>(&nodes[n])) {
       for (TensorId result : TensorsOf(call->results)) foreign.insert(result);
       steps.emplace_back(*call);

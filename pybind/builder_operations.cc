@@ -13,6 +13,7 @@
 #include "ops/broadcast.h"
 #include "ops/elementwise.h"
 #include "ops/normalize.h"
+#include "ops/products.h"
 #include "ops/promotion.h"
 #include "ops/reduction.h"
 #include "pybind/builder.h"
@@ -213,6 +214,12 @@ void BindReductions(nb::class_<PyBuilder>& builder) {
            })
       .def("matmul", [](Self self, TensorId a,
                         TensorId b) { return ValueOrRaise(MatMul(*self, self.Id(a), self.Id(b))); })
+      .def("sum_products",
+           [](Self self, TensorId a, TensorId b, const Axes& axes, bool keepdims,
+              std::string_view type) {
+             return ValueOrRaise(SumProducts(*self, self.Id(a), self.Id(b), axes, keepdims,
+                                             ElementTypeNamed(type)));
+           })
       .def("norm", NormNamed, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg().none(), nb::arg().none());
 }

@@ -10,6 +10,7 @@
 #include <optional>
 #include <tuple>
 
+#include "backends/targets.h"
 #include "ir/status.h"
 #include "ops/arrange.h"
 #include "ops/batch_norm.h"
@@ -17,9 +18,11 @@
 #include "ops/gradients.h"
 #include "ops/loss.h"
 #include "ops/normalize.h"
+#include "ops/products.h"
 #include "ops/window.h"
 #include "pybind/builder.h"
 #include "pybind/torch_bindings.h"
+#include "runtime/cublas_lt.h"
 
 namespace kiln::python {
 namespace {
@@ -208,6 +211,22 @@ void BindGradients(Bound& builder) {
           nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
 }
 
+void BindProducts(Bound& builder) {
+  builder
+      .def(
+          "linear",
+          [](Self self, TensorId a, TensorId b, nb::handle bias, bool coarse) {
+            return ValueOrRaise(MatMul(*self, self.Id(a), self.Id(b), {self.Maybe(bias), coarse}));
+          },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def_static("has_cublas_lt", [] {
+        bool found = false;
+        std::string description;
+        RaiseIfError(ToStatus(runtime::FindCublasLt(&found, &description)));
+        return found;
+      });
+}
+
 }  // namespace
 
 void BindTorchBuilder(nb::module_& module) {
@@ -217,6 +236,7 @@ void BindTorchBuilder(nb::module_& module) {
   BindArrangements(builder);
   BindNorms(builder);
   BindGradients(builder);
+  BindProducts(builder);
 }
 
 }  // namespace kiln::python

@@ -1,6 +1,7 @@
 #include "runtime/library.h"
 
 #include <dlfcn.h>
+#include <fnmatch.h>
 #include <glob.h>
 #include <link.h>
 
@@ -65,6 +66,43 @@ std::vector<std::string> PipAndCondaFolders(const LibrarySpec& spec) {
   return folders;
 }
 
+bool IsGlob(const std::string& name) { return name.find('*') != std::string::npos; }
+
+std::vector<std::string> Matching(const std::string& glob, std::vector<std::string> paths) {
+  std::erase_if(paths, [&](const fs::path& path) {
+    return fnmatch(glob.c_str(), path.filename().c_str(), 0) != 0;
+  });
+  return paths;
+}
+
+// What `name` may stand for among the process's libraries.
+std::vector<std::string> LoadedAs(const std::string& name) {
+  if (!IsGlob(name)) return {name};
+  std::vector<std::string> paths;
+  dl_iterate_phdr(
+      [](dl_phdr_info* object, size_t /*size*/, void* found) {
+        static_cast<std::vector<std::string>*>(found)->emplace_back(object->dlpi_name);
+        return 0;
+      },
+      &paths);
+  return Matching(name, std::move(paths));
+}
+
+std::vector<std::string> FilesNamed(const fs::path& folder, const std::string& name) {
+  std::vector<std::string> paths;
+  std::error_code error;
+  if (!IsGlob(name)) {
+    if (fs::exists(folder / name, error)) paths.push_back(folder / name);
+    return paths;
+  }
+  for (fs::directory_iterator item(folder, error); !error && item != fs::directory_iterator();
+       item.increment(error)) {
+    paths.push_back(item->path());
+  }
+  std::ranges::sort(paths);
+  return Matching(name, std::move(paths));
+}
+
 // Tries places in turn, and keeps the story of those that failed.
 class Search {
  public:
@@ -72,21 +110,25 @@ class Search {
 
   bool InProcess() {
     for (const std::string& name : spec_.names) {
-      if (Accept(dlopen(name.c_str(), kMode | RTLD_NOLOAD))) return true;
+      for (const std::string& file : LoadedAs(name)) {
+        if (Accept(dlopen(file.c_str(), kMode | RTLD_NOLOAD))) return true;
+      }
     }
     Note("the libraries already in this process");
     return false;
   }
 
   bool OnLoaderPath() {
-    return std::ranges::any_of(spec_.names, [&](const std::string& name) { return Open(name); });
+    return std::ranges::any_of(
+        spec_.names, [&](const std::string& name) { return !IsGlob(name) && Open(name); });
   }
 
   bool InFolders(const std::vector<std::string>& folders) {
     for (const fs::path folder : folders) {
       for (const std::string& name : spec_.names) {
-        std::error_code ignored;
-        if (fs::exists(folder / name, ignored) && Open(folder / name)) return true;
+        for (const std::string& file : FilesNamed(folder, name)) {
+          if (Open(file)) return true;
+        }
       }
       Note(folder);
     }
@@ -130,7 +172,12 @@ class Search {
       dlclose(handle);
       return false;
     }
-    *library_ = {handle, map->l_name};
+    const Library found = {handle, map->l_name};
+    if (const char* missing = spec_.lacks != nullptr ? spec_.lacks(found) : nullptr) {
+      Note(found.path + " lacks " + missing);
+      return false;
+    }
+    *library_ = found;
     return true;
   }
 
@@ -165,6 +212,17 @@ Error OpenLibrary(const LibrarySpec& spec, Library* library) {
   for (const std::string& name : spec.names) names += (names.empty() ? "" : " or ") + name;
   return {KILN_DEVICE_ERROR, std::string("cannot find ") + spec.title + " (" + names + "). " +
                                  spec.advice + " Searched:" + search.story()};
+}
+
+Error OpenOptionalLibrary(const LibrarySpec& spec, Library* library, std::string* description) {
+  if (!ReadSwitch(spec.setting).value_or(true)) {
+    *description = std::string("turned off by ") + SettingName(spec.setting);
+    return {};
+  }
+  Error error = OpenLibrary(spec, library);
+  if (error && !ReadSetting(spec.setting).empty()) return error;
+  *description = error ? error.message : library->path;
+  return {};
 }
 
 }  // namespace kiln::runtime

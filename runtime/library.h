@@ -9,14 +9,18 @@
 
 namespace kiln::runtime {
 
+struct Library;
+
 struct LibrarySpec {
   const char* title;  // "NVRTC"
   Setting setting;
-  std::vector<std::string> names;            // versioned file names, best first
+  std::vector<std::string> names;            // versioned file names or globs, best first
   std::vector<std::string> package_folders;  // below site-packages; none if pip cannot install it
   std::vector<std::string> root_variables;   // environment variables that name an install's root
   std::vector<std::string> usual_folders;
   const char* advice;  // how to get it
+  // If set, names what a file must have and does not. The search then goes on.
+  const char* (*lacks)(const Library&) = nullptr;
 };
 
 // Never closed, since the vendors' libraries start threads and register exit handlers.
@@ -32,6 +36,10 @@ struct Library {
 // process, pip's and conda's folders, the root variables, the loader's path, the usual folders.
 // A toolkit's link-time stub is passed over. The error lists each place and what was wrong there.
 Error OpenLibrary(const LibrarySpec& spec, Library* library);
+
+// For a library that Kiln can do without. If none is found, or its setting is 0, `library` stays
+// null and `description` says why; otherwise that is its path.
+Error OpenOptionalLibrary(const LibrarySpec& spec, Library* library, std::string* description);
 
 // One of a library's functions, all of which return 0 or an error code.
 template <typename... Parameters>

@@ -25,6 +25,10 @@ const char* SettingName(Setting setting) {
       return "KILN_NCCL_LIBRARY";
     case Setting::kRcclLibrary:
       return "KILN_RCCL_LIBRARY";
+    case Setting::kCublasLtLibrary:
+      return "KILN_CUBLASLT_LIBRARY";
+    case Setting::kBlasLibrary:
+      return "KILN_BLAS_LIBRARY";
     case Setting::kNvtxLibrary:
       return "KILN_NVTX_LIBRARY";
     case Setting::kRoctxLibrary:

@@ -8,22 +8,24 @@
 namespace kiln::runtime {
 
 enum class Setting : uint8_t {
-  kThreads,         // KILN_NUM_THREADS
-  kLog,             // KILN_LOG
-  kNvrtcLibrary,    // KILN_NVRTC_LIBRARY
-  kCudaLibrary,     // KILN_CUDA_LIBRARY
-  kHiprtcLibrary,   // KILN_HIPRTC_LIBRARY
-  kHipLibrary,      // KILN_HIP_LIBRARY
-  kNcclLibrary,     // KILN_NCCL_LIBRARY
-  kRcclLibrary,     // KILN_RCCL_LIBRARY
-  kNvtxLibrary,     // KILN_NVTX_LIBRARY
-  kRoctxLibrary,    // KILN_ROCTX_LIBRARY
-  kRanges,          // KILN_RANGES
-  kCache,           // KILN_CACHE
-  kCacheDirectory,  // KILN_CACHE_DIR
-  kCacheSize,       // KILN_CACHE_SIZE
-  kPerf,            // KILN_PERF
-  kGdb,             // KILN_GDB
+  kThreads,          // KILN_NUM_THREADS
+  kLog,              // KILN_LOG
+  kNvrtcLibrary,     // KILN_NVRTC_LIBRARY
+  kCudaLibrary,      // KILN_CUDA_LIBRARY
+  kHiprtcLibrary,    // KILN_HIPRTC_LIBRARY
+  kHipLibrary,       // KILN_HIP_LIBRARY
+  kNcclLibrary,      // KILN_NCCL_LIBRARY
+  kRcclLibrary,      // KILN_RCCL_LIBRARY
+  kCublasLtLibrary,  // KILN_CUBLASLT_LIBRARY
+  kBlasLibrary,      // KILN_BLAS_LIBRARY
+  kNvtxLibrary,      // KILN_NVTX_LIBRARY
+  kRoctxLibrary,     // KILN_ROCTX_LIBRARY
+  kRanges,           // KILN_RANGES
+  kCache,            // KILN_CACHE
+  kCacheDirectory,   // KILN_CACHE_DIR
+  kCacheSize,        // KILN_CACHE_SIZE
+  kPerf,             // KILN_PERF
+  kGdb,              // KILN_GDB
 };
 
 const char* SettingName(Setting setting);

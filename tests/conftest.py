@@ -33,7 +33,7 @@ SIMULATED = not REAL_GPU and LIBRARY.exists()
 REAL_NVRTC_SETTING = os.environ.get("KILN_NVRTC_LIBRARY", "").replace(str(LIBRARY), "")
 REAL_HIPRTC_SETTING = os.environ.get("KILN_HIPRTC_LIBRARY", "").replace(str(LIBRARY), "")
 if SIMULATED:
-    for library in ("CUDA", "NVRTC", "NCCL", "HIP", "HIPRTC", "RCCL"):
+    for library in ("CUDA", "NVRTC", "CUBLASLT", "NCCL", "HIP", "HIPRTC", "RCCL"):
         os.environ[f"KILN_{library}_LIBRARY"] = str(LIBRARY)
 
 

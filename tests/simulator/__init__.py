@@ -69,6 +69,13 @@ class Simulator:
     def live_communicators(self):
         return self._call("live_communicators", ctypes.c_int64)
 
+    def product_handles(self):
+        return self._call("product_handles", ctypes.c_int64)
+
+    def product_plans(self):
+        """How often cuBLASLt has been asked to choose a kernel."""
+        return self._call("product_plans", ctypes.c_int64)
+
     def create_stream(self, device=0):
         """A new stream's handle, as `__dlpack__(stream=)` takes it."""
         previous, context, stream = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()

@@ -28,4 +28,8 @@ const char* kiln_simulator_take_ranges();
 
 int64_t kiln_simulator_live_communicators();
 
+// cuBLASLt's live handles, and how often it has been asked to choose a kernel.
+int64_t kiln_simulator_product_handles();
+int64_t kiln_simulator_product_plans();
+
 }  // extern "C"

@@ -40,6 +40,7 @@ inline std::string LibraryPath() {
 // Within its scope the simulator compiles device code. It stays the driver once it has been opened.
 struct UseSimulator {
   ScopedVariable driver{"KILN_CUDA_LIBRARY", LibraryPath().c_str()};
+  ScopedVariable products{"KILN_CUBLASLT_LIBRARY", LibraryPath().c_str()};
   ScopedVariable compiler{"KILN_NVRTC_LIBRARY", LibraryPath().c_str()};
 };
 

@@ -45,20 +45,22 @@ def contract(
     working = float32 if dtype.kind == "f" and dtype.itemsize == 2 else dtype
     order = list(dict.fromkeys([*kept, *(label for _, labels in terms for label in labels)]))
     factors = [
-        _aligned(name, tensor(name, x, working), labels, order)
-        for x, (_, labels) in zip(tensors, terms, strict=True)
+        _aligned(name, x, labels, order) for x, (_, labels) in zip(tensors, terms, strict=True)
     ]
     builder().broadcast_shapes(name, [factor._sizes for factor in factors])
     # Summing each label after its last factor keeps a chain of matrices from costing their product.
     last = {label: number for number, (_, labels) in enumerate(terms) for label in labels}
+    summed = range(len(kept), len(order))
     product = factors[0]
+    if len(factors) == 1:
+        return tensor(name, reductions.sum(product, tuple(summed), working), dtype)
     for number, factor in enumerate(factors[1:], 1):
-        done = [axis for axis in range(len(kept), len(order)) if last[order[axis]] < number]
-        if number > 1:
-            product = reductions.sum(product, done, working, keepdims=True)
-        product = product * factor
-    summed = tuple(range(len(kept), len(order)))
-    return tensor(name, reductions.sum(product, summed, working), dtype)
+        done = [axis for axis in summed if last[order[axis]] <= number]
+        goes_on = number < len(factors) - 1
+        made = (working if goes_on else dtype).name
+        right = tensor(name, factor, product.dtype)
+        product = wrap(builder().sum_products(product._id, right._id, done, goes_on, made))
+    return product
 
 
 @operation

@@ -12,14 +12,14 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 
 from kiln._errors import KilnTypeError, KilnValueError
-from kiln._torch import arrange, composites, pointwise, reductions, views
+from kiln._torch import arrange, composites, pointwise, products, reductions, views
 from kiln._torch.compiled import CompiledGraph, Request
 from kiln._torch.decompositions import decompositions
 from kiln._torch.jit_calls import teach_dynamo
 from kiln._torch.partition import partition
 
 # Importing them fills the table of rules.
-_RULES = (arrange, composites, pointwise, reductions, views)
+_RULES = (arrange, composites, pointwise, products, reductions, views)
 
 _OPTIONS = ("dump",)
 # Inductor's, so that changing the backend's name is enough. All compile the same way.
@@ -51,10 +51,14 @@ def backend(
     if mode is not None and mode not in _MODES:
         raise KilnValueError(f"unknown mode {mode!r}; the modes are: {', '.join(_MODES)}")
     request = Request(_dump_folder(options or {}), time.perf_counter())
+
+    def compiler(role: str) -> Callable[..., Any]:
+        return products.following_precision(functools.partial(CompiledGraph, request, role))
+
     compiled: Callable[..., Any] = aot_autograd(
-        inference_compiler=functools.partial(CompiledGraph, request, "inference"),
-        fw_compiler=functools.partial(CompiledGraph, request, "forward"),
-        bw_compiler=functools.partial(CompiledGraph, request, "backward"),
+        inference_compiler=compiler("inference"),
+        fw_compiler=compiler("forward"),
+        bw_compiler=compiler("backward"),
         decompositions=decompositions(),
         partition_fn=partition,
         keep_inference_input_mutations=True,

@@ -108,7 +108,8 @@ class Placement:
         return _array.device_name(self.dlpack_device)
 
     def rule_for(self, node: Node) -> Rule | None:
-        return RULES.get(node.target) if self._lowers and node.op == "call_function" else None
+        rule = RULES.get(node.target) if self._lowers and node.op == "call_function" else None
+        return rule if rule is None or rule.applies is None or rule.applies(node) else None
 
     def can_hold(self, fake: Any) -> bool:
         return is_plain(fake) and fake.device == self.device

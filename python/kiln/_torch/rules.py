@@ -23,6 +23,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class Rule:
     lower: Callable[..., Any]
     is_view: bool  # the results share the memory of the first argument
+    applies: Callable[[torch.fx.Node], bool] | None = None  # if not, the node has no rule at all
 
 
 RULES: dict[torch._ops.OpOverload, Rule] = {}
@@ -50,9 +51,11 @@ def _is_functional(op: torch._ops.OpOverload) -> bool:
     return not op._schema.is_mutable and torch._C._dispatch_has_kernel(op.name())
 
 
-def rule(names: str, *, is_view: bool = False) -> Callable[[_Function], _Function]:
+def rule(
+    names: str, *, is_view: bool = False, applies: Callable[[torch.fx.Node], bool] | None = None
+) -> Callable[[_Function], _Function]:
     def register(lower: _Function) -> _Function:
-        RULES.update(dict.fromkeys(overloads(names), Rule(lower, is_view)))
+        RULES.update(dict.fromkeys(overloads(names), Rule(lower, is_view, applies)))
         return lower
 
     return register
