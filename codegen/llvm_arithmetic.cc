@@ -50,14 +50,18 @@ bool IsNumberConstant(Expr expr) {
 // Takes lanes from one operand after another, since a shuffle has two sources.
 Value* GatherLanes(llvm::IRBuilderBase& builder, Expr transpose, llvm::ArrayRef<Value*> operands) {
   const int lanes = transpose->lanes;
+  auto first_equal = [&](int operand) {
+    return llvm::find(operands, operands[operand]) - operands.begin();
+  };
   Value* result = llvm::PoisonValue::get(operands.back()->getType());
   for (int operand = 1; operand < operands.size(); ++operand) {
     llvm::SmallVector<int, 16> sources;
     bool is_used = false;
     for (int lane = 0; lane < lanes; ++lane) {
       const int source = SourceOfLane(transpose, lane);
-      is_used |= source / lanes == operand;
-      sources.push_back(source / lanes == operand ? lanes + (source % lanes) : lane);
+      const bool is_here = first_equal(source / lanes) == operand;
+      is_used |= is_here;
+      sources.push_back(is_here ? lanes + (source % lanes) : lane);
     }
     if (is_used) result = builder.CreateShuffleVector(result, operands[operand], sources);
   }

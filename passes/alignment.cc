@@ -6,6 +6,7 @@
 #include "ir/polynomial.h"
 #include "ir/traverse.h"
 #include "passes/estimate.h"
+#include "passes/interleave.h"
 #include "passes/strides.h"
 
 namespace kiln {
@@ -14,27 +15,12 @@ namespace {
 // Accesses that are not whole vectors are worse off than with one lane, where neighbouring threads
 // would at least touch neighbouring elements.
 constexpr double kEnoughShare = 0.6;
-constexpr double kAlmostAll = 0.95;
 // Peeling gives each of up to 2 * (lanes - 1) end elements a thread, so rows must be long enough to
 // have as many.
 constexpr int64_t kMinPeeledVectors = 12;
 // Eight lanes of float32 are as much as a thread should hold of one value.
 constexpr int kMaxLanes = 8;
 constexpr int kMaxVectorBytes = 32;
-
-// The narrowest of the main buffers fills an access, unless that makes the widest too wide.
-int WidestLanes(const Kernel& kernel, const Shape& shape, const Target& target) {
-  const double heaviest = std::ranges::max(shape.accesses, {}, &Access::weight).weight;
-  int narrowest = 8;
-  int widest = 1;
-  for (const Access& access : shape.accesses) {
-    if (access.weight < heaviest / 8) continue;
-    narrowest = std::min(narrowest, ByteSize(kernel.buffers[access.buffer].dtype));
-    widest = std::max(widest, ByteSize(kernel.buffers[access.buffer].dtype));
-  }
-  const int most = shape.kind == Template::kPointwise && widest == 1 ? 2 * kMaxLanes : kMaxLanes;
-  return std::min({target.vector_bytes / narrowest, kMaxVectorBytes / widest, most});
-}
 
 // The extents that must be multiples of the lanes, peeling aside.
 Indices VectorExtents(const Kernel& kernel, const Shape& shape) {
@@ -76,26 +62,47 @@ bool IsWholeVector(Expr offset, int lanes) {
   return reversed->lanes == 1 && reversed->facts.MultipleOf(lanes);
 }
 
+VectorAccess AsVector(const Access& access, ExprMap& bound) {
+  const Expr guard = access.load ? access.load[0] : access.offset->pool->Bool(true);
+  return {access.buffer, Substitute(access.offset, bound), Substitute(guard, bound), !access.load};
+}
+
+// Of the bytes that differ from lane to lane, the share for which `is_good` holds. A member of an
+// interleaved set is judged as the set's first vector.
+double ShareOf(const std::vector<Access>& accesses, std::vector<VectorAccess> vectors,
+               absl::FunctionRef<bool(const VectorAccess&)> is_good) {
+  for (const InterleavedSet& set : FindInterleaved(vectors)) {
+    for (size_t member : set.members) {
+      Expr& offset = vectors[member].offset;
+      offset = set.base + offset->pool->Lane(offset->lanes);
+    }
+  }
+  double good = 0;
+  double all = 0;
+  for (size_t a = 0; a < accesses.size(); ++a) {
+    if (accesses[a].offset->has_reduce || vectors[a].offset->lanes == 1) continue;
+    all += accesses[a].weight + 1;
+    if (is_good(vectors[a])) good += accesses[a].weight + 1;
+  }
+  return all > 0 ? good / all : 1;
+}
+
 double ShareInVectors(const Kernel& kernel, const Shape& shape, int lanes, Expr head) {
   const std::vector<Expr> turned_loads = shape.kind == Template::kTranspose
                                              ? TransposedLoads(kernel, shape.across)
                                              : std::vector<Expr>();
   ExprMap straight = SomeVector(kernel, shape, lanes, head, false);
   ExprMap turned = SomeVector(kernel, shape, lanes, head, true);
-  double whole = 0;
-  double all = 0;
+  std::vector<VectorAccess> vectors;
   for (const Access& access : shape.accesses) {
-    if (access.offset->has_reduce) continue;
-    ExprMap& bound = std::ranges::count(turned_loads, access.load) > 0 ? turned : straight;
-    const Expr offset = Substitute(access.offset, bound);
-    if (offset->lanes == 1) continue;
-    const Buffer& buffer = kernel.buffers[access.buffer];
-    const bool aligned = buffer.alignment >= std::min(16, lanes * ByteSize(buffer.dtype));
-    const bool one_guard = !access.load || Substitute(access.load[0], bound)->lanes == 1;
-    all += access.weight + 1;
-    if (aligned && one_guard && IsWholeVector(offset, lanes)) whole += access.weight + 1;
+    const bool is_turned = std::ranges::count(turned_loads, access.load) > 0;
+    vectors.push_back(AsVector(access, is_turned ? turned : straight));
   }
-  return all > 0 ? whole / all : 1;
+  return ShareOf(shape.accesses, std::move(vectors), [&](const VectorAccess& vector) {
+    const Buffer& buffer = kernel.buffers[vector.buffer];
+    return buffer.alignment >= std::min(16, lanes * ByteSize(buffer.dtype)) &&
+           vector.guard->lanes == 1 && IsWholeVector(vector.offset, lanes);
+  });
 }
 
 // Whether rows would keep their speed peeled: small operands that all rows share, such as a norm's
@@ -156,6 +163,33 @@ bool IsAlignedAlready(const Kernel& kernel, const Shape& shape, const Target& ta
 
 }  // namespace
 
+// The narrowest of the main buffers fills an access, unless that makes the widest too wide.
+int WidestLanes(const Kernel& kernel, const Shape& shape, const Target& target) {
+  const double heaviest = std::ranges::max(shape.accesses, {}, &Access::weight).weight;
+  int narrowest = 8;
+  int widest = 1;
+  for (const Access& access : shape.accesses) {
+    if (access.weight < heaviest / 8) continue;
+    narrowest = std::min(narrowest, ByteSize(kernel.buffers[access.buffer].dtype));
+    widest = std::max(widest, ByteSize(kernel.buffers[access.buffer].dtype));
+  }
+  const int most = shape.kind == Template::kPointwise && widest == 1 ? 2 * kMaxLanes : kMaxLanes;
+  return std::min({target.vector_bytes / narrowest, kMaxVectorBytes / widest, most});
+}
+
+double DenseShare(const Kernel& kernel, const Target& target) {
+  const int lanes = target.vector_bytes / 4;
+  const Expr inner = kernel.KeptAxes().back();
+  const Expr some = kernel.pool->NewVariable(DType::kIndex, 1, Facts::Size());
+  ExprMap bound = {{inner, (some * lanes) + kernel.pool->Lane(lanes)}};
+  const std::vector<Access> accesses = AccessesOf(kernel);
+  std::vector<VectorAccess> vectors;
+  for (const Access& access : accesses) vectors.push_back(AsVector(access, bound));
+  return ShareOf(accesses, vectors, [](const VectorAccess& vector) {
+    return static_cast<bool>(ContiguousBase(vector.offset));
+  });
+}
+
 Expr UnalignedHead(const Kernel& kernel, int lanes) {
   const Expr axis = kernel.ReducedAxes().back();
   const Expr base = std::ranges::max(AccessesOf(kernel), {}, &Access::weight).offset - axis;
@@ -202,10 +236,7 @@ Expr AssumeAligned(Kernel& kernel, const Target& target) {
     done[atom] = FloorDiv(atom, lanes) * lanes;
   }
   Kernel assumed = kernel;
-  for (Indices* extents : {&assumed.kept, &assumed.reduced}) {
-    for (Expr& extent : *extents) extent = Substitute(extent, done);
-  }
-  RewriteOutputs(assumed, [&](Expr root) { return Substitute(root, done); });
+  SubstituteSizes(assumed, done);
   const bool in_vain = target.is_gpu()
                            ? ChooseVectorization(assumed, ShapeOf(assumed), target).lanes == 1
                            : Likely(condition) == 0;

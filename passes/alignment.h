@@ -13,6 +13,15 @@ struct Vectorization {
   double share = 0;  // of the bytes that move in whole vectors
 };
 
+// A share from which the remaining accesses cost no time.
+inline constexpr double kAlmostAll = 0.95;
+
+// The lanes of a GPU's thread, if all accesses allow them.
+int WidestLanes(const Kernel& kernel, const Shape& shape, const Target& target);
+
+// The share of bytes that lanes along the last kept axis would access without gaps, aligned or not.
+double DenseShare(const Kernel& kernel, const Target& target);
+
 // The widest vectors that most of the kernel's accesses are known to allow.
 Vectorization ChooseVectorization(const Kernel& kernel, const Shape& shape, const Target& target);
 

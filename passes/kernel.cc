@@ -42,6 +42,13 @@ void RewriteOutputs(Kernel& kernel, absl::FunctionRef<Expr(Expr)> rewrite) {
   }
 }
 
+void SubstituteSizes(Kernel& kernel, ExprMap& done) {
+  for (Indices* extents : {&kernel.kept, &kernel.reduced}) {
+    for (Expr& extent : *extents) extent = Substitute(extent, done);
+  }
+  RewriteOutputs(kernel, [&](Expr root) { return Substitute(root, done); });
+}
+
 std::vector<Access> AccessesOf(const Kernel& kernel) {
   const Indices axes = kernel.Axes();
   std::vector<Access> accesses;

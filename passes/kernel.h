@@ -8,6 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "ir/loop.h"
 #include "ir/shape.h"
+#include "ir/traverse.h"
 
 namespace kiln {
 
@@ -33,6 +34,7 @@ struct Kernel {
   std::vector<Buffer> buffers;
   std::vector<Output> outputs;
   bool narrow = false;  // indices fit 32 bits
+  int copies = 1;       // of the same work in `outputs`, where an axis was unrolled
 
   bool reduces() const { return !reduced.empty(); }
   bool sums_columns() const;
@@ -47,6 +49,9 @@ struct Kernel {
 
 // Replaces the offset and value of each output.
 void RewriteOutputs(Kernel& kernel, absl::FunctionRef<Expr(Expr)> rewrite);
+
+// Replaces symbols in the extents and the outputs.
+void SubstituteSizes(Kernel& kernel, ExprMap& done);
 
 // A load or a store.
 struct Access {

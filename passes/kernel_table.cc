@@ -10,9 +10,11 @@
 #include "passes/alignment.h"
 #include "passes/arrange_axes.h"
 #include "passes/estimate.h"
+#include "passes/flatten.h"
 #include "passes/legalize.h"
 #include "passes/lower.h"
 #include "passes/narrow.h"
+#include "passes/unroll.h"
 
 namespace kiln {
 namespace {
@@ -56,34 +58,59 @@ const std::vector<Variant>& KernelTable::Find(Kernel kernel, bool general) {
   entry.pool = kernel.pool;
   ArrangeAxes(kernel);
 
-  // A CPU gains from narrow or aligned indices only where it computes with vectors of them.
-  const bool may_assume = !general && (target_.is_gpu() || ComputesWithPositions(kernel));
   const Expr fits = FitsNarrowIndices(kernel);
-  kernel.narrow = IsTrue(fits) || (may_assume && Likely(fits) != 0);
+  kernel.narrow = IsTrue(fits) || (!general && GainsFromAssuming(kernel) && Likely(fits) != 0);
   const Expr assumed = kernel.narrow ? fits : kernel.pool->Bool(true);
-  std::vector<std::pair<Expr, Kernel>> forms = {{assumed, kernel}};
-  if (may_assume) {
-    const Expr aligned = AssumeAligned(forms[0].second, target_);
-    forms[0].first = And(assumed, aligned);
-    // Sizes that were odd once are likely to be odd again.
-    if (Likely(aligned) == 0) forms.emplace_back(assumed, kernel);
+  if (general) {
+    entry.variants = {MakeVariant(kernel, Schedules(kernel, Breadth::kOne)[0].schedule, assumed)};
+    return entry.variants;
   }
+  const std::optional<Unrolled> unrolled = UnrollShortAxes(kernel, target_);
+  if (unrolled) AddFastVariants(unrolled->kernel, And(assumed, unrolled->when), entry.variants);
+  if (!unrolled || !IsTrue(unrolled->when)) AddFastVariants(kernel, assumed, entry.variants);
+  return entry.variants;
+}
 
+// A CPU gains from narrow or aligned indices only where it computes with vectors of them.
+bool KernelTable::GainsFromAssuming(const Kernel& kernel) const {
+  return target_.is_gpu() || ComputesWithPositions(kernel);
+}
+
+void KernelTable::AddFastVariants(const Kernel& kernel, Expr when, std::vector<Variant>& variants) {
+  std::vector<std::pair<Expr, Kernel>> forms = {{when, kernel}};
+  if (GainsFromAssuming(kernel)) {
+    const Expr aligned = AssumeAligned(forms[0].second, target_);
+    forms[0].first = And(when, aligned);
+    // Sizes that were odd once are likely to be odd again.
+    if (Likely(aligned) == 0) forms.emplace_back(when, kernel);
+  }
   for (const auto& [condition, form] : forms) {
-    for (const Choice& choice : Schedules(form, general ? Breadth::kOne : Breadth::kAllSizes)) {
-      entry.variants.push_back(MakeVariant(form, choice.schedule, And(condition, choice.when)));
+    for (const Choice& choice : Schedules(form, Breadth::kAllSizes)) {
+      variants.push_back(MakeVariant(form, choice.schedule, And(condition, choice.when)));
     }
   }
-  return entry.variants;
 }
 
 Variant KernelTable::MakeVariant(const Kernel& kernel, const Schedule& schedule, Expr when) {
   if (!schedule.parts && !schedule.walkers) return {when, {}, {Lower(kernel, schedule)}};
   SplitKernel split = schedule.parts ? Split(kernel, schedule) : SplitColumnSums(kernel, schedule);
   Variant variant{when, std::move(split.scratch), {}};
-  for (const Kernel& part : split.kernels) {
-    variant.launches.push_back(Lower(
-        part, part.sums_columns() ? schedule : Schedules(part, Breadth::kOneWhole)[0].schedule));
+  std::vector<Buffer> buffers = split.kernels[0].buffers;
+  for (Kernel& part : split.kernels) {
+    if (part.sums_columns()) {
+      variant.launches.push_back(Lower(part, schedule));
+      continue;
+    }
+    // Columns that were rows may be too few in their turn.
+    const bool may_split = schedule.by_position && ShapeOf(part).kind == Template::kColumn;
+    part.buffers = buffers;
+    const Choice choice = Schedules(part, may_split ? Breadth::kOne : Breadth::kOneWhole)[0];
+    Variant inner = MakeVariant(part, choice.schedule, when);
+    for (const Scratch& scratch : inner.scratch) {
+      buffers.push_back({.dtype = scratch.dtype, .alignment = kAlignment});
+      variant.scratch.push_back(scratch);
+    }
+    std::ranges::move(inner.launches, std::back_inserter(variant.launches));
   }
   return variant;
 }

@@ -39,6 +39,8 @@ class KernelTable {
   };
 
   const std::vector<Variant>& Find(Kernel kernel, bool general);
+  bool GainsFromAssuming(const Kernel& kernel) const;
+  void AddFastVariants(const Kernel& kernel, Expr when, std::vector<Variant>& variants);
   std::vector<Choice> Schedules(const Kernel& kernel, Breadth breadth) const;
   Variant MakeVariant(const Kernel& kernel, const Schedule& schedule, Expr when);
   Launch Lower(const Kernel& kernel, const Schedule& schedule);

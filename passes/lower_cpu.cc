@@ -3,6 +3,7 @@
 
 #include "ir/build.h"
 #include "passes/estimate.h"
+#include "passes/interleave.h"
 #include "passes/lower.h"
 #include "passes/point.h"
 #include "passes/tiles.h"
@@ -20,6 +21,8 @@ constexpr int64_t kRunsInBatch = 128;
 constexpr int64_t kColumnRows = 8;
 // Unrolled loops stay under this cost. Dearer ones have enough independent work without it.
 constexpr int kUnrolledCost = 24;
+// Of the squares that a transpose turns in registers. A larger one would not fit AVX2's.
+constexpr int kTurnedSide = 8;
 
 template <typename T>
 std::vector<T> WithoutLast(std::vector<T> list, size_t count = 1) {
@@ -146,15 +149,40 @@ class CpuLowering {
         }
       });
     });
-    builder_.For(across_count, [&](Expr across) {
-      const Point line = tile.others.With({tile.across_axis}, {tile.across_start + across});
-      VectorLoop(inner_count, tile.inner_axis[0], [&](Expr inner, Expr mask) {
-        Point point = line.With({tile.inner_axis}, {tile.inner_start + inner}, mask);
-        for (size_t l = 0; l < loads.size(); ++l) {
-          point.Bind(loads[l], builder_.Read(locals[l], (inner * side) + across, always));
-        }
-        EmitAccesses(builder_, sweeps_.passes[0], {&point, 1});
+    std::vector<int> strips;
+    for (Expr load : loads) strips.push_back(builder_.AddLocal(load->dtype, kTurnedSide * side));
+    builder_.For(CeilDiv(across_count, kTurnedSide), [&](Expr strip) {
+      const Expr first = strip * kTurnedSide;
+      for (size_t l = 0; l < loads.size(); ++l) TurnStrip(locals[l], first, inner_count, strips[l]);
+      builder_.For(Min(across_count - first, kTurnedSide), [&](Expr across) {
+        const Point line =
+            tile.others.With({tile.across_axis}, {tile.across_start + first + across});
+        VectorLoop(inner_count, tile.inner_axis[0], [&](Expr inner, Expr mask) {
+          Point point = line.With({tile.inner_axis}, {tile.inner_start + inner}, mask);
+          for (size_t l = 0; l < loads.size(); ++l) {
+            point.Bind(loads[l], builder_.Read(strips[l], (across * side) + inner, always));
+          }
+          EmitAccesses(builder_, sweeps_.passes[0], {&point, 1});
+        });
       });
+    });
+  }
+
+  // Makes the columns of `tile` from `first` on the rows of `strip`, a square at a time.
+  void TurnStrip(int tile, Expr first, Expr rows, int strip) {
+    const int64_t side = schedule_.tile;
+    const Expr lane = pool_.Lane(kTurnedSide);
+    const Expr always = pool_.Bool(true);
+    builder_.For(CeilDiv(rows, kTurnedSide), [&](Expr square) {
+      const Expr top = square * kTurnedSide;
+      std::vector<Expr> lines;
+      for (int line = 0; line < kTurnedSide; ++line) {
+        lines.push_back(builder_.Read(tile, ((top + line) * side) + first + lane, always));
+      }
+      lines = Interleave(lines, kTurnedSide);
+      for (int line = 0; line < kTurnedSide; ++line) {
+        builder_.Store(strip, top + (line * side) + lane, lines[line], always);
+      }
     });
   }
 

@@ -2,9 +2,70 @@
 
 #include "ir/build.h"
 #include "passes/estimate.h"
+#include "passes/interleave.h"
 #include "passes/strides.h"
 
 namespace kiln {
+namespace {
+
+// The consecutive vectors that stand for an interleaved set.
+std::vector<VectorAccess> WholeVectors(const InterleavedSet& set, const VectorAccess& first) {
+  const int lanes = first.offset->lanes;
+  std::vector<Expr> guards(set.members.size(), first.guard);
+  if (first.guard->lanes > 1) guards = Interleave(guards, lanes);
+  std::vector<VectorAccess> vectors;
+  Expr offset = set.base + set.base->pool->Lane(lanes);
+  for (Expr guard : guards) {
+    vectors.push_back({first.buffer, offset, guard, first.stores});
+    offset = offset + lanes;
+  }
+  return vectors;
+}
+
+void BindInterleavedLoads(LoopBuilder& builder, const std::vector<Expr>& loads, Point& point) {
+  std::vector<Expr> plain;
+  std::vector<VectorAccess> accesses;
+  for (Expr load : loads) {
+    if (load[0]->reads_memory || load[1]->reads_memory || point(load)->op != Op::kLoad) continue;
+    plain.push_back(load);
+    accesses.push_back({static_cast<int>(load->payload), point(load)[1], point(load)[0], false});
+  }
+  for (const InterleavedSet& set : FindInterleaved(accesses)) {
+    const size_t first = set.members[0];
+    std::vector<Expr> values;
+    for (const VectorAccess& whole : WholeVectors(set, accesses[first])) {
+      values.push_back(Load(plain[first]->dtype, whole.buffer, whole.guard, {&whole.offset, 1}));
+      builder.Evaluate(values.back());
+    }
+    values = Deinterleave(values, accesses[first].offset->lanes);
+    for (size_t m = 0; m < values.size(); ++m) point.Bind(plain[set.members[m]], values[m]);
+  }
+}
+
+void EmitStores(LoopBuilder& builder, const std::vector<Output>& outputs, Point& point) {
+  std::vector<VectorAccess> accesses;
+  std::vector<Expr> values;
+  for (const Output& output : outputs) {
+    accesses.push_back({output.buffer, point(output.offset), point.mask(), true});
+    values.push_back(point(output.value));
+  }
+  for (const InterleavedSet& set : FindInterleaved(accesses)) {
+    const VectorAccess first = accesses[set.members[0]];
+    std::vector<Expr> mixed;
+    for (size_t member : set.members) mixed.push_back(values[member]);
+    mixed = Interleave(mixed, first.offset->lanes);
+    const std::vector<VectorAccess> whole = WholeVectors(set, first);
+    for (size_t m = 0; m < whole.size(); ++m) {
+      accesses[set.members[m]] = whole[m];
+      values[set.members[m]] = mixed[m];
+    }
+  }
+  for (size_t a = 0; a < accesses.size(); ++a) {
+    builder.Store(accesses[a].buffer, accesses[a].offset, values[a], accesses[a].guard);
+  }
+}
+
+}  // namespace
 
 Point Point::With(const Indices& axes, const Indices& indices, Expr mask) const {
   Point point = *this;
@@ -55,13 +116,10 @@ void EmitAccesses(LoopBuilder& builder, const Sweep& sweep, std::span<Point> poi
     for (const Output& parked : sweep.recalled) {
       point.Bind(parked.value, builder.Read(parked.buffer, point(parked.offset), point.mask()));
     }
+    BindInterleavedLoads(builder, loads, point);
     for (Expr load : loads) builder.Evaluate(point(load));
   }
-  for (Point& point : points) {
-    for (const Output& output : sweep.outputs) {
-      builder.Store(output.buffer, point(output.offset), point(output.value), point.mask());
-    }
-  }
+  for (Point& point : points) EmitStores(builder, sweep.outputs, point);
 }
 
 void EmitRowOutputs(LoopBuilder& builder, const Sweeps& sweeps, Point& row, Expr is_writer) {

@@ -17,6 +17,8 @@ namespace {
 constexpr int64_t kMinTransposedExtent = 12;
 // Tiles are up to 8 KiB on a GPU, where a block has 48.
 constexpr size_t kMaxTransposedLoads = 4;
+// With fewer runs in a row, partial results would be a large share of the memory moved.
+constexpr int64_t kMinRuns = 32;
 
 bool IsTransposed(const Access& access, Expr across, Expr inner) {
   if (!access.load || access.load[0]->reads_memory || access.offset->reads_memory) return false;
@@ -78,6 +80,26 @@ std::vector<Choice> WithSplit(const Shape& shape, const Schedule& whole, Expr wh
   if (breadth == Breadth::kAllSizes) return {{when, split}, {always, whole}};
   // Splitting a single pass in vain costs one small launch; not splitting may idle the processor.
   return {{always, !shape.rereads || Likely(when) != 0 ? split : whole}};
+}
+
+void Prefer(const std::optional<Choice>& choice, std::vector<Choice>& choices) {
+  if (!choice) return;
+  if (IsTrue(choice->when)) choices.clear();
+  choices.insert(choices.begin(), *choice);
+}
+
+std::optional<Choice> SplitByPosition(const Kernel& kernel, const Shape& shape, int run_bytes) {
+  const Expr run = kernel.reduced.back();
+  if (kernel.reduced.size() < 2 || Likely(kernel.RowLength()) / kMinRuns < Likely(run)) {
+    return std::nullopt;
+  }
+  const Access main = std::ranges::max(shape.accesses, {}, &Access::weight);
+  const Expr is_short = Less(run * ByteSize(kernel.buffers[main.buffer].dtype), run_bytes);
+  if (StrideAlong(main.offset, kernel.ReducedAxes().back()) != kernel.pool->Index(1) ||
+      StrideAlong(main.offset, kernel.KeptAxes().back()) != run || Likely(is_short) == 0) {
+    return std::nullopt;
+  }
+  return Choice{is_short, {.kind = Template::kRow, .parts = run, .by_position = true}};
 }
 
 std::vector<Expr> TransposedLoads(const Kernel& kernel, int across) {

@@ -40,6 +40,7 @@ struct Schedule {
   // If set, the reduction is cut into about this many parts, which later launches combine. The
   // other fields but `kind` are then unused.
   Expr parts{};
+  bool by_position = false;  // each position of the last reduced axis is a part
   // If set, only this many blocks run, each taking row after row to sum down the columns too.
   Expr walkers{};
   int resident_blocks = 0;  // if set, how many must fit a processor at once
@@ -78,6 +79,14 @@ Shape ShapeOf(const Kernel& kernel);
 // `whole`, and a split into `parts` where `when` holds.
 std::vector<Choice> WithSplit(const Shape& shape, const Schedule& whole, Expr when, Expr parts,
                               Breadth breadth);
+
+// Puts `choice`, if there is one, ahead of the others.
+void Prefer(const std::optional<Choice>& choice, std::vector<Choice>& choices);
+
+// For rows that are short runs with those of other rows between them, as a group norm's are with
+// channels last: a split that reads memory in its own order, as columns. It is offered where a run
+// has under `run_bytes`.
+std::optional<Choice> SplitByPosition(const Kernel& kernel, const Shape& shape, int run_bytes);
 
 // The axes that a CPU's pointwise loop runs along: the last, or two if it would fill no vector.
 std::span<const Expr> InnerExtents(const Kernel& kernel, const Target& target);

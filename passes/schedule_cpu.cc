@@ -18,6 +18,8 @@ constexpr int64_t kTaskWork = 1 << 19;
 constexpr int64_t kEnoughTasks = 32;
 // A longer row falls out of the second-level cache between passes.
 constexpr int64_t kLongRow = 1 << 17;
+// Shorter runs of memory are over before the processor has begun to fetch ahead.
+constexpr int kShortRunBytes = 256;
 // The accumulators of a column task stay in the first-level cache.
 constexpr int kAccumulatorBytes = 16 << 10;
 constexpr int kMaxColumns = 2048;
@@ -40,9 +42,10 @@ int Lanes(const Target& target, Expr extent) {
 
 // Math functions are long chains of dependent instructions, and two registers side by side fill the
 // waits. Short loops would lose more to their longer tail.
-int LanesFor(const Shape& shape, const Target& target, Expr extent) {
+int LanesFor(const Kernel& kernel, const Shape& shape, const Target& target, Expr extent) {
   const int lanes = Lanes(target, extent);
-  return shape.cost >= kChainCost && Likely(extent) >= 16 * lanes ? 2 * lanes : lanes;
+  const bool waits = shape.cost >= kChainCost && kernel.copies == 1;
+  return waits && Likely(extent) >= 16 * lanes ? 2 * lanes : lanes;
 }
 
 Expr RowsPerTask(const Shape& shape, Expr row_elements) {
@@ -52,7 +55,7 @@ Expr RowsPerTask(const Shape& shape, Expr row_elements) {
 Schedule Pointwise(const Kernel& kernel, const Shape& shape, const Target& target) {
   const Expr inner = Product(*kernel.pool, InnerExtents(kernel, target));
   return {.kind = Template::kPointwise,
-          .vector = LanesFor(shape, target, inner),
+          .vector = LanesFor(kernel, shape, target, inner),
           .rows_per_block = RowsPerTask(shape, inner),
           .tile = static_cast<int>(TaskElements(shape))};
 }
@@ -70,12 +73,17 @@ std::vector<Choice> Rows(const Kernel& kernel, const Shape& shape, const Target&
                          Breadth breadth) {
   const Expr length = kernel.RowLength();
   const Schedule whole{.kind = Template::kRow,
-                       .vector = LanesFor(shape, target, kernel.reduced.back()),
+                       .vector = LanesFor(kernel, shape, target, kernel.reduced.back()),
                        .unroll = 4,
                        .rows_per_block = RowsPerTask(shape, length)};
   const Expr too_few = And(Less(kernel.Rows(), shape.rereads ? kEnoughTasks / 4 : kEnoughTasks),
                            Less(kLongRow, length));
-  return WithSplit(shape, whole, too_few, CeilDiv(length, kLongRow / 2), breadth);
+  std::vector<Choice> choices =
+      WithSplit(shape, whole, too_few, CeilDiv(length, kLongRow / 2), breadth);
+  if (breadth == Breadth::kAllSizes && Likely(kernel.Rows() * length) >= kLongRow) {
+    Prefer(SplitByPosition(kernel, shape, kShortRunBytes), choices);
+  }
+  return choices;
 }
 
 std::vector<Choice> Columns(const Kernel& kernel, const Shape& shape, const Target& target,

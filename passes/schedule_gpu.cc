@@ -34,6 +34,10 @@ constexpr int64_t kSplitColumnLength = 512;
 constexpr int kSharedBytes = 40 << 10;
 // Columns of this many elements in all are read from the cache, where short runs cost no more.
 constexpr double kCachedElements = 1 << 21;
+// Rows of shorter runs waste more of each memory transaction than a second reading costs. Runs that
+// are not whole vectors also cost a load and a division for each element.
+constexpr int kShortRunBytes = 64;
+constexpr int kShortOddRunBytes = 512;
 // With fewer rows, a second kernel finds them in the cache and needs no partial sums.
 constexpr int64_t kWalkedRows = 4096;
 
@@ -66,7 +70,7 @@ class GpuScheduler {
       case Template::kTranspose:
         return {{pool_.Bool(true), Transpose()}};
       case Template::kRow:
-        return Rows();
+        return RowsOrRuns();
       case Template::kColumn:
         return Columns();
     }
@@ -74,14 +78,17 @@ class GpuScheduler {
   }
 
   std::optional<Choice> RowsAndColumnSums() const {
-    const std::optional<int64_t> length = IntegerOf(kernel_.RowLength());
+    const Expr length = kernel_.RowLength();
     const Expr enough_rows = LessEqual(kWalkedRows, kernel_.Rows());
-    if (shape_.kind != Template::kRow || vectors_.peel || !length || Likely(enough_rows) == 0)
+    if (shape_.kind != Template::kRow || vectors_.peel || Likely(enough_rows) == 0)
       return std::nullopt;
     // The accumulators take half of the registers that the row would have had.
     const int unroll = std::max(HeldVectors() / 2, 1);
-    if (*length > int64_t{kLargeBlock} * unroll * vectors_.lanes) return std::nullopt;
-    Schedule schedule = RowSchedule(unroll, kLargeBlock, 1, true);
+    if (Likely(length) > int64_t{kLargeBlock} * unroll * vectors_.lanes) return std::nullopt;
+    // The launch bounds fix the block, so a symbolic length gets the block of its hint.
+    Schedule schedule = RowSchedule(pool_.Index(Likely(length)), unroll, kLargeBlock, 1, true);
+    const Expr room = schedule.threads_per_row * (int64_t{schedule.unroll} * vectors_.lanes);
+    const Expr fits = And(LessEqual(length, room), LessEqual(Likely(length) / 2, length));
     const int64_t threads = (schedule.threads_per_row * schedule.rows_per_block)->payload;
     // All must be resident at once, which leaves a thread 64 registers, or 85 where it needs more.
     const bool light =
@@ -91,7 +98,7 @@ class GpuScheduler {
     // Each walker leaves a row of partial sums, so it should first have taken several.
     schedule.walkers = Min(CeilDiv(kernel_.Rows(), schedule.rows_per_block * 8),
                            int64_t{schedule.resident_blocks} * target_.processors);
-    return Choice{enough_rows, schedule};
+    return Choice{And(enough_rows, fits), schedule};
   }
 
  private:
@@ -163,9 +170,10 @@ class GpuScheduler {
     return threads;
   }
 
-  Schedule RowSchedule(int unroll, int most_threads, int cluster, bool resident) const {
+  Schedule RowSchedule(Expr length, int unroll, int most_threads, int cluster,
+                       bool resident) const {
     Schedule schedule = Base();
-    const Expr vectors = CeilDiv(FloorDiv(kernel_.RowLength(), schedule.vector), cluster);
+    const Expr vectors = CeilDiv(FloorDiv(length, schedule.vector), cluster);
     // With few rows, more threads to each shorten the wait.
     if (const std::optional<int64_t> known = IntegerOf(vectors)) {
       const double all =
@@ -208,7 +216,7 @@ class GpuScheduler {
       const bool suits_hint = !hint_served && Likely(fits) != 0;
       if (IsTrue(fits) ||
           (breadth_ == Breadth::kAllSizes && !IsFalse(fits) && (is_usual || suits_hint))) {
-        choices.push_back({fits, RowSchedule(unroll, threads, cluster, true)});
+        choices.push_back({fits, RowSchedule(length, unroll, threads, cluster, true)});
         hint_served |= suits_hint;
       }
       return IsTrue(fits);
@@ -236,11 +244,13 @@ class GpuScheduler {
     if (shape_.rereads) {
       // With a cluster to each, few enough rows are open at once for the cache to keep them.
       const bool clustered = length->facts.min >= kSplitRowLength;
-      streaming = RowSchedule(unroll, kLargeBlock, clustered ? target_.max_cluster : 1, false);
+      streaming =
+          RowSchedule(length, unroll, kLargeBlock, clustered ? target_.max_cluster : 1, false);
     } else {
       const bool crowded = Likely(few_rows) == 0 || kernel_.length;
-      streaming = RowSchedule(IntegerOf(length) || kernel_.length ? unroll : LikelyUnroll(unroll),
-                              crowded ? kUsualBlock : kLargeBlock, 1, false);
+      streaming =
+          RowSchedule(length, IntegerOf(length) || kernel_.length ? unroll : LikelyUnroll(unroll),
+                      crowded ? kUsualBlock : kLargeBlock, 1, false);
     }
     const Expr wants_split = And(few_rows, LessEqual(kSplitRowLength, length));
     const Expr parts =
@@ -248,6 +258,17 @@ class GpuScheduler {
             FloorDiv(length, kSplitRowLength / 4));
     for (const Choice& choice : WithSplit(shape_, streaming, wants_split, parts, breadth_))
       choices.push_back(choice);
+    return choices;
+  }
+
+  std::vector<Choice> RowsOrRuns() const {
+    std::vector<Choice> choices = Rows();
+    if (breadth_ == Breadth::kAllSizes &&
+        LikelyProduct(kernel_.kept) * LikelyProduct(kernel_.reduced) > kCachedElements / 4) {
+      const bool in_vectors = vectors_.lanes == WidestLanes(kernel_, shape_, target_);
+      Prefer(SplitByPosition(kernel_, shape_, in_vectors ? kShortRunBytes : kShortOddRunBytes),
+             choices);
+    }
     return choices;
   }
 

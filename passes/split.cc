@@ -23,10 +23,15 @@ class Splitter {
       : kernel_(kernel),
         pool_(*kernel.pool),
         by_rows_(schedule.kind == Template::kRow),
+        by_position_(schedule.by_position),
         sweeps_(SweepsOf(kernel, Rereading::kCostly)),
         buffers_(kernel.buffers),
         row_(Offset(pool_, kernel.KeptAxes(), RowMajorStrides(pool_, kernel.kept))) {
-    ChooseCut(schedule.parts);
+    if (by_position_) {
+      parts_ = kernel.reduced.back();
+    } else {
+      ChooseCut(schedule.parts);
+    }
   }
 
   SplitKernel Run() {
@@ -83,7 +88,7 @@ class Splitter {
   }
 
   void AddPointwise(const Sweep& sweep) {
-    Kernel kernel = WithOutputs(sweep.outputs, finished_);
+    Kernel kernel = WithOutputs(sweep.outputs, at_elements_);
     kernel.kept.insert(kernel.kept.end(), kernel.reduced.begin(), kernel.reduced.end());
     kernel.reduced.clear();
     split_.kernels.push_back(std::move(kernel));
@@ -95,7 +100,7 @@ class Splitter {
     // Stands for the part until the kernel of parts has its axes.
     const Expr part = pool_.NewVariable(DType::kIndex, 1, Facts::Size());
     std::vector<Output> partial_outputs = sweep.outputs;
-    ExprMap combined = finished_;
+    ExprMap combined = at_rows_;
     for (const Reduction& reduction : sweep.reductions) {
       State partials;
       for (size_t p = 0; p < reduction.element.size(); ++p) {
@@ -111,22 +116,33 @@ class Splitter {
             Reduce(reduction.reducer, partials, static_cast<int>(p), reduction.accuracy);
       }
     }
-    split_.kernels.push_back(OverParts(WithOutputs(partial_outputs, finished_), part));
+    Kernel partial = WithOutputs(partial_outputs, at_elements_);
+    split_.kernels.push_back(by_position_ ? OverPositions(std::move(partial), part)
+                                          : OverParts(std::move(partial), part));
 
     const bool is_last = s + 1 == sweeps_.passes.size() || sweeps_.passes[s + 1].reductions.empty();
     std::vector<Output> outputs = is_last ? sweeps_.row_outputs : std::vector<Output>();
     const absl::flat_hash_set<Expr> needed = NeededAfter(s, is_last);
     for (const Reduction& reduction : sweep.reductions) {
       for (Expr result : reduction.result) {
-        if (!needed.contains(result)) continue;
-        const int buffer = AddScratch(result->dtype, kernel_.Rows());
-        outputs.push_back({buffer, row_, result, true});
-        finished_[result] = LoadOf(buffer, row_);
+        if (needed.contains(result)) outputs.push_back(Keep(result));
       }
     }
     Kernel combining = WithOutputs(outputs, combined);
     combining.reduced = {parts_};
     split_.kernels.push_back(std::move(combining));
+  }
+
+  // Stores a result for later kernels. With a copy for each position, they can read it as vectors.
+  Output Keep(Expr result) {
+    const Expr copies = by_position_ ? parts_ : pool_.Index(1);
+    const int buffer = AddScratch(result->dtype, kernel_.Rows() * copies);
+    const Expr first = row_ * copies;
+    at_rows_[result] = LoadOf(buffer, first);
+    at_elements_[result] =
+        LoadOf(buffer, by_position_ ? first + kernel_.ReducedAxes().back() : first);
+    return {buffer, first + Axis(static_cast<int>(kernel_.kept.size()), copies), result,
+            !by_position_};
   }
 
   absl::flat_hash_set<Expr> NeededAfter(size_t s, bool row_outputs_done) const {
@@ -165,9 +181,25 @@ class Splitter {
     return kernel;
   }
 
+  // The last reduced axis becomes the last kept one.
+  Kernel OverPositions(Kernel kernel, Expr part) const {
+    const auto rank = static_cast<int>(kernel_.kept.size());
+    Indices kept = kernel_.kept;
+    kept.push_back(parts_);
+    const Indices reduced(kernel_.reduced.begin(), kernel_.reduced.end() - 1);
+    Indices indices = kernel_.KeptAxes();
+    for (Expr axis : AxesOf(reduced, rank + 1)) indices.push_back(axis);
+    indices.push_back(Axis(rank, parts_));
+    ReplaceAxes(kernel, kept, reduced, indices);
+    ExprMap done = {{part, indices.back()}};
+    RewriteOutputs(kernel, [&](Expr root) { return Substitute(root, done); });
+    return kernel;
+  }
+
   const Kernel& kernel_;
   ExprPool& pool_;
   bool by_rows_;
+  bool by_position_;
   Sweeps sweeps_;
   std::vector<Buffer> buffers_;
   Expr row_;
@@ -175,7 +207,9 @@ class Splitter {
   Indices part_extents_;
   Expr piece_length_;
   Expr parts_;
-  ExprMap finished_;  // results of earlier sweeps, as loads
+  // The results of earlier sweeps, as loads for the combining kernels and for the others.
+  ExprMap at_rows_;
+  ExprMap at_elements_;
   SplitKernel split_;
 };
 

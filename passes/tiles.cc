@@ -1,6 +1,7 @@
 #include "passes/tiles.h"
 
 #include "ir/build.h"
+#include "passes/estimate.h"
 
 namespace kiln {
 namespace {
@@ -20,7 +21,12 @@ Expr CountTiles(const Kernel& kernel, const Schedule& schedule) {
 
 Tile TileAt(const Kernel& kernel, const Schedule& schedule, Expr number) {
   Indices axes = kernel.KeptAxes();
-  Indices place = Unflatten(number, TileGrid(kernel, schedule));
+  Indices grid = TileGrid(kernel, schedule);
+  // Tiles share the cache lines at their edges, so all neighbours should follow soon.
+  const bool across_first = Likely(grid[schedule.across]) < Likely(grid.back());
+  if (across_first) std::swap(grid[schedule.across], grid.back());
+  Indices place = Unflatten(number, grid);
+  if (across_first) std::swap(place[schedule.across], place.back());
   Tile tile{Point(*kernel.pool), axes[schedule.across], axes.back(),
             place[schedule.across] * schedule.tile, place.back() * schedule.tile};
   for (Indices* list : {&axes, &place}) {

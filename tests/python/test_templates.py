@@ -1,5 +1,7 @@
 """Each template on both sides of the sizes at which its schedule changes."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -110,16 +112,21 @@ def test_a_write_of_no_elements_stores_nothing(device, rows, expected):
     assert y.tolist() == [50, 51, expected]
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("shape", [(4100, 24), (4097, 1000), (2, 2050, 320), (100, 64)])
-def test_row_and_column_sums_of_the_same_data(device, shape):
+def test_row_and_column_sums_of_the_same_data(device, shape, dynamic):
     def gradients(x, y):
         g, leading = x + y, tuple(range(x.ndim - 1))
         return g - (g * y).sum(-1, keepdims=True), (g * x).sum(leading), g.sum(leading) * 2
 
     # Small integers, whose sums are exact in any order.
     x, y = (np.round(normal(2, *shape) * 2)[k] for k in range(2))
-    for result, expected in zip(run(gradients, device, x, y), gradients(x, y), strict=True):
-        np.testing.assert_array_equal(result, expected)
+    function = kiln.jit(gradients, dynamic=dynamic)
+    for length in (shape[-1], shape[-1] - 8) if dynamic else shape[-1:]:
+        arrays = [np.ascontiguousarray(array[..., :length]) for array in (x, y)]
+        results = function(*(kiln.asarray(array, device=device) for array in arrays))
+        for result, expected in zip(results, gradients(*arrays), strict=True):
+            np.testing.assert_array_equal(result.numpy(), expected)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "float64"])
@@ -142,3 +149,85 @@ def test_a_long_float16_sum_rounds_from_its_wide_total(device, dynamic):
     x = np.full(33280, 0.25, np.float16)
     results = run(lambda x: [x.sum(), kiln.tanh(x.sum())], device, x, dynamic=dynamic)
     assert results == [8320, 1]
+
+
+def templates(function, device, tmp_path, *arrays):
+    """The template of each kernel that is linked for exactly these arrays."""
+    compiler = kiln.Compiler(device)
+    specs = [kiln.Spec(x.shape, x.dtype.name) for x in arrays]
+    compiler.add(kiln.jit(function).module(*specs, name="f"))
+    compiler.link().dump(tmp_path)
+    return re.findall(r"template: (\w+)", (tmp_path / "kernels.txt").read_text())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("length", [2, 3, 7, 10, 16])
+def test_many_short_rows(device, length, dynamic):
+    x = normal((1 << 16) // length + 5, length)
+    check_statistics(run(lambda x: statistics(x, -1), device, x, dynamic=dynamic), x, -1)
+
+
+def test_short_rows_are_unrolled(device, tmp_path):
+    assert "pointwise" in templates(lambda x: x.max(-1), device, tmp_path, normal(30000, 3))
+
+
+def test_a_short_symbolic_row_may_change(device):
+    function = kiln.jit(lambda x: statistics(x, -1), dynamic=True)
+    for length in (3, 4, 40, 3):
+        x = normal(24000, length)
+        check_statistics([y.numpy() for y in function(kiln.asarray(x, device=device))], x, -1)
+
+
+def rotate_pairs(x):
+    even, odd = x[..., ::2], x[..., 1::2]
+    return [np.stack([even - odd, even + odd], -1).reshape(x.shape)]
+
+
+def swap_in_place(x):
+    x[..., 0], x[..., 2] = x[..., 2] + 0, x[..., 0] + 0
+    x[..., 1] += 1
+    return [x + 0]
+
+
+def centre_in_place(x):
+    x -= x.max(-1, keepdims=True)
+    return [x + 0]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float64"])
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (rotate_pairs, (515, 128)),
+        (lambda x: [x.transpose(0, 2, 1).copy()], (3, 8000, 3)),
+        (lambda x: [x.transpose(0, 2, 1).copy()], (3, 6, 4001)),
+        (lambda x: [x.transpose(0, 2, 1).copy(), x.T.copy() > 0], (2, 12, 4000)),
+        (lambda x: [np.repeat(x, 2, axis=-1)], (300, 200)),
+        (lambda x: [x + x[0]], (22001, 3)),
+        (swap_in_place, (22001, 3)),
+        (centre_in_place, (22001, 5)),
+    ],
+)
+def test_interleaved_elements(device, function, shape, dtype):
+    x = (normal(*shape) * 9).astype(dtype)
+    for result, expected in zip(run(function, device, x.copy()), function(x), strict=True):
+        np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("shape", [(2, 4500, 6, 10), (1, 400, 31, 49)])
+def test_rows_made_of_short_runs(device, shape, dynamic):
+    def function(x):
+        axes = (1, 3)
+        shifted = x - x.max(axes, keepdims=True)
+        return shifted / np.sqrt(shifted.var(axes, keepdims=True)), x.min(axes), shifted.mean(axes)
+
+    x = normal(*shape)
+    results = run(function, device, x, dynamic=dynamic)
+    for result, expected in zip(results, function(x.astype(np.float64)), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=3e-6, atol=1e-6)
+
+
+def test_short_runs_are_read_as_columns(device, tmp_path):
+    x = normal(2, 4500, 6, 10)
+    assert "column" in templates(lambda x: x.sum((1, 3)), device, tmp_path, x)
