@@ -16,6 +16,22 @@ namespace {
 // An AtenTensorHandle: the address of an at::Tensor.
 using Handle = void*;
 
+// The C++ types of ATen's own allocating functions, which its shims reach through the dispatcher.
+struct IntArrayRef {
+  const int64_t* data;
+  size_t size;
+};
+struct OptionalDevice {
+  int8_t type;
+  int8_t index;
+  bool is_set;
+};
+struct TensorBase {
+  // Having one makes it return through memory, as ATen's does.
+  ~TensorBase() {}  // NOLINT(modernize-use-equals-default)
+  void* implementation;
+};
+
 // Those that return int32_t return 0 for success.
 struct Shims {
   bool (*grad_enabled)();
@@ -31,6 +47,9 @@ struct Shims {
   int32_t (*current_stream)(int32_t device_index, void** stream);
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain,
                           void (*run)(int64_t begin, int64_t end, void* closure), void* closure);
+  // They take half the time of empty_strided, and throw where it would print.
+  TensorBase (*empty_on_cpu)(IntArrayRef shape, IntArrayRef strides, int8_t dtype, bool pinned);
+  TensorBase (*empty_on_gpu)(IntArrayRef shape, IntArrayRef strides, int8_t dtype, OptionalDevice);
   // From 2.14.
   int32_t (*from_object)(void* object, Handle* tensor);
   int32_t (*to_object)(Handle tensor, void* type, void** object);
@@ -64,6 +83,12 @@ class Torch : public Framework {
                     find(shims_.device_cuda, "aoti_torch_device_type_cuda");
     find(shims_.current_stream, "aoti_torch_get_current_cuda_stream");
     find(shims_.parallel_for, "torch_parallel_for");
+    // The names say what the parameters are, so a release that changes those no longer has them.
+    find(shims_.empty_on_cpu,
+         "_ZN2at6detail17empty_strided_cpuEN3c108ArrayRefIlEES3_NS1_10ScalarTypeEb");
+    find(shims_.empty_on_gpu,
+         "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_NS1_10ScalarTypeESt8optionalINS1_"
+         "6DeviceEE");
     find(shims_.from_object, "torch_tensor_from_pyobject");
     complete &= find(shims_.to_object, "torch_tensor_to_pyobject") ||
                 find(shims_.wrap, "_Z16THPVariable_WrapRKN2at10TensorBaseE");
@@ -143,15 +168,9 @@ class Torch : public Framework {
       strides = row_major.data();
     }
     const bool on_cpu = tensor.device.type == KILN_CPU;
-    const DType type = FromAbi(tensor.dtype).value_or(DType::kUInt8);
-    Handle handle = nullptr;
     const auto bytes = SpanBytes(tensor);
-    if (!bytes ||
-        shims_.empty_strided(tensor.ndim, tensor.shape, strides, dtypes_[static_cast<size_t>(type)],
-                             on_cpu ? shims_.device_cpu() : shims_.device_cuda(),
-                             on_cpu ? -1 : tensor.device.id, &handle) != 0) {
-      return ReportOutOfMemory(context, *value);
-    }
+    Handle handle = bytes ? NewTensor(tensor, strides) : nullptr;
+    if (handle == nullptr) return ReportOutOfMemory(context, *value);
     // Under a mode that fakes tensors, there is no memory behind the handle.
     if (shims_.data_of(handle, &tensor.data) != 0 || (tensor.data == nullptr && !IsEmpty(tensor))) {
       shims_.release(handle);
@@ -193,6 +212,32 @@ class Torch : public Framework {
   void NoteWrite(nb::handle array) override { bump_version_(nb::make_tuple(array)); }
 
  private:
+  // Null if PyTorch has no memory for it.
+  Handle NewTensor(const KilnTensor& tensor, const int64_t* strides) const {
+    const bool on_cpu = tensor.device.type == KILN_CPU;
+    const DType type = FromAbi(tensor.dtype).value_or(DType::kUInt8);
+    const auto dtype = static_cast<int8_t>(dtypes_[static_cast<size_t>(type)]);
+    const int32_t device = on_cpu ? shims_.device_cpu() : shims_.device_cuda();
+    const auto rank = static_cast<size_t>(tensor.ndim);
+    try {
+      if (on_cpu && shims_.empty_on_cpu != nullptr) {
+        return new TensorBase(
+            shims_.empty_on_cpu({tensor.shape, rank}, {strides, rank}, dtype, /*pinned=*/false));
+      }
+      if (!on_cpu && shims_.empty_on_gpu != nullptr) {
+        return new TensorBase(shims_.empty_on_gpu(
+            {tensor.shape, rank}, {strides, rank}, dtype,
+            {static_cast<int8_t>(device), static_cast<int8_t>(tensor.device.id), true}));
+      }
+    } catch (const std::exception&) {
+      return nullptr;
+    }
+    Handle handle = nullptr;
+    shims_.empty_strided(tensor.ndim, tensor.shape, strides, dtype, device,
+                         on_cpu ? -1 : tensor.device.id, &handle);
+    return handle;
+  }
+
   bool HasTangent(nb::handle tensor) const {
     return nb::cast<int>(nb::getattr(forward_ad_, current_level_, nb::int_(0))) >= 0 &&
            !nb::object(forward_ad_.attr("unpack_dual")(tensor).attr("tangent")).is_none();
