@@ -14,8 +14,11 @@ struct MemorySteps {
   Steps after;
 };
 
-// Each tensor lives from the node that defines it to its last use. A scratch tensor takes over one
-// of its size that has just died, so reuse never raises the peak.
+// Each tensor lives from the node that defines it to its last use. Its memory then waits for a
+// later tensor of the same size, but only where that does not raise the peak at the likely sizes.
+//
+// What a callee has seen is never used again, since the callee may have kept it or returned a view
+// of it. Only callees named "kiln.aten.*" or "kiln.gpu.*" are known to do neither.
 std::vector<MemorySteps> PlanMemory(const Graph& graph, const std::vector<FusedNode>& nodes);
 
 }  // namespace kiln

@@ -54,9 +54,9 @@ class PipelineTest : public testing::Test {
         .value();
   }
 
-  TensorId Opaque(TensorId x) {
+  TensorId Opaque(TensorId x, const char* callee = "f") {
     const Tensor result{.dtype = builder_.TypeOf(x), .shape = builder_.ShapeOf(x)};
-    return std::get<TensorId>(builder_.AddCall("f", {x}, {result}).value()[0]);
+    return std::get<TensorId>(builder_.AddCall(callee, {x}, {result}).value()[0]);
   }
 
   void Plan(std::vector<Operand> results, const Target& target = kHopper, bool exact = true) {
@@ -151,6 +151,38 @@ TEST_F(PipelineTest, RepeatedLayersShareKernelsAndMemory) {
   for (size_t n = 2; n < launches.size(); ++n)
     EXPECT_EQ(launches[n].kernel, launches[n - 2].kernel);
   EXPECT_THAT(All<Allocate>(), SizeIs(3));
+}
+
+TEST_F(PipelineTest, MemoryWaitsForItsNextTensorBelowThePeak) {
+  TensorId x = Parameter({64, 64});
+  for (int layer = 0; layer < 6; ++layer) {
+    x = Opaque(Opaque(Map("exp", {x}), "kiln.aten.f"), "kiln.aten.f");
+  }
+  Plan({Map("add", {x, Parameter({16, 64, 64})})});
+  EXPECT_THAT(All<Allocate>(), SizeIs(2));
+  EXPECT_THAT(All<Reuse>(), SizeIs(5));
+  EXPECT_FALSE(All<Allocate>()[0].scratch);
+}
+
+TEST_F(PipelineTest, MemoryDoesNotWaitThroughThePeak) {
+  const TensorId x = Opaque(Map("exp", {Parameter({64, 64})}), "kiln.aten.f");
+  const TensorId large = Opaque(Map("add", {x, Parameter({16, 64, 64})}), "kiln.aten.f");
+  Plan({Opaque(Reshape(Sum(large, 0), {64, 64}), "kiln.aten.f")});
+  EXPECT_THAT(All<Reuse>(), SizeIs(0));
+}
+
+TEST_F(PipelineTest, WhatAnUnknownCalleeHasSeenIsNotUsedAgain) {
+  TensorId x = Parameter({64, 64});
+  for (int layer = 0; layer < 6; ++layer) x = Opaque(Map("exp", {x}));
+  Plan({Map("add", {x, Parameter({16, 64, 64})})});
+  EXPECT_THAT(All<Reuse>(), SizeIs(0));
+}
+
+TEST_F(PipelineTest, ACalleeNeverSeesMemoryThatWasMadeForAnotherShape) {
+  const TensorId x = Opaque(Map("exp", {Parameter({64, 64})}), "kiln.aten.f");
+  const TensorId y = Opaque(Map("exp", {Reshape(x, {32, 128})}), "kiln.aten.f");
+  Plan({Map("add", {y, Parameter({16, 32, 128})})});
+  EXPECT_THAT(All<Reuse>(), SizeIs(0));
 }
 
 TEST_F(PipelineTest, ACalleeGetsAViewWithNoCopy) {

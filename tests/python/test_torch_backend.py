@@ -1,6 +1,7 @@
 """How the PyTorch backend meets PyTorch: fallbacks, aliases, sizes, memory, options and errors."""
 
 import gc
+import sys
 import threading
 import tomllib
 import weakref
@@ -125,6 +126,58 @@ def test_intermediates_are_freed_after_their_last_use(device):
 
     assert compiled(chain)(torch.ones(4, device=device)) == 0
     assert len(seen) == 4
+
+
+def test_layers_take_over_each_others_memory(device):
+    def layers(x, w):
+        for _ in range(6):
+            x = (x @ w).tanh() + x.flip(0)
+        return x.expand(64, 8, 8) * 2
+
+    x, w = randoms(device, (8, 8), (8, 8))()[0]
+    function = compiled(layers)
+    first = function(x, w)
+    assert_same((function(w, x), first), (layers(w, x), layers(x, w)), rtol=1e-4, atol=1e-4)
+
+
+def test_a_tensor_that_a_view_outlives_is_not_taken_over(device):
+    def views(x):
+        kept = [(x * n).view(torch.int32) for n in (2, 3, 4)]
+        return torch.stack(kept), x.expand(64, 8) + 1
+
+    check(views, randoms(device, 8), falls_back=["view"])
+
+
+def test_a_repeated_small_tensor_is_computed_once(device):
+    def twice(x, mask):
+        for _ in range(2):
+            x = watch(torch.where(mask, 0.0, -1.0)) * x + watch(torch.where(mask, -0.0, -1.0))
+        return x, x + 1, x + 1
+
+    x, mask = torch.ones(4, device=device), torch.arange(4, device=device) > 1
+    assert_same(compiled(twice)(x, mask), twice(x, mask))
+    # A storage has one weak reference for as long as it lives.
+    storages = [id(storage) for storage, _ in seen[:4]]
+    assert [storages.index(storage) for storage in storages] == [0, 1, 0, 1]
+
+
+def test_a_plain_function_skips_the_wrappers_of_aotautograd(device):
+    def frames_of(function, *arguments):
+        function(*arguments)
+        files = set()
+        sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename).name))
+        try:
+            return files, function(*arguments)
+        finally:
+            sys.setprofile(None)
+
+    x = torch.ones(3, 3, device=device, requires_grad=True)
+    files, y = frames_of(compiled(lambda x: x.detach().cumsum(0) + 1), x)
+    assert "runtime_wrappers.py" not in files
+    assert torch.is_grad_enabled()
+    assert not y.requires_grad
+    for needs_them in (lambda x: x[1:], lambda x: x.add_(1) * 2):
+        assert "runtime_wrappers.py" in frames_of(compiled(needs_them), x.detach())[0]
 
 
 def test_saved_tensors_are_freed_during_the_backward_pass(device):

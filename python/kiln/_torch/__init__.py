@@ -17,6 +17,7 @@ from kiln._torch.compiled import CompiledGraph, Request
 from kiln._torch.decompositions import decompositions
 from kiln._torch.jit_calls import teach_dynamo
 from kiln._torch.partition import partition
+from kiln._torch.shortcut import Shortcut
 
 # Importing them fills the table of rules.
 _RULES = (arrange, composites, pointwise, products, reductions, views)
@@ -55,12 +56,13 @@ def backend(
     def compiler(role: str) -> Callable[..., Any]:
         return products.following_precision(functools.partial(CompiledGraph, request, role))
 
+    shortcut = Shortcut(compiler("inference"), example_inputs)
     compiled: Callable[..., Any] = aot_autograd(
-        inference_compiler=compiler("inference"),
+        inference_compiler=shortcut,
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),
         decompositions=decompositions(),
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )(graph, example_inputs)
-    return compiled
+    return shortcut.call or compiled

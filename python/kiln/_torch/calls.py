@@ -16,6 +16,21 @@ from kiln._torch.values import DTYPES, Number, Opaque, Operand, Size, Tensor
 
 Crossing = Tensor | Opaque | Number
 
+# These keep nothing of their arguments and return no view of one, so the memory of an argument can
+# serve another tensor afterwards. No schema promises that: `_unsafe_view` has the same kind.
+_BORROWERS = tuple(
+    f"aten.{start}"
+    for start in (
+        *("mm.", "addmm.", "bmm.", "baddbmm.", "convolution", "_scaled_dot_product"),
+        *("max_pool", "avg_pool", "_adaptive_avg_pool", "native_dropout.", "cumsum."),
+    )
+)
+
+
+def symbol_of(name: str) -> str:
+    """What the compiled function calls it. The prefix is for the pass that plans memory."""
+    return f"kiln.{name}" if name.startswith(_BORROWERS) else name
+
 
 @dataclasses.dataclass(frozen=True)
 class Callee:
@@ -122,7 +137,9 @@ class Calls:
             _core.Site(callee.function, picks, wanted, call.operator if call else None)
         )
         self.callouts.append(Callout(callee.name, callee.node, call is not None))
-        return self._builder.call_out(callee.name, [number, *operands.listed], declared, writes)
+        return self._builder.call_out(
+            symbol_of(callee.name), [number, *operands.listed], declared, writes
+        )
 
     def number(self, name: str, target: Any, args: Sequence[object], like: Any) -> Number:
         """Calls `target` for a number of the kind of `like`."""

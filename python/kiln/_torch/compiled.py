@@ -17,8 +17,10 @@ import torch
 from kiln import _core, _program
 from kiln._errors import KilnMemoryError
 from kiln._torch.audit import has_custom_operators, without_audit
+from kiln._torch.calls import symbol_of
 from kiln._torch.in_place import update_in_place
 from kiln._torch.inspection import Placement, fake_of
+from kiln._torch.repeats import merge_repeats
 from kiln._torch.strides import TracedStrides
 from kiln._torch.symbols import hint_of
 from kiln._torch.translate import Translation, Translator
@@ -66,6 +68,7 @@ class CompiledGraph:
         self._graph = graph
         update_in_place(graph.graph)
         self._placement = Placement(graph.graph)
+        merge_repeats(graph.graph, self._placement)
         self._on_gpu = self._placement.device.type != "cpu"
         inputs = graph.graph.find_nodes(op="placeholder")
         self._strides = TracedStrides(inputs, self._placement)
@@ -116,7 +119,7 @@ class CompiledGraph:
         translation = Translator(self._graph, self._placement, name, exact=exact).run()
         translated = time.perf_counter()
         compiler = _core.Compiler(self._placement.target)
-        for callee in sorted({callout.name for callout in translation.callouts}):
+        for callee in sorted({symbol_of(callout.name) for callout in translation.callouts}):
             _core.TorchGraph.register_callee(compiler, callee)
         compiler.add(translation.module, "")
         program = _program.Program(compiler)

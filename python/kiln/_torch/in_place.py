@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 from torch.fx import Node
 
-from kiln._torch.inspection import fake_of
+from kiln._torch.inspection import fake_of, may_alias
 from kiln._torch.rules import overloads
 
 aten = torch.ops.aten
@@ -22,14 +22,6 @@ _IN_PLACE = {
 }
 
 
-def _may_alias(node: Node) -> bool:
-    """Whether its result may share memory with an argument."""
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return bool(node.op == "call_function")
-    returns = node.target._schema.returns
-    return node.target is aten._unsafe_view.default or any(r.alias_info for r in returns)
-
-
 def _escapes(node: Node, assignment: Node) -> bool:
     """Whether its memory leaves the graph, or is written into another input."""
     aliases = [node]
@@ -39,7 +31,7 @@ def _escapes(node: Node, assignment: Node) -> bool:
                 user.target is aten.copy_.default and user is not assignment
             ):
                 return True
-            if user is not assignment and _may_alias(user):
+            if user is not assignment and may_alias(user):
                 aliases.append(user)
     return False
 
@@ -53,7 +45,7 @@ def _can_update(assignment: Node) -> bool:
         return False
     readers = [user for user in target.users if user not in (scatter, assignment)]
     return (
-        all(reader < scatter and not _may_alias(reader) for reader in readers)
+        all(reader < scatter and not may_alias(reader) for reader in readers)
         and str(fake_of(target).stride()) == str(fake_of(scatter).stride())
         and not _escapes(scatter, assignment)
     )

@@ -42,6 +42,14 @@ def is_arithmetic(node: Node) -> bool:
     return not isinstance(node.target, torch._ops.OperatorBase)
 
 
+def may_alias(node: Node) -> bool:
+    """Whether its result may share memory with an argument."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return bool(node.op == "call_function")
+    returns = node.target._schema.returns
+    return node.target is aten._unsafe_view.default or any(r.alias_info for r in returns)
+
+
 def describe(fake: object) -> str:
     if not isinstance(fake, torch.Tensor):
         return f"a {type(fake).__name__}"

@@ -1,0 +1,64 @@
+"""Computes once the small tensors that a graph computes again and again.
+
+Each layer of a transformer turns the same mask into the same bias for its attention, which would
+cost a launch every time.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch.fx import Node
+
+from kiln._torch.inspection import Placement, fake_of, may_alias
+from kiln._torch.symbols import hint_of
+
+# What is shared lives longer. This bounds what that adds to the peak, and beyond it a launch is a
+# small part of the cost of computing a tensor.
+_MAX_SHARED_BYTES = 2**20
+
+
+def _leaving(graph: torch.fx.Graph) -> set[Node]:
+    """The nodes whose memory may leave the graph or be written, and so must be their own."""
+    leaving: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op == "output" or _may_write(node) or (node in leaving and may_alias(node)):
+            leaving.update(node.all_input_nodes)
+    return leaving
+
+
+def _may_write(node: Node) -> bool:
+    if isinstance(node.target, torch._ops.OpOverload):
+        return bool(node.target._schema.is_mutable)
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _likely_bytes(fake: torch.Tensor) -> float:
+    sizes = [hint_of(size) for size in fake.shape]
+    return math.prod(math.inf if size is None else size for size in sizes) * int(fake.itemsize)
+
+
+def merge_repeats(graph: torch.fx.Graph, placement: Placement) -> None:
+    leaving = _leaving(graph)
+    earlier: dict[tuple[object, str], Node] = {}
+    shared: set[Node] = set()
+    room: float = _MAX_SHARED_BYTES
+    for node in list(graph.nodes):
+        if _may_write(node):
+            earlier.clear()
+            continue
+        rule, fake = placement.rule_for(node), fake_of(node)
+        if rule is None or node in leaving or not isinstance(fake, torch.Tensor):
+            continue
+        # The text tells 1 from 1.0 and 0.0 from -0.0, and names each node.
+        first = earlier.setdefault((node.target, repr((node.args, node.kwargs))), node)
+        if first is node or node.meta.get("unbacked_bindings"):
+            continue
+        if not rule.is_view and first not in shared:
+            if not _likely_bytes(fake) <= room:
+                continue
+            room -= _likely_bytes(fake)
+            shared.add(first)
+        node.replace_all_uses_with(first)
+        graph.erase_node(node)
