@@ -24,9 +24,10 @@ constexpr double kMaxFusedTerms = 2;
 constexpr int kRowAlignment = 16;
 constexpr int kCacheLine = 128;
 constexpr int kLongRowBytes = 16 * kCacheLine;
-// Padding pays from this many multiplications in all, and for each element that it copies.
+// Padding costs launches, copies and their memory. It pays from this many multiplications in all,
+// and for each element of the three matrices: below that, memory bounds the product anyway.
 constexpr double kMinPaddedWork = 1 << 28;
-constexpr double kMinWorkPerPaddedElement = 96;
+constexpr double kMinWorkPerElement = 128;
 
 // Positions among a nest's axes, outermost in memory first.
 using Positions = std::vector<int>;
@@ -273,12 +274,9 @@ class Isolator {
   bool Pads(const std::array<Matrices, 2>& factors, const Matrices& result) const {
     const bool gains = ByteSize(factors[0].value->dtype) == 2 ||
                        (sum_->dtype == DType::kFloat32 && sum_[0]->accuracy == Accuracy::kCoarse);
-    double copied = 0;
-    for (const Matrices* x : {&factors[0], &factors[1], &result}) {
-      if (x->access && !IsAligned(*x)) copied += Elements(*x);
-    }
     const double work = Elements(result) * Count(summed_);
-    return on_gpu_ && gains && work >= kMinPaddedWork && work >= kMinWorkPerPaddedElement * copied;
+    const double elements = Elements(factors[0]) + Elements(factors[1]) + Elements(result);
+    return on_gpu_ && gains && work >= kMinPaddedWork && work >= kMinWorkPerElement * elements;
   }
 
   Expr RowOf(const Matrices& x) const {

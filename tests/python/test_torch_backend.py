@@ -69,10 +69,11 @@ def test_the_entry_point_names_the_backend():
 
 def test_a_graph_is_one_link_with_aten_inside(device):
     def layer(x, w):
-        return F.gelu(F.gelu(x @ w.t() + 1) @ w).sort(-1).values * 2
+        hidden = F.gelu(torch.baddbmm(w[..., 0], x, w.mT) + 1)
+        return F.gelu(torch.baddbmm(x, hidden, w)).sort(-1).values * 2
 
-    grown = check(layer, randoms(device, (5, 8), (6, 8)), falls_back=["mm", "sort"])
-    assert grown["fallback_ops"] == {"aten.mm.default": 2, "aten.sort.default": 1}
+    grown = check(layer, randoms(device, (1, 5, 8), (1, 6, 8)), falls_back=["baddbmm", "sort"])
+    assert grown["fallback_ops"] == {"aten.baddbmm.default": 2, "aten.sort.default": 1}
     assert (grown["links"], grown["kernels"]) == (1, 3)
 
 
@@ -207,10 +208,10 @@ def test_saved_tensors_are_freed_during_the_backward_pass(device):
 
 def test_outputs_alias_as_eagers_do(device):
     def views(x, w):
-        y, product = x + 1, x @ w
+        y, product = x + 1, torch.addmm(x, x, w)
         return x, x[1:].t(), y, y[:, ::2], y.view(-1), product.t(), product[0], y[0].expand(3, 4)
 
-    check(views, randoms(device, (4, 4), (4, 4)), falls_back=["mm"])
+    check(views, randoms(device, (4, 4), (4, 4)), falls_back=["addmm"])
     check(lambda x: x.clone().view(torch.int32), randoms(device, 4), falls_back=["view"])
 
 
@@ -454,13 +455,13 @@ def test_a_fault_in_kiln_is_not_hidden(monkeypatch):
 def test_the_dump_and_the_log(device, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("KILN_LOG", "1")
     x = torch.ones(2, 2, device=device, requires_grad=True)
-    compiled(lambda x: (x @ x).tanh().sum(), options={"dump": tmp_path})(x).backward()
+    compiled(lambda x: x.cumsum(0).cumsum(1).tanh().sum(), options={"dump": tmp_path})(x).backward()
     folders = sorted(tmp_path.iterdir())
     assert [folder.name.split("_")[0] for folder in folders] == ["backward", "forward"]
     for folder in folders:
         assert {".py", ".kir", ".ll", ".o"} <= {file.suffix for file in folder.iterdir()}
     log = capsys.readouterr().err
-    for expected in ("tanh x1", "fell back to ATen: aten.mm.default x2", "AOTAutograd", "plan"):
+    for expected in ("tanh x1", "fell back to ATen: aten.cumsum.default x2", "AOTAutograd", "plan"):
         assert expected in log
 
 
