@@ -1,6 +1,6 @@
 """Kiln: a JIT compiler for fused tensor operations on CPUs and GPUs."""
 
-from kiln import _language
+from kiln import _core, _language
 from kiln import gpu as gpu
 from kiln._array import asarray as asarray
 from kiln._core import Module as Module
@@ -12,6 +12,8 @@ from kiln._program import Program as Program
 from kiln._program import load as load
 from kiln._program import stats as stats
 from kiln._program import synchronize as synchronize
+
+__version__ = _core.RELEASE
 
 __all__ = [
     "Compiler",

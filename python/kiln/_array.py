@@ -77,6 +77,10 @@ class Array(_core.Array):
             raise KilnValueError("np.asarray copies a Kiln array; np.from_dlpack does not")
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
+    def __bool__(self) -> bool:
+        with as_kiln_errors("the truth of a Kiln array"):
+            return bool(self.numpy())
+
     def __repr__(self) -> str:
         return f"kiln array(shape={self.shape}, dtype={self._dtype}, device={self.device!r})"
 
@@ -225,6 +229,12 @@ def asarray(
         if wanted_device == CPU:
             return array
     return transfer(array, wanted_device)
+
+
+def moved(array: object, device: object) -> object:
+    """`array` if it is on `device`, which may be another library's, and else a Kiln array there."""
+    is_there = _core.describe(array, "the result")[3] == parse_device(str(device))
+    return array if is_there else asarray(array, device=str(device))
 
 
 def hand_over(result: Array, like: Any) -> object:

@@ -11,16 +11,13 @@ from kiln._language.calls import call
 from kiln._language.graph import operation
 from kiln._language.spec import Spec
 from kiln._language.tensor import Tensor
-from kiln._program import checked_text
+from kiln._program import checked_line
 
 _OPS = ("sum", "prod", "max", "min", "mean")
 
 
 def _group(group: object) -> str:
-    text = checked_text(group, "a group's name")
-    if not text or not text.isprintable():
-        raise KilnValueError(f"a group's name is one line of text, not {text!r}")
-    return text
+    return checked_line(group, "a group's name")
 
 
 def _op(name: str, op: str) -> str:
@@ -72,9 +69,8 @@ def reduce_scatter(x: Any, /, ranks: int, op: str = "sum", *, group: str = "worl
 def broadcast(x: Any, /, root: int = 0, *, group: str = "world") -> Any:
     """The `x` of the rank `root`."""
     x = values.tensor("broadcast", x)
-    values.size("broadcast", root, "the root")
-    root = root if isinstance(root, int) else int(root)
-    return call(f"kiln.gpu.broadcast {_group(group)}", x, root, returns=Spec(x.shape, x.dtype))
+    rank = values.count("broadcast", root, "the root")
+    return call(f"kiln.gpu.broadcast {_group(group)}", x, rank, returns=Spec(x.shape, x.dtype))
 
 
 def _gpu(device: str) -> _array.Device:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,29 +11,18 @@ from kiln._language.calls import call
 from kiln._language.graph import call_checked, is_numpy
 from kiln._language.spec import Spec
 from kiln._language.tensor import Tensor
-from kiln._program import checked_text
-
-
-def _line(value: object, what: str) -> str:
-    text = checked_text(value, f"Kernel: {what}")
-    if not text or not text.isprintable():
-        raise KilnValueError(f"Kernel: {what} must be one line of text, not {text!r}")
-    return text
-
-
-def _count(name: str, value: object, role: str) -> object:
-    values.size(name, value, role)
-    return value if isinstance(value, int) else values.integer(name, value, role)
+from kiln._program import checked_line, checked_text
 
 
 def _extents(name: str, value: values.Shape, role: str) -> list[object]:
-    extents = [_count(name, extent, f"each extent of {role}") for extent in values.listed(value)]
+    extents = [
+        values.count(name, extent, f"each extent of {role}") for extent in values.listed(value)
+    ]
     if not 1 <= len(extents) <= 3:
         raise KilnValueError(f"{name}: {role} has 1 to 3 extents, not {len(extents)}")
     return extents + [1] * (3 - len(extents))
 
 
-@dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Kernel:
     """The `__global__` function `name` of the CUDA C++ `source`, for NVIDIA and AMD GPUs.
 
@@ -44,24 +32,19 @@ class Kernel:
 
     __module__ = "kiln.gpu"
 
-    source: str
-    name: str
-    options: tuple[str, ...]
-    file: str
-
     def __init__(
         self, source: str, name: str, *, options: Sequence[str] = (), file: str | None = None
     ) -> None:
         if not isinstance(options, tuple | list):
             raise KilnTypeError(f"Kernel: options are a list of str, not {options!r}")
-        object.__setattr__(self, "source", checked_text(source, "Kernel: the source"))
-        object.__setattr__(self, "name", _line(name, "the name"))
-        object.__setattr__(self, "options", tuple(_line(each, "an option") for each in options))
+        self._source = checked_text(source, "Kernel: the source")
+        self._name = checked_line(name, "Kernel: the name")
+        self._options = tuple(checked_line(each, "Kernel: an option") for each in options)
         default = name.partition("<")[0] + ".cu"
-        object.__setattr__(self, "file", default if file is None else _line(file, "the file"))
+        self._file = default if file is None else checked_line(file, "Kernel: the file")
 
     def __repr__(self) -> str:
-        return f"<kiln.gpu.Kernel {self.name}>"
+        return f"<kiln.gpu.Kernel {self._name}>"
 
     def __call__(self, *args: Any, **launch: Any) -> Any:
         """`kernel(*args, grid, block, shared_bytes=0, writes=())`, in a function being traced.
@@ -71,7 +54,7 @@ class Kernel:
         positions of the tensors that the kernel changes.
         """
         plain = [arg.item() if is_numpy(arg, "generic") else arg for arg in args]
-        return call_checked(self.name, self._launch, *plain, **launch)
+        return call_checked(self._name, self._launch, *plain, **launch)
 
     def _launch(
         self,
@@ -81,11 +64,11 @@ class Kernel:
         shared_bytes: int = 0,
         writes: Sequence[int] = (),
     ) -> Any:
-        name = self.name
+        name = self._name
         shape = [
             *_extents(name, grid, "the grid"),
             *_extents(name, block, "the block"),
-            _count(name, shared_bytes, "shared_bytes"),
+            values.count(name, shared_bytes, "shared_bytes"),
         ]
         specs = {place: arg for place, arg in enumerate(args) if isinstance(arg, Spec)}
         given = [place for place in range(len(args)) if place not in specs]
@@ -95,7 +78,7 @@ class Kernel:
                 raise KilnValueError(f"{name}: writes holds {place!r}, no tensor's position")
             written.append(len(shape) + given.index(place))
 
-        lines = [name, self.file, " ".join(map(str, specs)), *self.options, "", self.source]
+        lines = [name, self._file, " ".join(map(str, specs)), *self._options, "", self._source]
         results = call(
             "kiln.gpu.launch " + "\n".join(lines),
             *shape,

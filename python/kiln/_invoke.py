@@ -48,7 +48,8 @@ class Site:
             try:
                 signature.bind(*args, **kwargs)
             except TypeError as error:
-                raise KilnTypeError(f"{name}{signature}: {error}") from None
+                bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+                raise KilnTypeError(f"{name}{inspect.Signature(bare)}: {error}") from None
         for index, parameter in enumerate(list(signature.parameters.values())[: len(args)]):
             if parameter.kind == parameter.VAR_POSITIONAL:
                 names[index:] = [f"{parameter.name}[{i}]" for i in range(len(args) - index)]

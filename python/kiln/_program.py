@@ -24,6 +24,13 @@ def checked_text(value: object, what: str) -> str:
     return value
 
 
+def checked_line(value: object, what: str) -> str:
+    text = checked_text(value, what)
+    if not text or not text.isprintable():
+        raise KilnValueError(f"{what} must be one line of text, not {text!r}")
+    return text
+
+
 def _checked_path(path: str | bytes | os.PathLike[Any]) -> bytes:
     with as_kiln_errors("bad path"):
         encoded = os.fsencode(path)
@@ -37,7 +44,7 @@ class Program(_core.Program):
 
     __module__ = "kiln"
 
-    def __init__(self, compiler: _core.Compiler | None = None) -> None:
+    def __init__(self, compiler: _core.Compiler | None = None, /) -> None:
         if not isinstance(compiler, _core.Compiler):
             raise KilnTypeError("a Program comes from Compiler.link() or kiln.load()")
         super().__init__(compiler)

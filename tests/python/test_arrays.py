@@ -288,3 +288,17 @@ def test_jax_arrays_come_back_and_are_never_written():
         increment(x)
     with refused(TypeError, "argument 1"):
         jax.jit(lambda x: double(x))(x)
+
+
+def test_the_truth_of_an_array_is_that_of_its_element(device):
+    assert [bool(kiln.asarray(x, device=device)) for x in (0, [2])] == [False, True]
+    with refused(ValueError, "ambiguous"):
+        bool(kiln.asarray([1, 2], device=device))
+
+
+def test_creation_outside_a_trace_goes_to_the_device(gpu):
+    assert kiln.zeros(3, device=gpu).device == "cuda:0"
+    assert_same(kiln.ones_like(ramp(2), device=gpu), np.ones(2, "float32"))
+    assert type(kiln.arange(3, device="cpu")) is np.ndarray
+    with refused(ValueError, "unknown device 'tpu'"):
+        kiln.zeros(3, device="tpu")

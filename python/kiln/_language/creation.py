@@ -1,4 +1,4 @@
-"""New tensors. A module knows no device, so the Array API's `device` is accepted and ignored."""
+"""New tensors. A module knows no device, so `device` counts only outside a trace."""
 
 from __future__ import annotations
 

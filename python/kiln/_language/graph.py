@@ -144,6 +144,7 @@ def jit(function: Callable[..., _R]) -> Callable[..., _R]:
 def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Makes a function of the language, which outside a trace compiles itself for its arguments."""
     compiled = functools.cache(lambda: jit(function))
+    takes_device = "device" in (function.__kwdefaults__ or {})
 
     @functools.wraps(function)
     def apply(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -152,7 +153,11 @@ def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
         for argument in args:
             if isinstance(argument, Traced):
                 _ = argument._builder
-        return compiled()(*args, **kwargs)
+        device = kwargs.pop("device", None) if takes_device else None
+        result: _R = compiled()(*args, **kwargs)
+        if device is not None:
+            result = importlib.import_module("kiln._array").moved(result, device)
+        return result
 
     apply.__module__ = "kiln"
     return apply

@@ -149,6 +149,11 @@ def size(name: str, value: object, role: str = "a size") -> Size:
     return scalar(name, value) if isinstance(value, SymbolicInt) else integer(name, value, role)
 
 
+def count(name: str, value: object, role: str) -> object:
+    """As `size`, but as the int, or what passes for one, that `kiln.call` takes."""
+    return value if isinstance(value, SymbolicInt) else integer(name, value, role)
+
+
 def is_listed(value: Any) -> bool:
     return isinstance(value, list | tuple | range) or (
         is_numpy(value, "ndarray") and value.ndim > 0
