@@ -10,7 +10,6 @@
 #include <chrono>
 #include <cstdlib>
 #include <filesystem>
-#include <limits>
 #include <mutex>
 #include <system_error>
 #include <utility>
@@ -18,7 +17,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
-#include "absl/strings/numbers.h"
 #include "backends/build_info.h"
 #include "backends/encoding.h"
 #include "backends/files.h"
@@ -51,21 +49,6 @@ std::string DefaultDirectory() {
     if (root != nullptr && root[0] == '/') return std::string(root) + below;
   }
   return "";
-}
-
-// "4096", "64K", "512M", "2G".
-std::optional<int64_t> ParseBytes(std::string text) {
-  int shift = 0;
-  if (const size_t unit = text.empty()
-                              ? std::string_view::npos
-                              : std::string_view("KMG").find(absl::ascii_toupper(text.back()));
-      unit != std::string_view::npos) {
-    shift = 10 * static_cast<int>(unit + 1);
-    text.pop_back();
-  }
-  int64_t count = 0;
-  if (!absl::SimpleAtoi(text, &count) || count < 0) return std::nullopt;
-  return std::min(count, std::numeric_limits<int64_t>::max() >> shift) << shift;
 }
 
 std::string PathOf(const DiskCache& cache, const std::string& key) {
@@ -180,7 +163,7 @@ std::optional<std::string> CacheKeyOf(const Recipe& recipe) {
 DiskCache DiskCache::FromSettings() {
   DiskCache cache = {
       .directory = ReadSetting(Setting::kCacheDirectory),
-      .max_bytes = ParseBytes(ReadSetting(Setting::kCacheSize)).value_or(kDefaultMaxBytes)};
+      .max_bytes = runtime::ReadBytesSetting(Setting::kCacheSize).value_or(kDefaultMaxBytes)};
   if (cache.directory.empty()) cache.directory = DefaultDirectory();
   cache.enabled = !cache.directory.empty() && runtime::ReadSwitch(Setting::kCache).value_or(true);
   return cache;

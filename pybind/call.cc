@@ -2,11 +2,14 @@
 
 #include <algorithm>
 
+#include "backends/replayer.h"
 #include "backends/targets.h"
 #include "ir/status.h"
 #include "pybind/errors.h"
 #include "pybind/gil.h"
+#include "runtime/capture.h"
 #include "runtime/gpu.h"
+#include "runtime/memory.h"
 
 namespace kiln::python {
 namespace {
@@ -40,6 +43,7 @@ Call::Call()
       values_(&arena_),
       sources_(&arena_),
       results_(&arena_),
+      own_scratch_(&arena_),
       message_(&arena_) {
   values_.reserve(kUsualCount);
   sources_.reserve(kUsualCount);
@@ -134,16 +138,18 @@ void Call::ChooseFramework(KilnDevice device) {
   }
 }
 
+KilnStatus Call::AllocateFromLender(KilnContext* context, KilnValue* value, int32_t purpose) {
+  Call& call = CallOf(context);
+  const KilnStatus status = call.lender_->Allocate(context, value, purpose);
+  if (status == KILN_OK && purpose == KILN_FOR_TENSOR) CopyLayout(value->as.tensor, call.arena_);
+  return status;
+}
+
 KilnContext Call::MakeContext(KilnDevice device) {
   KilnContext context;
   kiln_context_init(&context, device);
   context.user = this;
-  context.allocate = [](KilnContext* context, KilnValue* value, int32_t purpose) {
-    Call& call = CallOf(context);
-    const KilnStatus status = call.lender_->Allocate(context, value, purpose);
-    if (status == KILN_OK && purpose == KILN_FOR_TENSOR) CopyLayout(value->as.tensor, call.arena_);
-    return status;
-  };
+  context.allocate = AllocateFromLender;
   context.free = [](KilnContext* context, KilnValue* value) {
     CallOf(context).lender_->Free(context, value);
   };
@@ -160,9 +166,53 @@ KilnContext Call::MakeContext(KilnDevice device) {
   return context;
 }
 
-KilnStatus Call::RunOnGpu(KilnFunction function, KilnContext& context,
+// The caller's graph runs later and on its own, so it can neither wait for other streams nor rely
+// on memory that only Kiln keeps alive.
+KilnStatus Call::RunCaptured(KilnFunction function, KilnContext& context,
+                             std::span<KilnValue> results) {
+  for (const Source& source : sources_) {
+    if (!source.captured) continue;
+    const auto release = [array = source.object.inc_ref()] {
+      if (!nb::is_alive()) return;
+      const GilHeld held;
+      array.dec_ref();
+    };
+    if (runtime::Error error =
+            runtime::ReleaseAfterGraph(context.device, context.stream, release)) {
+      return runtime::Report(&context, error);
+    }
+  }
+  if (!lender_->KeepsMemoryForGraphs()) {
+    context.allocate = [](KilnContext* context, KilnValue* value, int32_t purpose) {
+      if (purpose != KILN_FOR_SCRATCH) return AllocateFromLender(context, value, purpose);
+      const KilnStatus status = runtime::AllocateValue(context, value, purpose);
+      if (status == KILN_OK) CallOf(context).own_scratch_.push_back(value->owner);
+      return status;
+    };
+    context.free = [](KilnContext* context, KilnValue* value) {
+      Call& call = CallOf(context);
+      if (std::erase(call.own_scratch_, value->owner) != 0)
+        return runtime::FreeValue(context, value);
+      const auto release = [lender = call.lender_, device = context->device,
+                            kept = *value]() mutable {
+        KilnContext later;
+        kiln_context_init(&later, device);
+        if (nb::is_alive()) lender->Free(&later, &kept);
+      };
+      std::ignore = runtime::ReleaseAfterGraph(context->device, context->stream, release);
+    };
+  }
+  const GilReleased released;
+  return function(&context, values_.data(), static_cast<int32_t>(values_.size()), results.data(),
+                  static_cast<int32_t>(results.size()));
+}
+
+KilnStatus Call::RunOnGpu(KilnFunction function, Replayer* replayer, KilnContext& context,
                           std::span<KilnValue> results) {
   context.stream = lender_->Stream(context.device);
+  if (runtime::IsCapturing(context.device, context.stream)) {
+    return RunCaptured(function, context, results);
+  }
   std::pmr::vector<void*> other_streams(&arena_);
   bool must_wait = false;
   for (const Source& source : sources_) {
@@ -183,8 +233,12 @@ KilnStatus Call::RunOnGpu(KilnFunction function, KilnContext& context,
       return runtime::Report(&context, error);
     }
   }
-  const KilnStatus status = function(&context, values_.data(), static_cast<int32_t>(values_.size()),
-                                     results.data(), static_cast<int32_t>(results.size()));
+  const auto body = [&](KilnContext* in, const KilnValue* arguments, KilnValue* to) {
+    return function(in, arguments, static_cast<int32_t>(values_.size()), to,
+                    static_cast<int32_t>(results.size()));
+  };
+  const KilnStatus status = replayer != nullptr ? replayer->Call({body, &context, values_, results})
+                                                : body(&context, values_.data(), results.data());
   if (status == KILN_MISMATCH) return status;
   runtime::Error error;
   for (void* stream : other_streams) {
@@ -198,7 +252,7 @@ KilnStatus Call::RunOnGpu(KilnFunction function, KilnContext& context,
   return runtime::Report(&context, error);
 }
 
-bool Call::Run(const EntryPoint& function) {
+bool Call::Run(const EntryPoint& function, Replayer* replayer) {
   const Signature& signature = function.signature;
   const KilnDevice device = ChooseDevice(signature);
   ChooseFramework(device);
@@ -207,7 +261,7 @@ bool Call::Run(const EntryPoint& function) {
   status_ = device.type == KILN_CPU
                 ? function.address(&context, values_.data(), static_cast<int32_t>(values_.size()),
                                    results.data(), static_cast<int32_t>(results.size()))
-                : RunOnGpu(function.address, context, results);
+                : RunOnGpu(function.address, replayer, context, results);
   if (status_ == KILN_MISMATCH) return false;
   if (status_ == KILN_OK) AdoptResults(signature, context, results);
   if (status_ == KILN_VALUE_ERROR || status_ == KILN_TYPE_ERROR) ExplainReadOnly(signature);

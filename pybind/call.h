@@ -14,6 +14,10 @@
 #include "kiln/abi.h"
 #include "pybind/framework.h"
 
+namespace kiln {
+class Replayer;
+}  // namespace kiln
+
 namespace kiln::python {
 
 // It lives on the stack, and a call with a few arguments takes nothing from the heap.
@@ -43,7 +47,7 @@ class Call {
   const KilnDevice* device() const;
 
   // False for KILN_MISMATCH, after which another function may be tried. Throws other failures.
-  bool Run(const EntryPoint& function);
+  bool Run(const EntryPoint& function, Replayer* replayer = nullptr);
 
   // Throws the failure of the last Run.
   [[noreturn]] void RaiseFailure() const;
@@ -61,8 +65,11 @@ class Call {
 
   KilnDevice ChooseDevice(const Signature& signature) const;
   void ChooseFramework(KilnDevice device);
+  static KilnStatus AllocateFromLender(KilnContext* context, KilnValue* value, int32_t purpose);
   KilnContext MakeContext(KilnDevice device);
-  KilnStatus RunOnGpu(KilnFunction function, KilnContext& context, std::span<KilnValue> results);
+  KilnStatus RunOnGpu(KilnFunction function, Replayer* replayer, KilnContext& context,
+                      std::span<KilnValue> results);
+  KilnStatus RunCaptured(KilnFunction function, KilnContext& context, std::span<KilnValue> results);
   void ExplainReadOnly(const Signature& signature);
   void AdoptResults(const Signature& signature, KilnContext& context, std::span<KilnValue> results);
 
@@ -75,6 +82,7 @@ class Call {
   // The library that lends its stream, allocator and threads, and one of its arrays, if any.
   Framework* lender_ = nullptr;
   nb::handle like_;
+  std::pmr::vector<void*> own_scratch_;  // in a capture, the owners that are not the lender's
 
   KilnStatus status_ = KILN_OK;
   std::pmr::string message_;

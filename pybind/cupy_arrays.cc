@@ -54,6 +54,8 @@ class CuPy : public Framework {
 
   void* Stream(KilnDevice device) override { return AddressIn(current_stream_(device.id)); }
 
+  bool KeepsMemoryForGraphs() const override { return false; }
+
   KilnStatus Allocate(KilnContext* context, KilnValue* value, int32_t /*purpose*/) override {
     const nb::gil_scoped_acquire gil;
     KilnTensor& tensor = value->as.tensor;

@@ -8,6 +8,7 @@
 
 #include <array>
 
+#include "backends/replayer.h"
 #include "ir/status.h"
 #include "pybind/bindings.h"
 #include "pybind/entry.h"
@@ -50,7 +51,7 @@ nb::object TryEntries(nb::handle entries, const Key& key, Call& call, bool& refu
     const Entry& entry = *nb::inst_ptr<Entry>(item);
     if (!entry.Suits(key, call)) continue;
     if (entry.AddCaptures(call).ok()) {
-      if (call.Run(*entry.function.entry)) return entry.BuildResult(call);
+      if (call.Run(*entry.function.entry, entry.replayer.get())) return entry.BuildResult(call);
       refused = true;
     }
     call.Truncate(passed);
@@ -88,7 +89,7 @@ nb::object Dispatch(nb::handle self, nb::handle args, nb::handle kwargs) {
     if (made.is_none()) continue;  // another thread has added an entry
     const Entry& entry = nb::cast<const Entry&>(made);
     RaiseIfError(entry.AddCaptures(call));
-    if (call.Run(*entry.function.entry)) return entry.BuildResult(call);
+    if (call.Run(*entry.function.entry, entry.replayer.get())) return entry.BuildResult(call);
     // The first link may have been for exact layouts. The second is not, so the call is at fault.
     if (linked) call.RaiseFailure();
     linked = refused = true;
@@ -168,7 +169,10 @@ void BindEntry(nb::module_& module) {
       .def(nb::init<BoundFunction, nb::tuple, nb::tuple, decltype(Entry::fixed),
                     decltype(Entry::layouts), nb::tuple, decltype(Entry::steps)>(),
            nb::arg("function"), nb::arg("constants"), nb::arg("guards"), nb::arg("fixed"),
-           nb::arg("layouts"), nb::arg("captures"), nb::arg("steps").none());
+           nb::arg("layouts"), nb::arg("captures"), nb::arg("steps").none())
+      .def("replay", [](Entry& self) {
+        self.replayer = std::make_shared<Replayer>(self.function.entry->signature);
+      });
 }
 
 }  // namespace
@@ -187,6 +191,10 @@ void BindDispatcher(nb::module_& module) {
   module.def("classify", ClassifyForPython, nb::arg().none());
   module.def("describe", Describe);
   module.def("guard_holds", GuardHolds);
+  module.def("replay_stats", [] {
+    const ReplayStats stats = GetReplayStats();
+    return nb::make_tuple(stats.captures, stats.replays, stats.bytes);
+  });
   module.def("count_trace", [](int change) { trace_depth += change; });
 }
 

@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
+#include <memory>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -56,6 +57,7 @@ struct Entry {
   std::vector<Layout> layouts;
   nb::tuple captures;  // arrays, or functions that give one
   std::vector<Step> steps;
+  std::shared_ptr<Replayer> replayer;  // may be null
 };
 
 }  // namespace kiln::python

@@ -46,6 +46,9 @@ class Framework {
   // Whether memory may be used again elsewhere as soon as Kiln lets go of an array.
   virtual bool IgnoresStreamOrder() const { return false; }
 
+  // Whether memory that is freed while a stream is captured stays reserved for that graph.
+  virtual bool KeepsMemoryForGraphs() const { return true; }
+
   // As in KilnContext. They have the GIL in a call on the CPU, but not in one on a GPU.
   virtual KilnStatus Allocate(KilnContext* context, KilnValue* value, int32_t purpose);
   virtual void Free(KilnContext* context, KilnValue* value);

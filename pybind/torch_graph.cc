@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <exception>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -18,6 +19,7 @@
 #include "pybind/function.h"
 #include "pybind/gil.h"
 #include "pybind/torch_bindings.h"
+#include "pybind/torch_replay.h"
 #include "pybind/torch_reports.h"
 #include "pybind/torch_site.h"
 
@@ -34,7 +36,8 @@ struct Graph {
   nb::tuple constants;        // the last arguments
   // Its inputs are then handed over, and have not passed Dynamo's guards.
   bool is_backward;
-  std::vector<bool> disposable;  // for each argument, whether it may go before the call ends
+  std::vector<bool> disposable;         // for each argument, whether it may go before the call ends
+  std::shared_ptr<TorchReplay> replay;  // may be null
 };
 
 // One call of a graph. The function runs without the GIL: a launch blocks when the GPU's queue is
@@ -119,6 +122,11 @@ class Run {
     const auto count = static_cast<int32_t>(entry.signature.parameters.size());
     KilnContext context = MakeContext();
     const GilReleased released;
+    if (graph_.replay != nullptr && (native_allowed_ || graph_.sites.empty())) {
+      const std::span<KilnValue> values(values_);
+      return graph_.replay->Call(context, values.first(count), values.subspan(count), arena_,
+                                 failure_);
+    }
     return entry.address(&context, values_.data(), count, values_.data() + count,
                          static_cast<int32_t>(values_.size()) - count);
   }
@@ -244,6 +252,13 @@ void BindTorchGraph(nb::module_& module) {
                   [](Compiler& compiler, const std::string& name) {
                     RaiseIfError(compiler.Register(name, Run::CallSite));
                   })
+      .def("replay",
+           [](Graph& self, bool calls_aten, bool draws_random_numbers,
+              std::vector<int32_t> resident, std::vector<int32_t> written) {
+             self.replay = std::make_shared<TorchReplay>(
+                 *self.function.entry, TorchReplayPlan{calls_aten, draws_random_numbers,
+                                                       std::move(resident), std::move(written)});
+           })
       .def("run", [](const Graph& self, nb::list inputs, bool allow_mismatch) {
         return Run(self, inputs).Finish(allow_mismatch);
       });

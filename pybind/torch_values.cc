@@ -125,6 +125,10 @@ bool TorchValues::Describe(TensorHandle tensor, Arena& arena, KilnValue& value) 
   return true;
 }
 
+bool TorchValues::HasHandle(const KilnValue& value) { return ObjectOf(value) == nullptr; }
+
+bool TorchValues::IsNone(const KilnValue& value) { return ObjectOf(value) == Py_None; }
+
 void TorchValues::Release(const KilnValue& value) const {
   if (value.kind != KILN_VALUE_TENSOR && value.kind != KILN_VALUE_OBJECT) return;
   if (PyObject* object = ObjectOf(value)) {
@@ -138,6 +142,7 @@ void TorchValues::Release(const KilnValue& value) const {
 nb::object TorchValues::Make(const Pick& pick, Values values) const {
   if (pick.place < 0) return nb::none();
   const KilnValue& value = values[pick.place];
+  if (value.kind == KILN_VALUE_NONE) return nb::none();
   if (value.kind == KILN_VALUE_FLOAT) return nb::float_(value.as.real);
   if (value.kind == KILN_VALUE_INT) {
     return pick.is_bool ? nb::object(nb::bool_(value.as.integer != 0))

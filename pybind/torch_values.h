@@ -63,6 +63,10 @@ class TorchValues {
   // Makes `value` the tensor, with `tensor` as its owner. False if kernels could not read it.
   bool Describe(TensorHandle tensor, Arena& arena, KilnValue& value) const;
 
+  // Of an opaque value.
+  static bool HasHandle(const KilnValue& value);
+  static bool IsNone(const KilnValue& value);
+
   // Null if the value is no tensor, or one that only Python can pass on.
   OwnedTensor TensorOf(const Pick& pick, Values values) const;
 

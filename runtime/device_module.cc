@@ -10,8 +10,10 @@
 #include <vector>
 
 #include "runtime/bundle.h"
+#include "runtime/capture.h"
 #include "runtime/fault_records.h"
 #include "runtime/gpu_driver.h"
+#include "runtime/graph.h"
 
 namespace kiln::runtime {
 namespace {
@@ -54,6 +56,7 @@ Error Unload(LoadedModule& module) {
     if (binary == nullptr) continue;
     GpuScope scope;
     if (Error error = scope.Enter(gpu)) return error;
+    const OutsideCapture outside(module.driver->api);
     if (Error error = module.driver->Check(module.driver->api.unload_module, binary)) return error;
     binary = nullptr;
   }
@@ -61,20 +64,34 @@ Error Unload(LoadedModule& module) {
   return {};
 }
 
-Error WaitFor(const std::vector<Gpu*>& gpus) {
-  for (Gpu* gpu : gpus) {
+// The two ways to wait for a device whose context is current.
+using Wait = Error (*)(const GpuDriver& driver);
+
+Error WaitForAll(const GpuDriver& driver) { return driver.Check(driver.api.synchronize); }
+
+// WaitForAll spoils every capture that any thread has underway, and nothing tells if there is one.
+// Freeing memory also waits for the device, but leaves captured streams out.
+Error WaitBesideCaptures(const GpuDriver& driver) {
+  const OutsideCapture outside(driver.api);
+  void* data = nullptr;
+  if (Error error = driver.Check(driver.api.allocate, &data, size_t{1})) return error;
+  return driver.Check(driver.api.free, data);
+}
+
+Error WaitForGpus(Wait wait) {
+  for (Gpu* gpu : GpusInUse()) {
     GpuScope scope;
     if (Error error = scope.Enter(*gpu)) return error;
-    if (Error error = gpu->driver->Check(gpu->driver->api.synchronize)) return error;
+    if (Error error = wait(*gpu->driver)) return error;
   }
   return {};
 }
 
 // Modules that a failure leaves loaded go back on the list.
-Error WaitAndUnload() {
+Error WaitAndUnload(Wait wait) {
   // The list is taken first: a module retired during the wait may have launched after it began.
   LoadedModule* module = retired.exchange(nullptr);
-  Error error = WaitFor(GpusInUse());
+  Error error = WaitForGpus(wait);
   while (module != nullptr) {
     LoadedModule* next = module->next_retired;
     --retired_count;
@@ -144,38 +161,11 @@ Error FillSlot(const Gpu& gpu, LoadedModule& loaded, KilnKernelSlot& slot, void*
   return {};
 }
 
-// The graph that a stream's work is being recorded into, if any.
-struct Capture {
-  int status = 0;
-  uint64_t id = 0;
-  void* graph = nullptr;
-
-  bool active() const { return status == 1; }
-};
-
-Error GetCapture(const GpuDriver& driver, void* stream, Capture* capture) {
-  if (stream == nullptr) return {};  // the default stream cannot be captured
-  return driver.Check(driver.api.capture_info, stream, &capture->status, &capture->id,
-                      &capture->graph, nullptr, nullptr);
-}
-
 // A graph may be replayed long after its Program is gone.
 Error GiveReference(const Capture& capture, LoadedModule& module) {
-  constexpr unsigned kNoDestructorSync = 1;
-  constexpr unsigned kMoveReference = 1;
   if (module.last_capture == capture.id + 1) return {};
-  const GpuDriver& driver = *module.driver;
-  void* object = nullptr;
-  if (Error error = driver.Check(driver.api.create_user_object, &object, &module, Release, 1U,
-                                 kNoDestructorSync)) {
-    return error;
-  }
   ++module.references;
-  if (Error error =
-          driver.Check(driver.api.retain_user_object, capture.graph, object, 1U, kMoveReference)) {
-    driver.api.release_user_object(object, 1);
-    return error;
-  }
+  if (Error error = GiveToGraph(*module.driver, capture, &module, Release)) return error;
   module.last_capture = capture.id + 1;
   return {};
 }
@@ -258,8 +248,8 @@ Error Launch(const KilnContext& context, KilnKernelSlot& slot, const LaunchShape
                      : std::atomic_ref(handles[gpu->id]).load(std::memory_order_acquire);
   if (handle == nullptr) {
     // Only loading makes the devices hold more, so this is where they are tidied.
-    if (capture.status == 0 && retired_count >= kUnloadBatch) {
-      if (Error error = WaitAndUnload()) return error;
+    if (!capture.underway() && retired_count >= kUnloadBatch) {
+      if (Error error = WaitAndUnload(WaitBesideCaptures)) return error;
     }
     LoadedModule& loaded = StateOf(*slot.module, *gpu);
     if (Error error = FillSlot(*gpu, loaded, slot, &handle)) return error;
@@ -285,7 +275,9 @@ Error Launch(const KilnContext& context, KilnKernelSlot& slot, const LaunchShape
 
 Error Synchronize() {
   if (GpusInUse().empty()) return {};
-  if (Error error = WaitAndUnload()) return error;
+  RunPostponed();
+  const auto no_recording = Recorder::KeepOut();
+  if (Error error = WaitAndUnload(WaitForAll)) return error;
   return ConsumeAllFaults();
 }
 
@@ -309,6 +301,10 @@ KilnStatus kiln_gpu_fault_record(KilnContext* context, KilnKernelSlot* slot, Kil
 KilnStatus kiln_gpu_check_fault(KilnContext* context, KilnKernelSlot* slot) {
   KilnFault* record = runtime::ExistingFaultRecord(*slot->module);
   if (record == nullptr || runtime::ForkedAfterOpening()) return KILN_OK;
+  if (runtime::Recorder* recorder = runtime::Recorder::Current()) {
+    recorder->fault_records.push_back(record);
+    return KILN_OK;
+  }
   return Report(context, runtime::ConsumeFault(*record));
 }
 

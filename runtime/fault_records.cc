@@ -27,11 +27,11 @@ Records& GetRecords() {
   return *records;
 }
 
+}  // namespace
+
 bool HasFailed(KilnFault& record) {
   return std::atomic_ref(record.failed).load(std::memory_order_acquire) != 0;
 }
-
-}  // namespace
 
 Error TakeFaultRecord(const GpuDriver& driver, KilnFault** record) {
   Records& records = GetRecords();

@@ -16,6 +16,8 @@ void ReturnFaultRecord(KilnFault* record);
 // "index 7 is out of range for an axis of size 5"
 std::string DescribeFault(int64_t value, int64_t extent);
 
+bool HasFailed(KilnFault& record);
+
 // The index error that the record holds, if any, which is then cleared.
 Error ConsumeFault(KilnFault& record);
 

@@ -1,7 +1,11 @@
 #include "runtime/gpu.h"
 
 #include <algorithm>
+#include <mutex>
+#include <set>
+#include <tuple>
 
+#include "runtime/capture.h"
 #include "runtime/gpu_driver.h"
 
 namespace kiln::runtime {
@@ -12,30 +16,12 @@ constexpr unsigned kNonBlockingStream = 1;
 constexpr unsigned kUntimedEvent = 2;
 constexpr int kPoolReleaseThreshold = 4;
 
-// Runs `work(gpu, driver)` with the device's context current.
-template <typename Work>
-Error OnGpu(KilnDevice device, Work work) {
-  Gpu* gpu = nullptr;
-  if (Error error = GetGpu(device, &gpu)) return error;
-  GpuScope scope;
-  if (Error error = scope.Enter(*gpu)) return error;
-  return work(*gpu, *gpu->driver);
-}
-
-template <typename Call, typename... Arguments>
-Error CallOnGpu(KilnDevice device, Call GpuApi::* call, Arguments... arguments) {
-  return OnGpu(device, [&](Gpu& /*gpu*/, const GpuDriver& driver) {
-    return driver.Check(driver.api.*call, arguments...);
-  });
-}
-
 // A pool of Kiln's own: the device's default one gives its memory back at each synchronisation,
 // and its settings belong to the host.
 Error MakePool(Gpu& gpu) {
   const std::scoped_lock lock(gpu.mutex);
   if (gpu.pool != nullptr) return {};
   const GpuDriver& driver = *gpu.driver;
-  const OutsideCapture outside(driver.api);
   const MemoryPoolProperties properties = {.device = gpu.id};
   void* pool = nullptr;
   if (Error error = driver.Check(driver.api.create_pool, &pool, &properties)) return error;
@@ -46,6 +32,70 @@ Error MakePool(Gpu& gpu) {
     return error;
   }
   gpu.pool = pool;
+  return {};
+}
+
+// Runs `work(stream)` in a stream that no capture touches, and waits for it.
+template <typename Work>
+Error OnSideStream(Gpu& gpu, Work work) {
+  const GpuDriver& driver = *gpu.driver;
+  if (gpu.side_stream == nullptr) {
+    void* made = nullptr;
+    if (Error error = driver.Check(driver.api.create_stream, &made, kNonBlockingStream)) {
+      return error;
+    }
+    if (void* none = nullptr; !gpu.side_stream.compare_exchange_strong(none, made)) {
+      driver.api.destroy_stream(made);
+    }
+  }
+  if (Error error = work(gpu.side_stream.load())) return error;
+  return driver.Check(driver.api.synchronize_stream, gpu.side_stream.load());
+}
+
+// Scratch memory that a graph allocates at each of its launches, and must also free.
+class GraphScratch {
+ public:
+  static GraphScratch& Get() {
+    static auto* const scratch = new GraphScratch;
+    return *scratch;
+  }
+
+  void Add(void* data) {
+    const std::scoped_lock lock(mutex_);
+    live_.insert(data);
+  }
+
+  bool Remove(void* data) {
+    const std::scoped_lock lock(mutex_);
+    return live_.erase(data) != 0;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::set<void*> live_;
+};
+
+Error AllocateOn(Gpu& gpu, void* stream, size_t size, int32_t purpose, void** data) {
+  const GpuDriver& driver = *gpu.driver;
+  if (!gpu.has_memory_pools) return driver.Check(driver.api.allocate, data, size);
+  if (gpu.pool == nullptr) {
+    if (Error error = MakePool(gpu)) return error;
+  }
+  const auto allocate = [&](void* in) {
+    return driver.Check(driver.api.allocate_async, data, size, gpu.pool.load(), in);
+  };
+  Capture capture;
+  if (Error error = GetCapture(driver, stream, &capture)) return error;
+  // A graph that allocated a result could not be launched again until the result was freed.
+  if (capture.underway() ? purpose != KILN_FOR_SCRATCH
+                         : stream == nullptr && DefaultStreamIsBarred(driver)) {
+    *data = nullptr;
+    Error error = OnSideStream(gpu, allocate);
+    if (error && *data != nullptr) driver.api.free_async(*data, gpu.side_stream);
+    return error;
+  }
+  if (Error error = allocate(stream)) return error;
+  if (capture.underway()) GraphScratch::Get().Add(*data);
   return {};
 }
 
@@ -75,14 +125,10 @@ Error CurrentGpu(int32_t device_type, int32_t* id) {
   return context == nullptr ? Error() : driver->Check(driver->api.current_device, id);
 }
 
-Error GpuAllocate(KilnDevice device, void* stream, size_t bytes, void** data) {
-  Error error = OnGpu(device, [&](Gpu& gpu, const GpuDriver& driver) {
-    const size_t size = std::max<size_t>(bytes, 1);
-    if (!gpu.has_memory_pools) return driver.Check(driver.api.allocate, data, size);
-    if (gpu.pool == nullptr) {
-      if (Error failure = MakePool(gpu)) return failure;
-    }
-    return driver.Check(driver.api.allocate_async, data, size, gpu.pool.load(), stream);
+Error GpuAllocate(KilnDevice device, void* stream, size_t bytes, void** data, int32_t purpose) {
+  RunPostponed();
+  Error error = OnGpu(device, [&](Gpu& gpu, const GpuDriver& /*driver*/) {
+    return AllocateOn(gpu, stream, std::max<size_t>(bytes, 1), purpose, data);
   });
   if (error.status == KILN_OUT_OF_MEMORY) {
     error.message = "out of memory: cannot allocate " + std::to_string(bytes) + " bytes on GPU " +
@@ -93,18 +139,38 @@ Error GpuAllocate(KilnDevice device, void* stream, size_t bytes, void** data) {
 
 Error GpuFree(KilnDevice device, void* stream, void* data) {
   return OnGpu(device, [&](Gpu& gpu, const GpuDriver& driver) {
+    const auto later = [=] { std::ignore = GpuFree(device, nullptr, data); };
+    Capture capture;
+    if (Error error = GetCapture(driver, stream, &capture)) return error;
+    if (capture.underway() && !GraphScratch::Get().Remove(data)) {
+      return ReleaseAfterGraph(device, stream, later);
+    }
+    if (stream == nullptr && DefaultStreamIsBarred(driver)) {
+      Postpone(later);
+      return Error();
+    }
     if (gpu.has_memory_pools) return driver.Check(driver.api.free_async, data, stream);
     if (Error error = driver.Check(driver.api.synchronize_stream, stream)) return error;
     return driver.Check(driver.api.free, data);
   });
 }
 
+Error GpuReserve(KilnDevice device, size_t bytes, void** data) {
+  return CallOnGpu(device, &GpuApi::allocate, data, std::max<size_t>(bytes, 1));
+}
+
+Error GpuUnreserve(KilnDevice device, void* data) { return CallOnGpu(device, &GpuApi::free, data); }
+
 Error CopyToGpu(KilnDevice device, void* stream, void* to, const void* from, size_t bytes) {
   if (bytes == 0) return {};
-  if (Error error = CallOnGpu(device, &GpuApi::copy_to_device, to, from, bytes, stream)) {
-    return error;
-  }
-  return SynchronizeStream(device, stream);
+  return OnGpu(device, [&](Gpu& gpu, const GpuDriver& driver) {
+    const auto copy = [&](void* in) {
+      return driver.Check(driver.api.copy_to_device, to, from, bytes, in);
+    };
+    if (stream == nullptr && DefaultStreamIsBarred(driver)) return OnSideStream(gpu, copy);
+    if (Error error = copy(stream)) return error;
+    return driver.Check(driver.api.synchronize_stream, stream);
+  });
 }
 
 Error CopyFromGpu(KilnDevice device, void* stream, void* to, const void* from, size_t bytes) {
@@ -142,8 +208,8 @@ Error OrderStreams(KilnDevice device, void* working, void* waiting) {
   });
 }
 
-Error CreateEvent(KilnDevice device, void** event) {
-  return CallOnGpu(device, &GpuApi::create_event, event, 0U);
+Error CreateEvent(KilnDevice device, void** event, bool timed) {
+  return CallOnGpu(device, &GpuApi::create_event, event, timed ? 0U : kUntimedEvent);
 }
 
 Error DestroyEvent(KilnDevice device, void* event) {
@@ -154,8 +220,16 @@ Error RecordEvent(KilnDevice device, void* event, void* stream) {
   return CallOnGpu(device, &GpuApi::record_event, event, stream);
 }
 
+Error WaitForEvent(KilnDevice device, void* event, void* waiting) {
+  return CallOnGpu(device, &GpuApi::wait_for_event, waiting, event, 0U);
+}
+
+Error SynchronizeEvent(KilnDevice device, void* event) {
+  return CallOnGpu(device, &GpuApi::synchronize_event, event);
+}
+
 Error SecondsBetween(KilnDevice device, void* start, void* end, double* seconds) {
-  if (Error error = CallOnGpu(device, &GpuApi::synchronize_event, end)) return error;
+  if (Error error = SynchronizeEvent(device, end)) return error;
   float milliseconds = 0;
   if (Error error = CallOnGpu(device, &GpuApi::elapsed_time, &milliseconds, start, end)) {
     return error;

@@ -30,9 +30,15 @@ Error GetGpuProperties(KilnDevice device, GpuProperties* properties);
 // The device of the thread's current context, or 0 if it has none.
 Error CurrentGpu(int32_t device_type, int32_t* id);
 
-// Stream-ordered, from a pool that keeps freed memory for later calls.
-Error GpuAllocate(KilnDevice device, void* stream, size_t bytes, void** data);
+// Stream-ordered, from a pool that keeps freed memory for later calls. What is freed in a stream
+// that is being captured lasts as long as the graph.
+Error GpuAllocate(KilnDevice device, void* stream, size_t bytes, void** data,
+                  int32_t purpose = KILN_FOR_TENSOR);
 Error GpuFree(KilnDevice device, void* stream, void* data);
+
+// Memory that belongs to no stream and no pool. Nothing may still use it when it is given back.
+Error GpuReserve(KilnDevice device, size_t bytes, void** data);
+Error GpuUnreserve(KilnDevice device, void* data);
 
 // These run in the order of `stream`. The first two return when the host memory is done with.
 Error CopyToGpu(KilnDevice device, void* stream, void* to, const void* from, size_t bytes);
@@ -47,9 +53,12 @@ Error SynchronizeStream(KilnDevice device, void* stream);
 // Makes later work in `waiting` wait for the work now in `working`. The host does not wait.
 Error OrderStreams(KilnDevice device, void* working, void* waiting);
 
-Error CreateEvent(KilnDevice device, void** event);
+Error CreateEvent(KilnDevice device, void** event, bool timed = true);
 Error DestroyEvent(KilnDevice device, void* event);
 Error RecordEvent(KilnDevice device, void* event, void* stream);
+// The first makes later work in `waiting` wait for the event, and the second the host.
+Error WaitForEvent(KilnDevice device, void* event, void* waiting);
+Error SynchronizeEvent(KilnDevice device, void* event);
 // Waits for `end`.
 Error SecondsBetween(KilnDevice device, void* start, void* end, double* seconds);
 

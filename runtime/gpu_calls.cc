@@ -10,6 +10,7 @@
 
 #include "runtime/communicators.h"
 #include "runtime/gpu_driver.h"
+#include "runtime/graph.h"
 
 namespace kiln::runtime {
 namespace {
@@ -60,6 +61,8 @@ Error LaunchValues(const KilnContext& context, std::span<const KilnValue> values
 
 Error RunCollective(const KilnContext& context, std::span<const KilnValue> values,
                     const char* group, Collective collective, int combiner) {
+  // All ranks must capture a collective or none, and each decides on its replays alone.
+  if (Recorder::Current() != nullptr) return {KILN_VALUE_ERROR, "it has a collective"};
   std::shared_ptr<const Communicator> communicator;
   if (Error error = FindCommunicator(context.device, group, &communicator)) return error;
   const KilnTensor& input = values.front().as.tensor;

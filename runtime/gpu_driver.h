@@ -26,6 +26,7 @@ struct Gpu {
   std::mutex mutex;
   std::atomic<void*> context = nullptr;  // CUDA's primary one; else only a mark of use
   std::atomic<void*> pool = nullptr;
+  std::atomic<void*> side_stream = nullptr;  // for work that a capture keeps out of its own stream
 
   std::string Name() const;  // "cuda:0"
 };
@@ -90,5 +91,23 @@ class OutsideCapture {
   int mode_ = 2;  // relaxed
   bool exchanged_;
 };
+
+// Runs `work(gpu, driver)` with the device's context current, and set-up calls permitted.
+template <typename Work>
+Error OnGpu(KilnDevice device, Work work) {
+  Gpu* gpu = nullptr;
+  if (Error error = GetGpu(device, &gpu)) return error;
+  GpuScope scope;
+  if (Error error = scope.Enter(*gpu)) return error;
+  const OutsideCapture outside(gpu->driver->api);
+  return work(*gpu, *gpu->driver);
+}
+
+template <typename Call, typename... Arguments>
+Error CallOnGpu(KilnDevice device, Call GpuApi::* call, Arguments... arguments) {
+  return OnGpu(device, [&](Gpu& /*gpu*/, const GpuDriver& driver) {
+    return driver.Check(driver.api.*call, arguments...);
+  });
+}
 
 }  // namespace kiln::runtime

@@ -69,6 +69,15 @@ using UserObjectDestructor = void (*)(void*);
     unsigned, unsigned, unsigned, unsigned, void*, void**, void**)                                 \
   X(capture_info, "cuStreamGetCaptureInfo_v2", "hipStreamGetCaptureInfo_v2", void*, int*,          \
     uint64_t*, void**, void**, size_t*)                                                            \
+  X(is_capturing, "cuStreamIsCapturing", "hipStreamIsCapturing", void*, int*)                      \
+  X(begin_capture, "cuStreamBeginCapture_v2", "hipStreamBeginCapture", void*, int)                 \
+  X(end_capture, "cuStreamEndCapture", "hipStreamEndCapture", void*, void**)                       \
+  X(graph_nodes, "cuGraphGetNodes", "hipGraphGetNodes", void*, void**, size_t*)                    \
+  X(instantiate_graph, "cuGraphInstantiateWithFlags", "hipGraphInstantiateWithFlags", void**,      \
+    void*, unsigned long long)                                                                     \
+  X(launch_graph, "cuGraphLaunch", "hipGraphLaunch", void*, void*)                                 \
+  X(destroy_executable, "cuGraphExecDestroy", "hipGraphExecDestroy", void*)                        \
+  X(destroy_graph, "cuGraphDestroy", "hipGraphDestroy", void*)                                     \
   X(exchange_capture_mode, "cuThreadExchangeStreamCaptureMode",                                    \
     "hipThreadExchangeStreamCaptureMode", int*)                                                    \
   X(create_user_object, "cuUserObjectCreate", "hipUserObjectCreate", void**, void*,                \

@@ -147,8 +147,8 @@ Error TooLarge(const KilnTensor& tensor) {
 
 }  // namespace
 
-Error Allocate(KilnDevice device, void* stream, size_t bytes, void** data) {
-  if (device.type != KILN_CPU) return GpuAllocate(device, stream, bytes, data);
+Error Allocate(KilnDevice device, void* stream, size_t bytes, void** data, int32_t purpose) {
+  if (device.type != KILN_CPU) return GpuAllocate(device, stream, bytes, data, purpose);
   *data = bytes <= kLargest ? CpuAllocate(bytes) : nullptr;
   if (*data != nullptr) return {};
   return {KILN_OUT_OF_MEMORY, "out of memory: cannot allocate " + std::to_string(bytes) + " bytes"};
@@ -179,7 +179,7 @@ KilnStatus AllocateValue(KilnContext* context, KilnValue* value, int32_t purpose
   auto* owner = static_cast<Owner*>(std::malloc(sizeof(Owner) + 2 * rank * sizeof(int64_t)));
   if (owner == nullptr) return Report(context, TooLarge(tensor));
   owner->device = tensor.device;
-  if (const Error error = Allocate(tensor.device, context->stream, bytes, &owner->data)) {
+  if (const Error error = Allocate(tensor.device, context->stream, bytes, &owner->data, purpose)) {
     std::free(owner);
     return Report(context, error);
   }

@@ -10,7 +10,8 @@ namespace kiln::runtime {
 
 // Memory on the CPU (aligned to 64 bytes) or on a GPU (to 256, and usable in the order of
 // `stream`). It is never null, even for 0 bytes.
-Error Allocate(KilnDevice device, void* stream, size_t bytes, void** data);
+Error Allocate(KilnDevice device, void* stream, size_t bytes, void** data,
+               int32_t purpose = KILN_FOR_TENSOR);
 
 // On a GPU, work already in `stream` may still use the memory.
 void Free(KilnDevice device, void* stream, void* data);

@@ -2,8 +2,10 @@
 
 #include <strings.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cstdlib>
+#include <string_view>
 
 namespace kiln::runtime {
 
@@ -41,6 +43,8 @@ const char* SettingName(Setting setting) {
       return "KILN_CACHE_DIR";
     case Setting::kCacheSize:
       return "KILN_CACHE_SIZE";
+    case Setting::kReplayMemory:
+      return "KILN_REPLAY_MEMORY";
     case Setting::kPerf:
       return "KILN_PERF";
     case Setting::kGdb:
@@ -62,6 +66,19 @@ std::optional<int> ReadCountSetting(Setting setting) {
   const auto [stop, error] = std::from_chars(text.data(), end, count);
   if (error != std::errc() || stop != end || count < 0) return std::nullopt;
   return count;
+}
+
+std::optional<int64_t> ReadBytesSetting(Setting setting) {
+  const std::string text = ReadSetting(setting);
+  const char* end = text.data() + text.size();
+  int64_t count = 0;
+  const auto [stop, error] = std::from_chars(text.data(), end, count);
+  if (error != std::errc() || count < 0 || end - stop > 1) return std::nullopt;
+  if (stop == end) return count;
+  const size_t unit = std::string_view("KMGkmg").find(*stop);
+  if (unit == std::string_view::npos) return std::nullopt;
+  const size_t shift = 10 * (unit % 3 + 1);
+  return std::min(count, INT64_MAX >> shift) << shift;
 }
 
 std::optional<bool> ReadSwitch(Setting setting) {

@@ -24,6 +24,7 @@ enum class Setting : uint8_t {
   kCache,            // KILN_CACHE
   kCacheDirectory,   // KILN_CACHE_DIR
   kCacheSize,        // KILN_CACHE_SIZE
+  kReplayMemory,     // KILN_REPLAY_MEMORY
   kPerf,             // KILN_PERF
   kGdb,              // KILN_GDB
 };
@@ -35,6 +36,9 @@ std::string ReadSetting(Setting setting);
 
 // Nothing if the setting is not set, or is not a whole number of 0 or more.
 std::optional<int> ReadCountSetting(Setting setting);
+
+// Nothing unless the setting is such as "4096", "64K", "512M" or "2G".
+std::optional<int64_t> ReadBytesSetting(Setting setting);
 
 // Nothing unless the setting is 1, true, on or yes, or 0, false, off or no, in either case.
 std::optional<bool> ReadSwitch(Setting setting);

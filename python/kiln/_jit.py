@@ -52,7 +52,7 @@ class Jit(_core.Dispatcher):
 
     _bind = _Method
 
-    def __init__(self, function: Function, dynamic: bool) -> None:
+    def __init__(self, function: Function, dynamic: bool, replay: bool) -> None:
         name = getattr(function, "__name__", None)
         self._name = name if isinstance(name, str) and name.isidentifier() else "function"
         super().__init__(self._name)
@@ -60,7 +60,7 @@ class Jit(_core.Dispatcher):
         self._function = function
         self._dynamic = dynamic
         self._lock = threading.RLock()
-        self._linker = Linker()
+        self._linker = Linker(replay=replay)
         self._families: dict[bytes, _Family] = {}  # the one that was linked for last comes last
         self._reasons = collections.deque[str](maxlen=_MAX_REASONS)
 
@@ -186,19 +186,23 @@ class Jit(_core.Dispatcher):
 
 
 @overload
-def jit(function: Function, /, *, dynamic: bool = False) -> Jit: ...
+def jit(function: Function, /, *, dynamic: bool = False, replay: bool = False) -> Jit: ...
 @overload
-def jit(*, dynamic: bool = False) -> Callable[[Function], Jit]: ...
-def jit(function: Any = ..., /, *, dynamic: bool = False) -> Jit | Callable[[Function], Jit]:
+def jit(*, dynamic: bool = False, replay: bool = False) -> Callable[[Function], Jit]: ...
+def jit(
+    function: Any = ..., /, *, dynamic: bool = False, replay: bool = False
+) -> Jit | Callable[[Function], Jit]:
     """Makes `function` run as fused native code, on the device of its arguments.
 
     Sizes and ints start fixed and become symbolic once they change. With `dynamic=True` they are
-    symbolic from the first call.
+    symbolic from the first call. With `replay=True`, calls on a GPU that repeat their sizes and
+    numbers launch one recorded graph in place of their kernels.
     """
-    if not isinstance(dynamic, bool):
-        raise KilnTypeError(f"jit: dynamic must be True or False, not {dynamic!r}")
+    for name, switch in (("dynamic", dynamic), ("replay", replay)):
+        if not isinstance(switch, bool):
+            raise KilnTypeError(f"jit: {name} must be True or False, not {switch!r}")
     if function is ...:
-        return functools.partial(jit, dynamic=dynamic)
+        return functools.partial(jit, dynamic=dynamic, replay=replay)
     if not callable(function):
         raise KilnTypeError(f"jit takes a function, not a {type(function).__name__}")
-    return Jit(function._function if isinstance(function, Jit) else function, dynamic)
+    return Jit(function._function if isinstance(function, Jit) else function, dynamic, replay)

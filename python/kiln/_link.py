@@ -115,7 +115,8 @@ def _step_of(result: Any) -> Step:
 class Linker:
     """Makes the links of one function."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, replay: bool) -> None:
+        self._replay = replay
         self._programs = collections.OrderedDict[tuple[str, bytes], _core.Function]()
 
     def link(
@@ -144,6 +145,8 @@ class Linker:
             captures=tuple(captures),
             steps=returned.steps(lambda number: _step_of(traced.results[number])),
         )
+        if self._replay and device != _array.CPU:
+            entry.replay()
         return Link(entry, plan, guards, arguments.summary)
 
     def _compile(self, module: _core.Module, name: str, target: str) -> _core.Function:

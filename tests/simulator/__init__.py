@@ -52,6 +52,9 @@ class Simulator:
     def live_modules(self):
         return self._call("live_modules", ctypes.c_int64)
 
+    def live_graphs(self):
+        return self._call("live_graphs", ctypes.c_int64)
+
     def fail_driver_call(self, n):
         """Makes the nth driver call from now fail, counting from 1. 0 takes that back."""
         self._call("fail_driver_call", None, n)

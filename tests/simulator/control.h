@@ -5,7 +5,8 @@
 
 extern "C" {
 
-// A line for each launch since the last call: "kernel blocks threads device stream".
+// A line for each launch since the last call: "kernel blocks threads device stream". That of
+// a graph is "graph nodes 0 0 stream".
 const char* kiln_simulator_take_launches();
 
 // A line for each cuStreamWaitEvent since the last call: "working-stream waiting-stream".
@@ -15,6 +16,7 @@ int64_t kiln_simulator_compiles();
 int64_t kiln_simulator_driver_calls();
 int64_t kiln_simulator_live_allocations();
 int64_t kiln_simulator_live_modules();
+int64_t kiln_simulator_live_graphs();
 
 // Makes the nth driver call from now fail, counting from 1. 0 takes that back.
 void kiln_simulator_fail_driver_call(int64_t n);

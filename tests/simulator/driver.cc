@@ -13,8 +13,6 @@
 namespace kiln::simulator {
 namespace {
 
-constexpr int kRelaxedCapture = 2;
-thread_local int capture_mode = 0;
 thread_local std::string last_failure;
 
 // The default, legacy and per-thread streams.
@@ -92,22 +90,26 @@ Result EnterContext(const std::function<Result(Device&)>& body) {
 
 Result EnterStream(void* stream, const std::function<Result(Device&, Graph*)>& body) {
   return EnterContext([&](Device& device) {
-    if (IsBuiltIn(stream)) return body(device, nullptr);
+    if (IsBuiltIn(stream)) {
+      const Result refused = RefuseDefaultStream();
+      return refused != kSuccess ? refused : body(device, nullptr);
+    }
     const auto found = GetDriver().streams.find(stream);
     if (found == GetDriver().streams.end() || found->second->device != &device) {
       return Fail(kInvalidHandle, "not a stream of the current device");
     }
-    return body(device, found->second->capture.get());
+    Graph* graph = found->second->capture.get();
+    if (graph != nullptr && graph->spoilt) return Fail(kCaptureSpoilt, "the capture is spoilt");
+    return body(device, graph);
   });
 }
 
-Result RefuseInCapture(bool allowed_when_relaxed) {
-  if (allowed_when_relaxed && capture_mode == kRelaxedCapture) return kSuccess;
-  for (const auto& [handle, stream] : GetDriver().streams) {
-    if (stream->capture != nullptr)
-      return Fail(kUnsupportedInCapture, "a stream is being captured");
-  }
-  return kSuccess;
+Result EnterOwnStream(void* stream, const std::function<Result(Stream&)>& body) {
+  return Enter([&] {
+    const auto found = GetDriver().streams.find(stream);
+    return found != GetDriver().streams.end() ? body(*found->second)
+                                              : Fail(kInvalidHandle, "not a created stream");
+  });
 }
 
 void Record(std::string& record, const std::string& line) {
@@ -184,14 +186,9 @@ int cuCtxGetCurrent(void** context) {
   });
 }
 
-// These two restore state, which a caller could do nothing about if they failed. They never do.
+// It restores state, which a caller could do nothing about if it failed. It never does.
 int cuCtxSetCurrent(void* context) {
   CurrentDevice() = static_cast<Device*>(context);
-  return kSuccess;
-}
-
-int cuThreadExchangeStreamCaptureMode(int* mode) {
-  std::swap(*mode, capture_mode);
   return kSuccess;
 }
 
@@ -227,25 +224,42 @@ int cuMemPoolSetAttribute(void* /*pool*/, int /*attribute*/, void* /*value*/) {
 }
 
 int cuMemAllocFromPoolAsync(void** address, size_t bytes, void* pool, void* stream) {
-  return EnterStream(stream, [&](Device& /*device*/, Graph* /*graph*/) {
-    return Allocate(*static_cast<Device*>(pool), bytes, address);
+  return EnterStream(stream, [&](Device& /*device*/, Graph* graph) {
+    Result result = graph == nullptr ? RefuseInCapture(/*allowed_when_relaxed=*/true) : kSuccess;
+    if (result == kSuccess) result = Allocate(*static_cast<Device*>(pool), bytes, address);
+    if (result != kSuccess || graph == nullptr) return result;
+    graph->unfreed.insert(*address);
+    graph->objects.emplace_back(*address, [](void* memory) { Deallocate(memory); });
+    return kSuccess;
   });
 }
 
 int cuMemFreeAsync(void* address, void* stream) {
   return EnterStream(stream, [&](Device& /*device*/, Graph* graph) {
-    if (graph == nullptr) return Free(address);
-    graph->objects.push_back({address, [](void* memory) { Deallocate(memory); }});
-    return kSuccess;
+    if (graph != nullptr) {
+      return graph->unfreed.erase(address) != 0
+                 ? kSuccess
+                 : SpoilCapture(*graph, kInvalidValue, "the graph did not allocate what it frees");
+    }
+    const Result refused = RefuseInCapture(/*allowed_when_relaxed=*/true);
+    return refused != kSuccess ? refused : Free(address);
   });
 }
 
 int cuMemAlloc_v2(void** address, size_t bytes) {
-  return EnterContext([&](Device& device) { return Allocate(device, bytes, address); });
+  return EnterContext([&](Device& device) {
+    const Result refused = RefuseInCapture(/*allowed_when_relaxed=*/true);
+    return refused != kSuccess ? refused : Allocate(device, bytes, address);
+  });
 }
 
+// It waits for the device, but not for captured streams.
 int cuMemFree_v2(void* address) {
-  return EnterContext([&](Device& /*device*/) { return Free(address); });
+  return EnterContext([&](Device& device) {
+    if (const Result refused = RefuseInCapture(/*allowed_when_relaxed=*/true)) return refused;
+    ++device.synchronizations;
+    return Free(address);
+  });
 }
 
 int cuMemHostAlloc(void** address, size_t bytes, unsigned /*flags*/) {

@@ -10,7 +10,9 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
+#include <thread>
 #include <vector>
 
 namespace kiln::simulator {
@@ -25,9 +27,13 @@ enum Result : uint16_t {
   kInvalidContext = 201,
   kNoBinaryForGpu = 209,
   kInvalidHandle = 400,
+  kIllegalState = 401,
   kNotFound = 500,
   kLaunchFailed = 719,
   kUnsupportedInCapture = 900,
+  kCaptureSpoilt = 901,
+  kCaptureIsolation = 905,
+  kImplicitCapture = 906,
   kUnknown = 999,
 };
 
@@ -44,19 +50,24 @@ struct Device {
   bool is_amd() const { return id >= kFirstAmdDevice; }
 };
 
-struct UserObject {
-  void* data;
-  void (*destroy)(void*);
-};
+using UserObject = std::shared_ptr<void>;
 
 struct Graph {
-  uint64_t id;
+  uint64_t id = 0;
   std::vector<std::function<Result()>> work;
   std::vector<UserObject> objects;
+  std::set<void*> unfreed;  // what it allocates
+  bool launched = false;
+
+  // While it is captured.
+  int mode = 0;
+  std::thread::id thread;
+  bool spoilt = false;
 };
 
 struct Stream {
   const Device* device;
+  bool blocking;  // it and the default stream wait for each other
   std::unique_ptr<Graph> capture;
 };
 
@@ -92,8 +103,16 @@ Result EnterContext(const std::function<Result(Device&)>& body);
 // The same, for one that takes a stream of the current device. The graph is null outside a capture.
 Result EnterStream(void* stream, const std::function<Result(Device&, Graph*)>& body);
 
-// Fails if any stream is being captured, and the call is one that would spoil that.
+// The same, for one that takes a stream which was created.
+Result EnterOwnStream(void* stream, const std::function<Result(Stream&)>& body);
+
+// Each of these fails, and spoils the captures at fault, as the real driver does.
+
+// For a call that waits for the device, or else one that the threads' capture modes may forbid.
 Result RefuseInCapture(bool allowed_when_relaxed);
+// For a use of the default stream.
+Result RefuseDefaultStream();
+Result SpoilCapture(Graph& graph, Result result, const std::string& why);
 
 // Adds a line to one of the driver's records, which forget the oldest lines if no test takes them.
 void Record(std::string& record, const std::string& line);

@@ -104,7 +104,7 @@ int cuModuleLoadData(Module** module, const char* image) {
 
 int cuModuleUnload(Module* module) {
   return EnterContext([&](Device& device) {
-    if (const Result refused = RefuseInCapture(/*allowed_when_relaxed=*/false)) return refused;
+    if (const Result refused = RefuseInCapture(/*allowed_when_relaxed=*/true)) return refused;
     if (module->library == nullptr || module->device != &device) {
       return Fail(kInvalidHandle, "not a module of the current device");
     }

@@ -1,4 +1,4 @@
-// The driver's streams, events and captured graphs.
+// The driver's streams and events.
 
 #include <chrono>
 
@@ -10,15 +10,8 @@ namespace {
 struct Event {
   void* stream = nullptr;
   std::chrono::steady_clock::time_point time;
+  uint64_t capture = 0;  // the id of the one that it was recorded in
 };
-
-Result EnterOwnStream(void* handle, const std::function<Result(Stream&)>& body) {
-  return Enter([&] {
-    const auto found = GetDriver().streams.find(handle);
-    return found != GetDriver().streams.end() ? body(*found->second)
-                                              : Fail(kInvalidHandle, "not a created stream");
-  });
-}
 
 std::string Number(void* stream) { return std::to_string(reinterpret_cast<uintptr_t>(stream)); }
 
@@ -26,9 +19,9 @@ std::string Number(void* stream) { return std::to_string(reinterpret_cast<uintpt
 
 extern "C" {
 
-int cuStreamCreate(void** handle, unsigned /*flags*/) {
+int cuStreamCreate(void** handle, unsigned flags) {
   return EnterContext([&](Device& device) {
-    auto stream = std::make_unique<Stream>(Stream{&device, nullptr});
+    auto stream = std::make_unique<Stream>(Stream{&device, /*blocking=*/flags == 0, nullptr});
     *handle = stream.get();
     GetDriver().streams[*handle] = std::move(stream);
     return kSuccess;
@@ -44,13 +37,20 @@ int cuStreamDestroy_v2(void* handle) {
 
 int cuStreamSynchronize(void* stream) {
   return EnterStream(stream, [](Device& /*device*/, Graph* graph) {
-    return graph == nullptr ? kSuccess
-                            : Fail(kUnsupportedInCapture, "the stream is being captured");
+    return graph == nullptr
+               ? RefuseInCapture(/*allowed_when_relaxed=*/true)
+               : SpoilCapture(*graph, kUnsupportedInCapture, "the stream is being captured");
   });
 }
 
 int cuStreamWaitEvent(void* stream, Event* event, unsigned /*flags*/) {
-  return EnterStream(stream, [&](Device& /*device*/, Graph* /*graph*/) {
+  return EnterStream(stream, [&](Device& /*device*/, Graph* graph) {
+    if (graph != nullptr && event->capture != graph->id) {
+      return SpoilCapture(*graph, kCaptureIsolation, "a capture waits for work outside it");
+    }
+    if (graph == nullptr && event->capture != 0) {
+      return Fail(kUnsupportedInCapture, "the simulator captures one stream at a time");
+    }
     Record(GetDriver().waits, Number(event->stream) + " " + Number(stream));
     return kSuccess;
   });
@@ -69,87 +69,19 @@ int cuEventDestroy_v2(Event* event) {
 }
 
 int cuEventRecord(Event* event, void* stream) {
-  return EnterStream(stream, [&](Device& /*device*/, Graph* /*graph*/) {
-    *event = {stream, std::chrono::steady_clock::now()};
+  return EnterStream(stream, [&](Device& /*device*/, Graph* graph) {
+    *event = {stream, std::chrono::steady_clock::now(), graph != nullptr ? graph->id : 0};
     return kSuccess;
   });
 }
 
 int cuEventSynchronize(Event* /*event*/) {
-  return Enter([] { return kSuccess; });
+  return Enter([] { return RefuseInCapture(/*allowed_when_relaxed=*/true); });
 }
 
 int cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
   return Enter([&] {
     *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();
-    return kSuccess;
-  });
-}
-
-int cuStreamBeginCapture_v2(void* handle, int /*mode*/) {
-  return EnterOwnStream(handle, [](Stream& stream) {
-    stream.capture = std::make_unique<Graph>();
-    stream.capture->id = GetDriver().calls;
-    return kSuccess;
-  });
-}
-
-int cuStreamEndCapture(void* handle, void** graph) {
-  return EnterOwnStream(handle, [&](Stream& stream) {
-    *graph = stream.capture.release();
-    return kSuccess;
-  });
-}
-
-int cuStreamGetCaptureInfo_v2(void* stream, int* status, uint64_t* id, Graph** graph_out,
-                              void** /*dependencies*/, size_t* /*dependency_count*/) {
-  return EnterStream(stream, [&](Device& /*device*/, Graph* graph) {
-    *status = graph != nullptr ? 1 : 0;
-    *id = graph != nullptr ? graph->id : 0;
-    *graph_out = graph;
-    return kSuccess;
-  });
-}
-
-// A graph is its own executable form.
-int cuGraphLaunch(void* graph, void* /*stream*/) {
-  return Enter([&] {
-    for (const auto& work : static_cast<Graph*>(graph)->work) {
-      if (const Result failure = work()) return failure;
-    }
-    return kSuccess;
-  });
-}
-
-int cuGraphDestroy(void* handle) {
-  return Enter([&] {
-    const std::unique_ptr<Graph> graph(static_cast<Graph*>(handle));
-    for (const UserObject& object : graph->objects) object.destroy(object.data);
-    return kSuccess;
-  });
-}
-
-// A user object has one reference, which moves to a graph or is released.
-int cuUserObjectCreate(UserObject** object, void* data, void (*destroy)(void*), unsigned references,
-                       unsigned flags) {
-  return Enter([&] {
-    if (references != 1 || flags != 1) return Fail(kInvalidValue, "unsupported user object");
-    *object = new UserObject{data, destroy};
-    return kSuccess;
-  });
-}
-
-int cuUserObjectRelease(UserObject* object, unsigned /*count*/) {
-  object->destroy(object->data);
-  delete object;
-  return kSuccess;
-}
-
-int cuGraphRetainUserObject(Graph* graph, UserObject* object, unsigned /*count*/,
-                            unsigned /*flags*/) {
-  return Enter([&] {
-    graph->objects.push_back(*object);
-    delete object;
     return kSuccess;
   });
 }

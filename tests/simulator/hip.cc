@@ -130,6 +130,14 @@ KILN_LIKE(hipModuleLaunchKernel, launch,
            unsigned h, void* i, void** j, void** k), a, b, c, d, e, f, g, h, i, j, k)
 KILN_LIKE(hipStreamGetCaptureInfo_v2, capture_info,
           (void* a, int* b, uint64_t* c, void** d, void** e, size_t* f), a, b, c, d, e, f)
+KILN_LIKE(hipStreamIsCapturing, is_capturing, (void* a, int* b), a, b)
+KILN_LIKE(hipStreamBeginCapture, begin_capture, (void* a, int b), a, b)
+KILN_LIKE(hipStreamEndCapture, end_capture, (void* a, void** b), a, b)
+KILN_LIKE(hipGraphGetNodes, graph_nodes, (void* a, void** b, size_t* c), a, b, c)
+KILN_LIKE(hipGraphInstantiateWithFlags, instantiate_graph, (void** a, void* b, unsigned long long c), a, b, c)
+KILN_LIKE(hipGraphLaunch, launch_graph, (void* a, void* b), a, b)
+KILN_LIKE(hipGraphExecDestroy, destroy_executable, (void* a), a)
+KILN_LIKE(hipGraphDestroy, destroy_graph, (void* a), a)
 KILN_LIKE(hipThreadExchangeStreamCaptureMode, exchange_capture_mode, (int* a), a)
 KILN_LIKE(hipUserObjectCreate, create_user_object,
           (void** a, void* b, void (*c)(void*), unsigned d, unsigned e), a, b, c, d, e)

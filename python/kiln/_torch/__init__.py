@@ -23,8 +23,9 @@ from kiln._torch.shortcut import Shortcut
 _RULES = (arrange, composites, pointwise, products, reductions, views)
 
 _OPTIONS = ("dump",)
-# Inductor's, so that changing the backend's name is enough. All compile the same way.
+# Inductor's, so that changing the backend's name is enough.
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_REPLAYING_MODES = ("reduce-overhead", "max-autotune")
 
 teach_dynamo()
 
@@ -51,7 +52,7 @@ def backend(
     """Compiles one of Dynamo's graphs."""
     if mode is not None and mode not in _MODES:
         raise KilnValueError(f"unknown mode {mode!r}; the modes are: {', '.join(_MODES)}")
-    request = Request(_dump_folder(options or {}), time.perf_counter())
+    request = Request(_dump_folder(options or {}), time.perf_counter(), mode in _REPLAYING_MODES)
 
     def compiler(role: str) -> Callable[..., Any]:
         return products.following_precision(functools.partial(CompiledGraph, request, role))

@@ -16,6 +16,7 @@ import torch
 
 from kiln import _core, _program
 from kiln._errors import KilnMemoryError
+from kiln._torch import replay
 from kiln._torch.audit import has_custom_operators, without_audit
 from kiln._torch.calls import symbol_of
 from kiln._torch.in_place import update_in_place
@@ -54,6 +55,8 @@ class Request:
 
     dump: str | None
     started: float
+    replays: bool
+    resident: frozenset[str] = frozenset()  # the inputs that are parameters or buffers
     number: int = dataclasses.field(default_factory=_numbers.__next__)
 
 
@@ -71,6 +74,8 @@ class CompiledGraph:
         merge_repeats(graph.graph, self._placement)
         self._on_gpu = self._placement.device.type != "cpu"
         inputs = graph.graph.find_nodes(op="placeholder")
+        if request.replays and role != "backward" and not request.resident:
+            request.resident = replay.resident_inputs(graph.graph)
         self._strides = TracedStrides(inputs, self._placement)
         self._may_be_audited = not has_custom_operators(graph.graph)
         self._lock = threading.Lock()
@@ -132,7 +137,7 @@ class CompiledGraph:
             if first and self._role != "backward":
                 seconds = {"AOTAutograd": started - self._request.started, **seconds}
             _log(name, self._placement.target, translation, program.stats["kernels"], seconds)
-        return _core.TorchGraph(
+        linked = _core.TorchGraph(
             program[name],
             self._placement.dlpack_device,
             translation.sites,
@@ -140,6 +145,20 @@ class CompiledGraph:
             translation.constants,
             self._role == "backward",
         )
+        if self._request.replays and self._on_gpu:
+            self._allow_replay(linked, name, translation)
+        return linked
+
+    def _allow_replay(self, linked: _core.TorchGraph, name: str, translation: Translation) -> None:
+        try:
+            plan = replay.plan(
+                self._graph.graph, self._placement, translation.callouts, self._request.resident
+            )
+        except replay.NotReplayableError as why:
+            if _logs():
+                print(f"kiln: {name} is not replayed: {why}", file=sys.stderr)
+        else:
+            linked.replay(*plan)
 
     def _dump(self, program: _program.Program, folder: str) -> None:
         program.dump(folder)

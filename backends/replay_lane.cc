@@ -1,0 +1,181 @@
+#include "backends/replay_lane.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+#include <utility>
+
+#include "backends/phases.h"
+#include "backends/targets.h"
+#include "ir/status.h"
+#include "runtime/gpu.h"
+#include "runtime/gpu_driver.h"
+
+namespace kiln {
+namespace {
+
+// Longer than another thread's replay, and shorter than most captures. Whoever waits in vain does
+// without the lane, so no order of locks can deadlock.
+constexpr std::chrono::milliseconds kLongestWait(2);
+
+// This handle stands for another stream in each thread.
+constexpr uintptr_t kPerThreadStream = 2;
+
+std::atomic<int64_t> use_clock = 0;
+
+struct Registry {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<ReplayLane>> lanes;
+  // By device. Libraries keep state for each stream that they have seen, so these are used again.
+  std::multimap<std::pair<int32_t, int32_t>, void*> capture_streams;
+};
+
+Registry& GetRegistry() {
+  static auto* const registry = new Registry;
+  return *registry;
+}
+
+std::vector<std::shared_ptr<ReplayLane>> LiveLanes() {
+  std::vector<std::shared_ptr<ReplayLane>> lanes;
+  Registry& registry = GetRegistry();
+  const std::scoped_lock lock(registry.mutex);
+  std::erase_if(registry.lanes, [&](const std::weak_ptr<ReplayLane>& known) {
+    if (std::shared_ptr<ReplayLane> lane = known.lock()) lanes.push_back(std::move(lane));
+    return known.expired();
+  });
+  return lanes;
+}
+
+runtime::Error TakeCaptureStream(KilnDevice device, void** stream) {
+  {
+    Registry& registry = GetRegistry();
+    const std::scoped_lock lock(registry.mutex);
+    if (const auto spare = registry.capture_streams.extract({device.type, device.id})) {
+      *stream = spare.mapped();
+      return {};
+    }
+  }
+  return runtime::CreateStream(device, stream);
+}
+
+void ReturnCaptureStream(KilnDevice device, void* stream) {
+  if (stream == nullptr || runtime::ForkedAfterOpening()) return;
+  Registry& registry = GetRegistry();
+  const std::scoped_lock lock(registry.mutex);
+  registry.capture_streams.emplace(std::pair(device.type, device.id), stream);
+}
+
+bool IsSame(KilnDevice a, KilnDevice b) { return a.type == b.type && a.id == b.id; }
+
+}  // namespace
+
+ReplayLane::Graph::Graph(std::shared_ptr<ReplayLane> lane, std::unique_ptr<Executable> executable,
+                         int64_t bytes)
+    : lane_(std::move(lane)), executable_(std::move(executable)), bytes_(bytes) {
+  lane_->graph_bytes_ += bytes_;
+}
+
+ReplayLane::Graph::~Graph() {
+  lane_->graph_bytes_ -= bytes_;
+  if (executable_ != nullptr) lane_->AwaitLaunches();
+}
+
+absl::StatusOr<std::shared_ptr<ReplayLane>> ReplayLane::For(const ReplayKind& kind,
+                                                            KilnDevice device, void* stream) {
+  for (const std::shared_ptr<ReplayLane>& lane : LiveLanes()) {
+    if (lane->kind_ == &kind && IsSame(lane->device_, device) && !lane->evicted_ &&
+        (kind.one_at_a_time || lane->stream_ == stream)) {
+      return lane;
+    }
+  }
+  auto lane = std::make_shared<ReplayLane>(kind, device, stream);
+  KILN_RETURN_IF_ERROR(ToStatus(runtime::CreateEvent(device, &lane->finished_, /*timed=*/false)));
+  KILN_RETURN_IF_ERROR(ToStatus(TakeCaptureStream(device, &lane->capture_stream_)));
+  lane->memory_ = kind.make_memory(device, lane->capture_stream_);
+  Registry& registry = GetRegistry();
+  const std::scoped_lock lock(registry.mutex);
+  registry.lanes.push_back(lane);
+  return lane;
+}
+
+int64_t ReplayLane::TotalBytes() {
+  int64_t total = 0;
+  for (const std::shared_ptr<ReplayLane>& lane : LiveLanes()) total += lane->bytes();
+  return total;
+}
+
+ReplayLane::ReplayLane(const ReplayKind& kind, KilnDevice device, void* stream)
+    : kind_(&kind), device_(device), stream_(stream), last_stream_(stream) {}
+
+// Each graph has waited for the launches.
+ReplayLane::~ReplayLane() {
+  memory_.reset();
+  ReturnCaptureStream(device_, capture_stream_);
+  if (finished_ != nullptr) std::ignore = runtime::DestroyEvent(device_, finished_);
+}
+
+std::unique_lock<std::timed_mutex> ReplayLane::TakeTurn() {
+  std::unique_lock turn(turn_, std::try_to_lock);
+  if (!turn) std::ignore = turn.try_lock_for(kLongestWait);
+  if (turn && evicted_) turn.unlock();
+  return turn;
+}
+
+runtime::Error ReplayLane::Enter(void* stream) {
+  last_use_.store(++use_clock, std::memory_order_relaxed);
+  if (stream == last_stream_ && reinterpret_cast<uintptr_t>(stream) != kPerThreadStream) return {};
+  if (runtime::Error error = runtime::WaitForEvent(device_, finished_, stream)) return error;
+  last_stream_ = stream;
+  return {};
+}
+
+runtime::Error ReplayLane::Leave(void* stream) {
+  return runtime::RecordEvent(device_, finished_, stream);
+}
+
+std::shared_ptr<ReplayLane::Graph> ReplayLane::Add(std::unique_ptr<Executable> executable,
+                                                   int64_t bytes) {
+  auto graph = std::make_shared<Graph>(shared_from_this(), std::move(executable), bytes);
+  std::erase_if(graphs_, [](const std::weak_ptr<Graph>& known) { return known.expired(); });
+  graphs_.push_back(graph);
+  return graph;
+}
+
+bool ReplayLane::Trim(int64_t limit) {
+  memory_bytes_ = memory_->Bytes();
+  int64_t total = bytes();
+  std::multimap<int64_t, std::shared_ptr<ReplayLane>> others;  // by last use
+  for (const std::shared_ptr<ReplayLane>& lane : LiveLanes()) {
+    if (lane.get() == this || !IsSame(lane->device_, device_)) continue;
+    total += lane->bytes();
+    others.emplace(lane->last_use_, lane);
+  }
+  for (const auto& [last_use, lane] : others) {
+    if (total <= limit || bytes() > limit) break;
+    if (const auto turn = lane->TakeTurn()) {
+      total -= lane->bytes();
+      lane->Evict();
+    }
+  }
+  if (total > limit) Evict();
+  return !evicted_;
+}
+
+// It fails only when the device is lost, and its work with it.
+void ReplayLane::AwaitLaunches() const {
+  std::ignore = runtime::SynchronizeEvent(device_, finished_);
+}
+
+void ReplayLane::Evict() {
+  LogNote(absl::StrCat("recorded graphs with ", bytes(), " bytes are dropped to make room"));
+  evicted_ = true;
+  AwaitLaunches();
+  for (const std::weak_ptr<Graph>& known : std::exchange(graphs_, {})) {
+    if (const std::shared_ptr<Graph> graph = known.lock()) graph->executable_.reset();
+  }
+  memory_->NoteEviction();
+  memory_.reset();
+  ReturnCaptureStream(device_, std::exchange(capture_stream_, nullptr));
+}
+
+}  // namespace kiln

@@ -1,0 +1,259 @@
+"""Which graphs may be recorded and replayed, and what PyTorch needs while one is captured.
+
+pybind/torch_replay.cc does the rest. A replay itself comes here for nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from kiln._torch.calls import Callout
+from kiln._torch.inspection import Placement, describe, fake_of, name_of
+from kiln._torch.symbols import SYMBOLIC
+
+# The other higher-order operators choose on the host what to run.
+_WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "triton_kernel_wrapper_functional")
+
+# All ranks must capture a collective or none, and each decides on its replays alone.
+_UNSAFE_NAMESPACES = ("c10d", "c10d_functional", "_c10d_functional", "symm_mem", "streams", "fsdp")
+
+# These depend on more of a tensor than its elements, which is all that a staged copy has.
+_READ_STORAGE = ("as_strided", "sym_storage_offset", "is_set_to")
+_CHANGE_STORAGE = ("set_", "resize_", "resize_as_", "resize_storage_bytes_")
+
+
+class NotReplayableError(Exception):
+    """Says why, as a sentence about the graph."""
+
+
+class Plan(NamedTuple):
+    calls_aten: bool
+    draws_random_numbers: bool
+    resident: list[int]
+    written: list[int]
+
+
+def resident_inputs(graph: torch.fx.Graph) -> frozenset[str]:
+    """The names of a forward graph's parameters and buffers, which its backward graph shares."""
+    metadata = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    places = set(getattr(metadata, "static_input_indices", ()))
+    inputs = graph.find_nodes(op="placeholder")
+    return frozenset(node.name for place, node in enumerate(inputs) if place in places)
+
+
+def plan(
+    graph: torch.fx.Graph,
+    placement: Placement,
+    callouts: Sequence[Callout],
+    resident: Collection[str],
+) -> Plan:
+    """Raises NotReplayableError if replaying the work on the device would leave something out."""
+    if callouts and torch.cuda.get_allocator_backend() != "native":
+        raise NotReplayableError("PyTorch's allocator has no private pools")
+    inputs = graph.find_nodes(op="placeholder")
+    calls = [callout.node for callout in callouts if callout.node is not None]
+    for node in (*inputs, *graph.find_nodes(op="get_attr"), *calls):
+        _check_values(node, placement)
+    for node in calls:
+        _check_call(node)
+    written = {_storage(fake) for node in calls for fake in _written_by(node)}
+    leaving = [
+        fake_of(node) for node in graph.output_node().all_input_nodes if node.op != "placeholder"
+    ]
+    if any(_is_on_host(fake) for fake in (*leaving, *(x for n in calls for x in _written_by(n)))):
+        raise NotReplayableError("it changes or returns a tensor on the CPU")
+    viewed = {
+        _storage(fake_of(source))
+        for node in graph.nodes
+        if getattr(node.target, "_opname", "").startswith(_READ_STORAGE)
+        for source in node.all_input_nodes
+    }
+    storages = [_storage(fake_of(node)) for node in inputs]
+    return Plan(
+        calls_aten=bool(callouts),
+        draws_random_numbers=any(map(_draws, calls)),
+        resident=[i for i, x in enumerate(inputs) if x.name in resident or storages[i] in viewed],
+        written=[i for i, storage in enumerate(storages) if storage in written],
+    )
+
+
+def _storage(fake: object) -> int | None:
+    strided = isinstance(fake, torch.Tensor) and fake.layout == torch.strided
+    return fake.untyped_storage()._cdata if strided else None  # type: ignore[attr-defined]
+
+
+def _is_on_host(fake: object) -> bool:
+    return isinstance(fake, torch.Tensor) and fake.is_cpu
+
+
+def _arguments(node: Node) -> Iterator[tuple[Any, Any]]:
+    """Each parameter of the operation's schema, with what the node gives it."""
+    schema = getattr(node.target, "_schema", None)
+    for place, parameter in enumerate(schema.arguments if schema is not None else ()):
+        if place < len(node.args):
+            yield parameter, node.args[place]
+        else:
+            yield parameter, node.kwargs.get(parameter.name, parameter.default_value)
+
+
+def _written_by(node: Node) -> list[Any]:
+    return [
+        fake_of(source)
+        for parameter, given in _arguments(node)
+        if parameter.alias_info is not None and parameter.alias_info.is_write
+        for source in tree_leaves(given)
+        if isinstance(source, Node)
+    ]
+
+
+def _operation(node: Node) -> Any:
+    return node.args[0] if getattr(node.target, "__name__", "") in _WRAPPERS[:2] else node.target
+
+
+def _draws(node: Node) -> bool:
+    seeded = torch.Tag.nondeterministic_seeded in getattr(_operation(node), "tags", ())
+    return seeded and not any(p.name == "dropout_p" and x == 0 for p, x in _arguments(node))
+
+
+def _check_values(node: Node, placement: Placement) -> None:
+    for fake in tree_leaves(fake_of(node)):
+        if fake is None or isinstance(fake, (*SYMBOLIC, int, float)):
+            continue
+        # The seeds of an attention without dropout are on no device, and nothing reads them.
+        if not isinstance(fake, torch.Tensor) or not (
+            (fake.device == placement.device or fake.is_meta or placement.is_host_scalar(fake))
+            and fake.layout == torch.strided
+            and not (fake.is_nested or fake.is_neg())
+        ):
+            raise NotReplayableError(f"{node.name} is {describe(fake)}")
+
+
+def _check_call(node: Node) -> None:
+    operation, name = _operation(node), name_of(node.target)
+    tags = getattr(operation, "tags", ())
+    sources = [fake_of(source) for source in node.all_input_nodes]
+    from_device = any(getattr(fake, "is_cuda", False) for fake in sources)
+    to_host = any(map(_is_on_host, tree_leaves(fake_of(node))))
+    sized_by_data = bool(node.meta.get("unbacked_bindings"))
+    if from_device and (to_host or sized_by_data or torch.Tag.data_dependent_output in tags):
+        raise NotReplayableError(f"{name} waits for data from the device")
+    if (
+        (
+            isinstance(operation, torch._ops.HigherOrderOperator)
+            and operation.name() not in _WRAPPERS
+        )
+        or getattr(operation, "namespace", "") in _UNSAFE_NAMESPACES
+        or getattr(operation, "_opname", "") in _CHANGE_STORAGE
+        or torch.Tag.cudagraph_unsafe in tags
+    ):
+        raise NotReplayableError(f"{name} cannot be captured")
+    if _draws(node) and to_host:
+        raise NotReplayableError(f"{name} draws random numbers on the CPU")
+    # Its forward and backward halves expect the seed on the device exactly if they are captured.
+    if "efficient_attention" in name and any(
+        parameter.name == "dropout_p" and given != 0 for parameter, given in _arguments(node)
+    ):
+        raise NotReplayableError(f"{name} has dropout")
+
+
+@contextlib.contextmanager
+def _allocating_from(pool: tuple[int, int], device: int, *, keep: bool = False) -> Iterator[None]:
+    """For the current stream. A pool lasts until each use that was kept is released."""
+    torch._C._cuda_beginAllocateCurrentStreamToPool(device, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device, pool)
+        if not keep:
+            torch._C._cuda_releasePool(device, pool)
+
+
+# By capture stream. Those are used again, so these stay few.
+_workspace_pools: dict[int, tuple[int, int]] = {}
+
+
+class Pool:
+    """The memory of the graphs that are captured on one stream."""
+
+    def __init__(self, device: int, stream: int) -> None:
+        self.evicted = False
+        self._device = device
+        self._stream = torch.cuda.ExternalStream(stream, device)  # type: ignore[no-untyped-call]
+        self._capture = contextlib.ExitStack()
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._id = self._new_pool()
+
+    def __del__(self) -> None:
+        # It may fail while the process exits.
+        with contextlib.suppress(Exception):
+            torch._C._cuda_releasePool(self._device, self._id)
+            if self.evicted:
+                torch.cuda.empty_cache()
+
+    def bytes(self) -> int:
+        segments = torch.cuda.memory_snapshot(self._id, include_traces=False)
+        return sum(segment["total_size"] for segment in segments)
+
+    def enter(self) -> None:
+        """Before a capture that Kiln begins."""
+        with self._prepared() as stack:
+            stack.enter_context(_allocating_from(self._id, self._device))
+            self._capture = stack.pop_all()
+
+    def leave(self, succeeded: bool) -> None:
+        self._capture.close()
+        if not succeeded:
+            self._clear_error()
+
+    def begin_graph(self) -> None:
+        """Begins a capture that PyTorch's generator follows."""
+        with self._prepared() as stack:
+            self._graph = torch.cuda.CUDAGraph()
+            # It makes tensors that each replay writes, in whatever mode.
+            with torch.inference_mode(False):
+                self._graph.capture_begin(self._id, "thread_local")
+            self._capture = stack.pop_all()
+
+    def end_graph(self, succeeded: bool) -> Callable[[], None]:
+        """Returns what replays the graph."""
+        graph, self._graph = self._graph, None
+        with self._capture, contextlib.nullcontext() if succeeded else warnings.catch_warnings():
+            if not succeeded:
+                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            torch._C._CUDAGraph.capture_end(graph)  # type: ignore[arg-type]
+        if not succeeded:
+            self._clear_error()
+        return super(torch.cuda.CUDAGraph, graph).replay  # type: ignore[arg-type]
+
+    def _new_pool(self) -> Any:
+        pool = torch.cuda.graph_pool_handle()
+        with torch.cuda.stream(self._stream), _allocating_from(pool, self._device, keep=True):
+            return pool
+
+    def _prepared(self) -> contextlib.ExitStack:
+        """Switches to the capture stream, and gives it cuBLAS's workspaces.
+
+        PyTorch makes those at a stream's first product, and frees them when anyone asks. They get a
+        pool that is never released, so that no graph's workspace can become another's tensor.
+        """
+        if self._stream.cuda_stream not in _workspace_pools:
+            _workspace_pools[self._stream.cuda_stream] = self._new_pool()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.cuda.stream(self._stream))
+            with _allocating_from(_workspace_pools[self._stream.cuda_stream], self._device):
+                torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
+                square = torch.zeros(8, 8, dtype=torch.float32, device=self._stream.device)
+                torch.addmm(square[0], square, square)
+            return stack.pop_all()
+
+    def _clear_error(self) -> None:
+        """The CUDA runtime keeps a library's last error, and ATen's next launch would report it."""
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=self._stream.device)

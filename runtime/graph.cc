@@ -1,0 +1,72 @@
+#include "runtime/graph.h"
+
+#include <tuple>
+
+#include "runtime/capture.h"
+#include "runtime/gpu_driver.h"
+
+namespace kiln::runtime {
+namespace {
+
+constexpr int kThreadLocalCapture = 1;
+
+thread_local Recorder* current_recorder = nullptr;
+
+std::recursive_mutex& Turn() {
+  static auto* const mutex = new std::recursive_mutex;
+  return *mutex;
+}
+
+}  // namespace
+
+Recorder::Recorder() : turn_(Turn(), std::defer_lock) {
+  if (current_recorder == nullptr && turn_.try_lock()) current_recorder = this;
+}
+
+Recorder::~Recorder() {
+  if (has_turn()) current_recorder = nullptr;
+}
+
+Recorder* Recorder::Current() { return current_recorder; }
+
+std::unique_lock<std::recursive_mutex> Recorder::KeepOut() { return std::unique_lock(Turn()); }
+
+Error BeginCapture(KilnDevice device, void* stream) {
+  return CallOnGpu(device, &GpuApi::begin_capture, stream, kThreadLocalCapture);
+}
+
+Error CountCapturedNodes(KilnDevice device, void* stream, size_t* count) {
+  return OnGpu(device, [&](Gpu& /*gpu*/, const GpuDriver& driver) -> Error {
+    Capture capture;
+    if (Error error = GetCapture(driver, stream, &capture)) return error;
+    if (!capture.active()) return {KILN_DEVICE_ERROR, "a driver call spoilt the capture"};
+    return driver.Check(driver.api.graph_nodes, capture.graph, nullptr, count);
+  });
+}
+
+void AbandonCapture(KilnDevice device, void* stream) {
+  std::ignore = OnGpu(device, [&](Gpu& /*gpu*/, const GpuDriver& driver) {
+    void* graph = nullptr;
+    driver.api.end_capture(stream, &graph);
+    if (graph != nullptr) driver.api.destroy_graph(graph);
+    return Error();
+  });
+}
+
+GpuGraph::~GpuGraph() {
+  if (executable_ != nullptr) {
+    std::ignore = CallOnGpu(device_, &GpuApi::destroy_executable, executable_);
+  }
+  if (graph_ != nullptr) std::ignore = CallOnGpu(device_, &GpuApi::destroy_graph, graph_);
+}
+
+Error GpuGraph::EndCapture(void* stream) {
+  if (Error error = CallOnGpu(device_, &GpuApi::end_capture, stream, &graph_)) return error;
+  return CallOnGpu(device_, &GpuApi::instantiate_graph, &executable_, graph_, 0ULL);
+}
+
+Error GpuGraph::Launch(void* stream) const {
+  return CallOnGpu(device_, &GpuApi::launch_graph, executable_, stream);
+}
+
+}  // namespace kiln::runtime
