@@ -2,6 +2,7 @@
 
 import statistics
 import timeit
+import types
 
 import numpy as np
 
@@ -21,6 +22,13 @@ def _multiply_add(x, y):
     return x * y + 1
 
 
+def _microseconds(functions, x, y, wait):
+    timers = [timeit.Timer("f(x, y)", globals={"f": f, "x": x, "y": y}) for f in functions]
+    # In turns, so that a busy moment of the machine touches all alike.
+    rounds = [[(wait(), timer.timeit(CALLS))[1] for timer in timers] for _ in range(ROUNDS)]
+    return [statistics.median(column) / CALLS * 1e6 for column in zip(*rounds, strict=True)]
+
+
 def _measure(table, name, eager, target, x, y, wait=lambda: None):
     spec = kiln.Spec((SIZE,), "float32")
     program = link(target, [kiln.jit(_multiply_add).module(spec, spec, name="f")])
@@ -32,11 +40,34 @@ def _measure(table, name, eager, target, x, y, wait=lambda: None):
     ]
     for function in functions[1:]:
         check(name, function(x, y), _multiply_add(x, y), "float32")
-    timers = [timeit.Timer("f(x, y)", globals={"f": f, "x": x, "y": y}) for f in functions]
-    # In turns, so that a busy moment of the machine touches all alike.
-    rounds = [[(wait(), timer.timeit(CALLS))[1] for timer in timers] for _ in range(ROUNDS)]
-    times = [statistics.median(column) / CALLS * 1e6 for column in zip(*rounds, strict=True)]
+    times = _microseconds(functions, x, y, wait)
     table.add(name, *times, times[1] / times[0])
+
+
+def _measure_compiled(torch, x, y):
+    table = Table(
+        "The same under torch.compile, whose own share is what a backend that does nothing takes.",
+        dict.fromkeys(["nothing", "inductor", "kiln", "kiln / inductor"], ".2f"),
+    )
+
+    def nothing(_graph, _inputs):
+        return lambda x, _y: (x,)
+
+    for device in ("cpu", "cuda") if gpu.is_available() else ("cpu",):
+        x, y = x.to(device), y.to(device)
+        # Dynamo keeps what it compiled with a function's code, so each backend gets a copy.
+        functions = [
+            torch.compile(
+                types.FunctionType(_multiply_add.__code__.replace(), globals()), backend=backend
+            )
+            for backend in (nothing, "inductor", "kiln")
+        ]
+        functions[0](x, y)
+        for function in functions[1:]:
+            check(device, function(x, y), _multiply_add(x, y), "float32")
+        wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+        times = _microseconds(functions, x, y, wait)
+        table.add(f"PyTorch, {device.upper()}", *times, times[2] / times[1])
 
 
 def run(options):
@@ -52,4 +83,5 @@ def run(options):
         if gpu.is_available():
             wait = torch.cuda.synchronize
             _measure(table, "PyTorch, CUDA", torch.add, "cuda", x.cuda(), y.cuda(), wait)
+        _measure_compiled(torch, x, y)
     return True

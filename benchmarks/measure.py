@@ -55,13 +55,16 @@ class Table:
         self._rows.append(values)
         self._print(name, map(format, values, self._columns.values()))
 
+    def fail(self, name, why):
+        print(f"  {name:<22}FAILED: {why}", flush=True)
+
     def fill(self, names, measure):
         """Adds a row for each name and their geometric mean. Returns whether all were right."""
         for name in names:
             try:
                 self.add(name, *measure(name))
             except (WrongResultError, kiln.Error) as error:
-                print(f"  {name:<22}FAILED: {error}", flush=True)
+                self.fail(name, error)
         if len(self._rows) != len(names):
             return False
         if len(names) > 1:

@@ -1,153 +1,197 @@
-"""Whole models under torch.compile: cold compile time, latency and peak memory.
+"""Whole models under torch.compile: cold compile time, latency and peak memory, beside Inductor.
 
-Each measurement has a process of its own, with empty caches. Weights are random.
+Each model and compiler has a process of its own. Several compile at once, which lengthens all
+their first calls: use --jobs 1 to measure those. Then they are timed in short turns, one at a time.
 """
 
 import argparse
 import concurrent.futures
+import contextlib
 import importlib.util
 import math
 import multiprocessing
 import os
+import statistics
 import sys
-import tempfile
 
-from benchmarks.measure import Table, WrongResultError, median_seconds, seconds
+from benchmarks.measure import Table
+from benchmarks.model_runs import MODELS, Case, serve
 
-# The class in `transformers`, and what differs from its default configuration.
-MODELS = {
-    "gpt2": ("GPT2LMHeadModel", {}),
-    "bert": ("BertForMaskedLM", {}),
-    "llama": (
-        "LlamaForCausalLM",
-        {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-        | {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152},
-    ),
-}
-BACKENDS = ("eager", "aot_eager", "inductor", "kiln")
+PARTS = ("gpu", "training", "cpu")
+BACKENDS = ("eager", "inductor", "kiln")
+REPLAY = "reduce-overhead"
 
-# The root mean square error allowed against eager, relative to that of the values.
-_TOLERANCES = {"cpu": 1e-4, "cuda": 0.05}
+# Processes that wait for their turn, for each one that may compile. Each holds a model.
+_WAITING = 4
 
 
-def _peak_bytes(torch, work, device):
-    """Above what was allocated before, so without the weights."""
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True, acc_events=True
-    ) as profile:
-        work()
-    events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
-    return peak
+class _Worker:
+    """A ModelRun in another process. Once that has failed, every figure is NaN."""
+
+    def __init__(self, case, backend, mode=None):
+        self.case, self.backend, self.mode = case, backend, mode
+        self.name = f"{backend}, replay" if mode else backend
+        self.failure = None
+        self.cold = math.nan
+        self._connection = self._process = None
+
+    def start(self, context):
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(
+            target=serve, args=(theirs, self.case, self.backend, self.mode)
+        )
+        self._process.start()
+        theirs.close()
+        self.cold = self.ask("compile")
+
+    def ask(self, method):
+        if self.failure is None:
+            try:
+                self._connection.send(method)
+                answer = self._connection.recv()
+            except (EOFError, OSError):
+                answer = "its process died"
+            if not isinstance(answer, str):
+                return answer
+            self.failure = answer
+        return math.nan
+
+    def stop(self):
+        if self._process is not None:
+            with contextlib.suppress(OSError):
+                self._connection.send(None)
+
+    def join(self):
+        if self._process is not None:
+            self._process.join()
 
 
-def measure(name, backend, options, caches):
-    """Returns the seconds of the first call, the milliseconds of a later one, and its peak MiB."""
-    os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, TRITON_CACHE_DIR=caches)
-    os.environ.update(KILN_CACHE="0", CUDA_CACHE_DISABLE="1")
-    import torch
-    import transformers
-
-    device = options.device
-    class_name, settings = MODELS[name]
-    model_class = getattr(transformers, class_name)
-    torch.manual_seed(0)
-    with torch.device(device):
-        model = model_class(model_class.config_class(**settings, use_cache=False))
-        ids = torch.randint(model.config.vocab_size, (options.batch, options.length))
-    model.to(torch.bfloat16 if device == "cuda" else torch.float32).eval()
-    model.loss_type = model.loss_type or "ForCausalLM"
-    runner = model if backend == "eager" else torch.compile(model, backend=backend)
-
-    def step(runner):
-        with torch.set_grad_enabled(options.train):
-            result = runner(ids, labels=ids if options.train else None)[0]
-        if options.train:
-            result.backward()
-            result = model.get_input_embeddings().weight.grad
-            model.zero_grad()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return result
-
-    expected = step(model).float()
-    cold = seconds(lambda: step(runner))
-    error = float((step(runner).float() - expected).norm() / expected.norm())
-    if not error <= _TOLERANCES[device]:
-        raise WrongResultError(f"relative error {error:.2g} against eager")
-    if (backend, device) == ("inductor", "cpu"):
-        from torch._inductor.cpu_vec_isa import valid_vec_isa_list
-
-        if not valid_vec_isa_list():
-            raise RuntimeError(
-                "Inductor found no vector instructions, so its figures would mislead"
-            )
-    latency = median_seconds(lambda: step(runner))
-    peak = _peak_bytes(torch, lambda: step(runner), device)
-    return cold, latency * 1e3, peak / 2**20
+def _measure(workers, rounds):
+    """Prints one case's table. Returns Kiln's rows of the summary."""
+    table = Table(
+        str(workers[0].case),
+        {"first call s": ".2f", "less tracing": ".2f", "ms a call": ".2f", "peak MiB": ".1f"},
+    )
+    turns = [[worker.ask("take_turn") for worker in workers] for _ in range(rounds)]
+    tracing = next((worker.cold for worker in workers if worker.backend == "eager"), math.nan)
+    figures = {}
+    for worker, times in zip(workers, zip(*turns, strict=True), strict=True):
+        latency, peak = statistics.median(times) * 1e3, worker.ask("peak_bytes") / 2**20
+        figures[worker.backend, worker.mode] = latency, peak
+        if worker.failure is None:
+            table.add(worker.name, worker.cold, worker.cold - tracing, latency, peak)
+        else:
+            table.fail(worker.name, worker.failure[:500])
+    rows = []
+    for (backend, mode), (latency, peak) in figures.items():
+        if backend == "kiln" and ("inductor", mode) in figures:
+            case, (their_latency, their_peak) = workers[0].case, figures["inductor", mode]
+            kind = "training" if case.trains else "replay" if mode else case.device
+            rows.append((f"{case.model}, {kind}", their_latency / latency, peak / their_peak))
+    return rows
 
 
-def _in_new_process(*arguments):
-    """Forked from one that has only imported PyTorch and the models, which takes many seconds."""
+def _waves(groups, size):
+    wave = []
+    for group in groups:
+        if wave and sum(map(len, wave)) + len(group) > size:
+            yield wave
+            wave = []
+        wave.append(group)
+    yield wave
+
+
+def _likely_compile_seconds(worker):
+    case = worker.case
+    return (3 if worker.backend == "inductor" else 1) * (
+        3 if case.trains or case.model == "llama" else 1
+    )
+
+
+def compare(cases, options):
+    # Workers are forked from a process that has only imported these, which takes many seconds.
     context = multiprocessing.get_context("forkserver")
     modules = [f"transformers.models.{name}.modeling_{name}" for name in MODELS]
     context.set_forkserver_preload(["torch._dynamo", *modules])
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches,
-        concurrent.futures.ProcessPoolExecutor(1, context) as pool,
-    ):
-        return pool.submit(measure, *arguments, caches).result()
-
-
-def compare(options):
-    kind = "a training step" if options.train else "inference"
-    dtype = "bfloat16" if options.device == "cuda" else "float32"
-    table = Table(
-        f"Models on {options.device}: {kind}, batch {options.batch} x {options.length}, {dtype}",
-        {"first call s": ".2f", "less aot_eager's": ".2f", "ms a call": ".2f", "peak MiB": ".1f"},
-    )
-    right = True
-    for model in options.models:
-        tracing = math.nan  # what Dynamo and AOTAutograd take, whatever the backend
-        for backend in options.backends:
-            try:
-                cold, *figures = _in_new_process(model, backend, options)
-            except Exception as error:
-                table.fail(f"{model}, {backend}", str(error)[:500])
-                right &= backend != "kiln"
-                continue
-            tracing = cold if backend == "aot_eager" else tracing
-            table.add(f"{model}, {backend}", cold, cold - tracing, *figures)
-    return right
+    groups = []
+    for case in cases:
+        replays = case.device == "cuda" and not case.trains
+        groups.append(
+            [_Worker(case, name) for name in options.backends]
+            + [
+                _Worker(case, name, REPLAY)
+                for name in options.backends
+                if replays and name != "eager"
+            ]
+        )
+    rows = []
+    for wave in _waves(groups, options.jobs * _WAITING):
+        workers = [worker for group in wave for worker in group]
+        workers.sort(key=_likely_compile_seconds, reverse=True)
+        try:
+            with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
+                list(pool.map(lambda worker: worker.start(context), workers))
+            for group in wave:
+                rows += _measure(group, options.rounds)
+        finally:
+            for worker in workers:
+                worker.stop()
+        for worker in workers:
+            worker.join()
+    if rows:
+        summary = Table("Kiln against Inductor", {"speed-up": ".2f", "peak memory": ".2f"})
+        for row in rows:
+            summary.add(*row)
+    return not any(each.failure for group in groups for each in group if each.backend == "kiln")
 
 
 def _parse(arguments):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
+    parser.add_argument(
+        "parts",
+        nargs="*",
+        help=f"gpu: inference, also with mode={REPLAY!r}; training: a step of GPT-2, on the GPU if "
+        "there is one; cpu: inference. Default: all of them, or cpu without a GPU",
+    )
+    parser.add_argument("--models", nargs="+", choices=MODELS)
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
+    parser.add_argument("--batch", type=int, help="default: 1, or 8 for training")
+    parser.add_argument("--length", type=int, help="default: 128, or 1024 for training")
+    parser.add_argument("--layers", type=int, help="default: each model's own")
+    parser.add_argument("--rounds", type=int, default=11, help="turns of each process")
+    jobs = max(len(os.sched_getaffinity(0)) // 2, 1)
+    parser.add_argument("--jobs", type=int, default=jobs, help="compiles at once")
+    options = parser.parse_args(arguments)
+    if unknown := [part for part in options.parts if part not in PARTS]:
+        parser.error(f"unknown part {unknown[0]!r}; the parts are: {', '.join(PARTS)}")
+    for name in ("batch", "length", "layers", "rounds", "jobs"):
+        if getattr(options, name) is not None and getattr(options, name) < 1:
+            parser.error(f"--{name} must be 1 or more")
+    return options
+
+
+def main(arguments):
+    options = _parse(arguments)
     import torch
 
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=BACKENDS)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--length", type=int, default=128)
-    parser.add_argument("--train", action="store_true", help="forward and backward")
-    return parser.parse_args(arguments)
+    has_gpu = torch.cuda.is_available()
+    cases = []
+    for part in options.parts or (PARTS if has_gpu else ["cpu"]):
+        trains = part == "training"
+        device = "cuda" if part == "gpu" or (trains and has_gpu) else "cpu"
+        batch, length = (8, 1024) if trains else (1, 128)
+        size = options.batch or batch, options.length or length, options.layers
+        models = options.models or (["gpt2"] if trains else MODELS)
+        cases += [Case(model, device, trains, *size) for model in models]
+    return compare(cases, options)
 
 
 def run(_options):
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         print("\nModels: skipped, since PyTorch or transformers is not installed")
         return True
-    return compare(_parse([]))
+    return main([])
 
 
 if __name__ == "__main__":
-    sys.exit(0 if compare(_parse(sys.argv[1:])) else 1)
+    sys.exit(0 if main(sys.argv[1:]) else 1)
