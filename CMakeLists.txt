@@ -60,6 +60,12 @@ kiln_add_layer(passes PUBLIC kiln_ir)
 kiln_add_layer(codegen PUBLIC kiln_ir PRIVATE kiln_llvm)
 kiln_add_layer(backends PUBLIC kiln_ops kiln_passes kiln_codegen kiln_runtime PRIVATE kiln_llvm)
 
+# See backends/llvm_malloc.cc. A sanitizer has a malloc of its own, which never returns null.
+if(NOT KILN_SANITIZE)
+  target_link_options(kiln_backends INTERFACE
+    LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--undefined=__wrap_malloc)
+endif()
+
 include(backends/build_info.cmake)
 include(runtime/standalone.cmake)
 

@@ -8,8 +8,10 @@
 #include "absl/container/flat_hash_set.h"
 #include "backends/cache.h"
 #include "backends/calls.h"
+#include "backends/compile_scope.h"
 #include "backends/program_state.h"
 #include "backends/targets.h"
+#include "ir/parse.h"
 #include "ir/print.h"
 #include "ir/status.h"
 #include "ir/verify.h"
@@ -32,6 +34,32 @@ struct Compiler::State {
   // With a cache, modules are split only once it has missed. These are the last of the recipe's.
   std::deque<Module> unsplit;
   PhaseSeconds phases;
+  bool interrupted = false;  // by an exception, which leaves only the recipe and the registry whole
+
+  template <typename Work>
+  auto TakeTurn(const char* action, const Work& work) {
+    return InCompiler([&]() -> decltype(work()) {
+      const std::scoped_lock lock(mutex);
+      KILN_RETURN_IF_ERROR(CheckOpen(action));
+      if (std::exchange(interrupted, true)) KILN_RETURN_IF_ERROR(Restore());
+      auto result = work();
+      interrupted = false;
+      return result;
+    });
+  }
+
+  absl::Status Restore() {
+    parts = {};
+    unsplit.clear();
+    names.clear();
+    for (const auto& [name, registered] : registry) names.insert(name);
+    for (const Recipe::Source& source : recipe.modules) {
+      KILN_ASSIGN_OR_RETURN(const Module module, ParseModule(source.text));
+      KILN_RETURN_IF_ERROR(SplitNowOrLater(module, recipe.targets.Of(source.on_cpu)));
+      for (const Function& function : module.functions) names.insert(function.name);
+    }
+    return absl::OkStatus();
+  }
 
   absl::Status CheckOpen(const char* action) const {
     if (!linked) return absl::OkStatus();
@@ -67,6 +95,41 @@ struct Compiler::State {
                         " to a program whose CPU functions are for ", TargetName(targets.cpu));
     }
     return target;
+  }
+
+  absl::Status Add(const Module& module, std::string_view name) {
+    KILN_ASSIGN_OR_RETURN(Target target, TargetOfModule(name));
+    Stopwatch stopwatch;
+    {
+      const runtime::Range range("kiln: verify");
+      KILN_RETURN_IF_ERROR(Verify(module));
+    }
+    for (const Function& function : module.functions) {
+      KILN_RETURN_IF_ERROR(CheckNew(function.name));
+    }
+    Recipe::Source source = {.text = ToString(module), .on_cpu = !target.is_gpu()};
+    const double verify_seconds = stopwatch.Lap();
+    KILN_RETURN_IF_ERROR(SplitNowOrLater(module, target));
+
+    RecordPhase(phases, "verify", verify_seconds);
+    RecordPhase(phases, "plan", stopwatch.Lap());
+    for (const Function& function : module.functions) names.insert(function.name);
+    recipe.modules.push_back(std::move(source));
+    if (!target.is_gpu()) {
+      recipe.targets.cpu = std::move(target);
+      has_cpu_target = true;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Register(std::string_view name, KilnFunction function,
+                        std::shared_ptr<const void> owner) {
+    if (name.empty()) return ValueError("cannot register a function with an empty name");
+    if (function == nullptr) return ValueError("cannot register ", Quoted(name), ": it is null");
+    KILN_RETURN_IF_ERROR(CheckNew(std::string(name)));
+    names.emplace(name);
+    registry[std::string(name)] = {function, std::move(owner)};
+    return absl::OkStatus();
   }
 
   absl::Status SplitNowOrLater(const Module& module, const Target& target) {
@@ -120,13 +183,15 @@ struct Compiler::State {
 };
 
 absl::StatusOr<Compiler> Compiler::Create(std::string_view target) {
-  auto state = std::make_unique<State>();
-  Targets& targets = state->recipe.targets;
-  KILN_ASSIGN_OR_RETURN(targets.main, ParseTarget(target));
-  state->target_name = TargetName(targets.main);
-  state->has_cpu_target = !targets.main.is_gpu();
-  if (state->has_cpu_target) targets.cpu = targets.main;
-  return Compiler(std::move(state));
+  return InCompiler([&]() -> absl::StatusOr<Compiler> {
+    auto state = std::make_unique<State>();
+    Targets& targets = state->recipe.targets;
+    KILN_ASSIGN_OR_RETURN(targets.main, ParseTarget(target));
+    state->target_name = TargetName(targets.main);
+    state->has_cpu_target = !targets.main.is_gpu();
+    if (state->has_cpu_target) targets.cpu = targets.main;
+    return Compiler(std::move(state));
+  });
 }
 
 Compiler::Compiler(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -136,58 +201,27 @@ Compiler::~Compiler() = default;
 
 const std::string& Compiler::target() const { return state_->target_name; }
 
-absl::Status Compiler::Add(const Module& module, std::string_view target_name) {
-  State& state = *state_;
-  const std::scoped_lock lock(state.mutex);
-  KILN_RETURN_IF_ERROR(state.CheckOpen("add a module"));
-  KILN_ASSIGN_OR_RETURN(const Target target, state.TargetOfModule(target_name));
-  Stopwatch stopwatch;
-  {
-    const runtime::Range range("kiln: verify");
-    KILN_RETURN_IF_ERROR(Verify(module));
-  }
-  for (const Function& function : module.functions) {
-    KILN_RETURN_IF_ERROR(state.CheckNew(function.name));
-  }
-  Recipe::Source source = {.text = ToString(module), .on_cpu = !target.is_gpu()};
-  const double verify_seconds = stopwatch.Lap();
-  KILN_RETURN_IF_ERROR(state.SplitNowOrLater(module, target));
-
-  RecordPhase(state.phases, "verify", verify_seconds);
-  RecordPhase(state.phases, "plan", stopwatch.Lap());
-  for (const Function& function : module.functions) state.names.insert(function.name);
-  if (source.on_cpu) {
-    state.recipe.targets.cpu = target;
-    state.has_cpu_target = true;
-  }
-  state.recipe.modules.push_back(std::move(source));
-  return absl::OkStatus();
+absl::Status Compiler::Add(const Module& module, std::string_view target) {
+  return state_->TakeTurn("add a module", [&] { return state_->Add(module, target); });
 }
 
 absl::Status Compiler::Register(std::string_view name, KilnFunction function,
                                 std::shared_ptr<const void> owner) {
-  State& state = *state_;
-  const std::scoped_lock lock(state.mutex);
-  KILN_RETURN_IF_ERROR(state.CheckOpen("register a function"));
-  if (name.empty()) return ValueError("cannot register a function with an empty name");
-  if (function == nullptr) return ValueError("cannot register ", Quoted(name), ": it is null");
-  KILN_RETURN_IF_ERROR(state.CheckNew(std::string(name)));
-  state.names.emplace(name);
-  state.registry[std::string(name)] = {function, std::move(owner)};
-  return absl::OkStatus();
+  return state_->TakeTurn("register a function",
+                          [&] { return state_->Register(name, function, std::move(owner)); });
 }
 
 absl::StatusOr<Program> Compiler::Link() {
   State& state = *state_;
-  const std::scoped_lock lock(state.mutex);
-  KILN_RETURN_IF_ERROR(state.CheckOpen("link again"));
-  KILN_ASSIGN_OR_RETURN(Program program, state.Link());
-  state.linked = true;
-  state.recipe = {};
-  state.registry = {};
-  state.parts = {};
-  state.unsplit = {};
-  return program;
+  return state.TakeTurn("link again", [&]() -> absl::StatusOr<Program> {
+    KILN_ASSIGN_OR_RETURN(Program program, state.Link());
+    state.parts = {};
+    state.unsplit.clear();
+    state.registry = {};
+    state.recipe = {};
+    state.linked = true;
+    return program;
+  });
 }
 
 }  // namespace kiln

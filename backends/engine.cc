@@ -1,11 +1,14 @@
 #include "backends/engine.h"
 
-#include <pthread.h>
-
+#include <exception>
 #include <mutex>
+#include <system_error>
+#include <tuple>
 #include <utility>
 
+#include "backends/compile_scope.h"
 #include "backends/debug_symbols.h"
+#include "backends/llvm_compile.h"
 #include "codegen/libm.h"
 #include "ir/status.h"
 #include "llvm/Config/llvm-config.h"
@@ -60,17 +63,33 @@ class KilnPlugin : public orc::ObjectLinkingLayer::Plugin {
   }
 };
 
+}  // namespace
+
+// It is never destroyed: Programs may outlive static destructors, and other threads may be running
+// their code.
 class Engine {
  public:
-  // It is never destroyed: Programs may outlive static destructors, and other threads may be
-  // running their code.
-  static const absl::StatusOr<Engine*>& Get() {
-    static const auto* const engine = new absl::StatusOr<Engine*>(Create());
-    return *engine;
+  // Runs `work` on `engine`, which if null becomes the current one. An exception leaves a session
+  // in no known state: its code stays for good, and later links get a new session.
+  template <typename Work>
+  static absl::Status Use(Engine*& engine, const Work& work) {
+    const CompileScope scope;
+    const Headroom headroom;
+    const std::scoped_lock lock(mutex_);
+    if (engine != nullptr && engine != current_) return LlvmFailure(std::bad_alloc());
+    try {
+      if (current_ == nullptr) {
+        KILN_ASSIGN_OR_RETURN(current_, Create());
+      }
+      engine = current_;
+      return work(*engine);
+    } catch (const std::exception& exception) {
+      current_ = nullptr;
+      return LlvmFailure(exception);
+    }
   }
 
   orc::JITDylib& NewLibrary() {
-    const std::scoped_lock lock(mutex_);
     orc::JITDylib& library = session_.createBareJITDylib(absl::StrCat("program ", created_++));
     library.addToLinkOrder(runtime_);
     return library;
@@ -80,7 +99,6 @@ class Engine {
                                           std::span<const std::string> objects,
                                           std::span<const AbsoluteSymbol> symbols,
                                           std::span<const std::string> entry_points) {
-    const std::scoped_lock lock(mutex_);
     KILN_RETURN_IF_ERROR(Define(library, symbols));
     for (const std::string& object : objects) {
       if (llvm::Error error = linker_.add(library, llvm::MemoryBuffer::getMemBufferCopy(object))) {
@@ -91,7 +109,6 @@ class Engine {
   }
 
   void Remove(orc::JITDylib& library) {
-    const std::scoped_lock lock(mutex_);
     // Failing to unmap leaks the pages, which a destructor can do nothing about.
     llvm::consumeError(session_.removeJITDylib(library));
     // A sweep visits the names of all live programs, so it is rare.
@@ -101,8 +118,14 @@ class Engine {
 
  private:
   absl::Status LinkError(llvm::Error error) {
-    return InternalError("linking failed: ", std::exchange(causes_, {}),
-                         llvm::toString(std::move(error)));
+    const std::string cause = std::exchange(causes_, {}) + llvm::toString(std::move(error));
+    if (cause.find(std::make_error_code(std::errc::not_enough_memory).message()) !=
+        std::string::npos) {
+      return absl::ResourceExhaustedError(
+          "cannot map the compiled code: the process is out of memory, or of mappings "
+          "(vm.max_map_count)");
+    }
+    return InternalError("linking failed: ", cause);
   }
 
   absl::Status Define(orc::JITDylib& library, std::span<const AbsoluteSymbol> symbols) {
@@ -145,14 +168,13 @@ class Engine {
   }
 
   static absl::StatusOr<Engine*> Create() {
+    InitializeLlvm();
     auto process = orc::SelfExecutorProcessControl::Create(
         nullptr, std::make_unique<orc::InPlaceTaskDispatcher>());
     if (!process) return InternalError(llvm::toString(process.takeError()));
     auto memory = std::make_unique<jitlink::InProcessMemoryManager>((*process)->getPageSize());
     auto* engine = new Engine(std::move(*process), std::move(memory));
     KILN_RETURN_IF_ERROR(engine->DefineRuntime());
-    // A child must not inherit the session in the middle of another thread's link.
-    pthread_atfork([] { mutex_.lock(); }, [] { mutex_.unlock(); }, [] { mutex_.unlock(); });
     return engine;
   }
 
@@ -171,6 +193,7 @@ class Engine {
   // A lookup works off ORC's one queue, other threads' objects included. Taking turns keeps a link,
   // which is brief, and its errors on its own thread. Nothing compiles under this.
   static inline std::mutex mutex_;
+  static inline Engine* current_ = nullptr;
   std::string causes_;  // ORC reports these aside, and tells a lookup only which symbols failed
   orc::ExecutionSession session_;
   orc::ObjectLinkingLayer linker_;
@@ -179,15 +202,16 @@ class Engine {
   uint64_t removed_ = 0;
 };
 
-}  // namespace
-
 absl::StatusOr<std::unique_ptr<LinkedCode>> LinkedCode::Link(
     std::span<const std::string> objects, std::span<const AbsoluteSymbol> symbols,
     std::span<const std::string> entry_points) {
-  KILN_ASSIGN_OR_RETURN(Engine * engine, Engine::Get());
-  auto code = std::make_unique<LinkedCode>(engine->NewLibrary());
-  KILN_ASSIGN_OR_RETURN(code->addresses_,
-                        engine->Link(code->library_, objects, symbols, entry_points));
+  auto code = std::make_unique<LinkedCode>();
+  KILN_RETURN_IF_ERROR(Engine::Use(code->engine_, [&](Engine& engine) -> absl::Status {
+    code->library_ = &engine.NewLibrary();
+    KILN_ASSIGN_OR_RETURN(code->addresses_,
+                          engine.Link(*code->library_, objects, symbols, entry_points));
+    return absl::OkStatus();
+  }));
   code->profiled_ = runtime::ReadSwitch(runtime::Setting::kPerf).value_or(false);
   const bool debugged = runtime::ReadSwitch(runtime::Setting::kGdb).value_or(false);
   if (code->profiled_ || debugged) {
@@ -201,8 +225,11 @@ absl::StatusOr<std::unique_ptr<LinkedCode>> LinkedCode::Link(
 absl::Status LinkedCode::Announce(const std::string& object, bool to_gdb) {
   const GlobalFunction known = AnyGlobalFunction(object);
   if (known.name.empty()) return absl::OkStatus();
-  KILN_ASSIGN_OR_RETURN(const std::vector<void*> found,
-                        (*Engine::Get())->Link(library_, {}, {}, {&known.name, 1}));
+  std::vector<void*> found;
+  KILN_RETURN_IF_ERROR(Engine::Use(engine_, [&](Engine& engine) -> absl::Status {
+    KILN_ASSIGN_OR_RETURN(found, engine.Link(*library_, {}, {}, {&known.name, 1}));
+    return absl::OkStatus();
+  }));
   const uint64_t code_address = reinterpret_cast<uintptr_t>(found.front()) - known.offset;
   if (profiled_) AnnounceToPerf(object, code_address);
   if (to_gdb) gdb_registrations_.push_back(AnnounceToGdb(object, code_address));
@@ -210,9 +237,14 @@ absl::Status LinkedCode::Announce(const std::string& object, bool to_gdb) {
 }
 
 LinkedCode::~LinkedCode() {
+  const CompileScope scope;
   gdb_registrations_.clear();
   // perf's map cannot take a name back, so other code must never get these addresses.
-  if (!profiled_) (*Engine::Get())->Remove(library_);
+  if (library_ == nullptr || profiled_) return;
+  std::ignore = Engine::Use(engine_, [&](Engine& engine) {
+    engine.Remove(*library_);
+    return absl::OkStatus();
+  });
 }
 
 }  // namespace kiln

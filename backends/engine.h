@@ -14,6 +14,8 @@ class JITDylib;
 
 namespace kiln {
 
+class Engine;
+
 struct AbsoluteSymbol {
   std::string name;
   void* address;
@@ -28,7 +30,7 @@ class LinkedCode {
       std::span<const std::string> objects, std::span<const AbsoluteSymbol> symbols,
       std::span<const std::string> entry_points);
 
-  explicit LinkedCode(llvm::orc::JITDylib& library) : library_(library) {}
+  LinkedCode() = default;
   LinkedCode(const LinkedCode&) = delete;
   LinkedCode& operator=(const LinkedCode&) = delete;
   ~LinkedCode();
@@ -39,7 +41,8 @@ class LinkedCode {
  private:
   absl::Status Announce(const std::string& object, bool to_gdb);
 
-  llvm::orc::JITDylib& library_;
+  Engine* engine_ = nullptr;
+  llvm::orc::JITDylib* library_ = nullptr;
   std::vector<void*> addresses_;
   std::vector<std::shared_ptr<void>> gdb_registrations_;
   bool profiled_ = false;

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/strings/ascii.h"
+#include "backends/compile_scope.h"
 #include "backends/files.h"
 #include "backends/host_code.h"
 #include "backends/program_state.h"
@@ -84,33 +85,35 @@ std::string HeaderText(const std::string& prefix, const Image& image, const Targ
 }  // namespace
 
 absl::Status Program::ExportObject(const std::string& path, std::string_view given_prefix) const {
-  const std::string header_path = std::filesystem::path(path).replace_extension(".h");
-  if (header_path == path) {
-    return ValueError("cannot export to ", Quoted(path), ": that is the name of its header");
-  }
-  KILN_ASSIGN_OR_RETURN(const std::string prefix, ChoosePrefix(path, given_prefix));
-  const Image& image = state_->image;
-  for (const Signature& function : image.functions) {
-    KILN_RETURN_IF_ERROR(CheckName(prefix, function.name));
-  }
-  for (const std::string& name : image.imports) KILN_RETURN_IF_ERROR(CheckName(prefix, name));
+  return InCompiler([&]() -> absl::Status {
+    const std::string header_path = std::filesystem::path(path).replace_extension(".h");
+    if (header_path == path) {
+      return ValueError("cannot export to ", Quoted(path), ": that is the name of its header");
+    }
+    KILN_ASSIGN_OR_RETURN(const std::string prefix, ChoosePrefix(path, given_prefix));
+    const Image& image = state_->image;
+    for (const Signature& function : image.functions) {
+      KILN_RETURN_IF_ERROR(CheckName(prefix, function.name));
+    }
+    for (const std::string& name : image.imports) KILN_RETURN_IF_ERROR(CheckName(prefix, name));
 
-  const Targets& targets = state_->recipe.targets;
-  KILN_ASSIGN_OR_RETURN(const Parts parts, Replan(state_->recipe));
-  KILN_ASSIGN_OR_RETURN(const DeviceCode device,
-                        BuildDeviceCode(parts, targets.main, image.device));
-  HostUnit unit = WholeHostUnit(parts);
-  unit.exported = {.prefix = prefix, .device_binary = device.compiled.binary};
-  KILN_ASSIGN_OR_RETURN(const std::string code,
-                        CompileHostUnit(parts, targets, unit, CodeForm::kObject));
+    const Targets& targets = state_->recipe.targets;
+    KILN_ASSIGN_OR_RETURN(const Parts parts, Replan(state_->recipe));
+    KILN_ASSIGN_OR_RETURN(const DeviceCode device,
+                          BuildDeviceCode(parts, targets.main, image.device));
+    HostUnit unit = WholeHostUnit(parts);
+    unit.exported = {.prefix = prefix, .device_binary = device.compiled.binary};
+    KILN_ASSIGN_OR_RETURN(const std::string code,
+                          CompileHostUnit(parts, targets, unit, CodeForm::kObject));
 
-  // Neither replaces an earlier file until both are written.
-  PendingFile object;
-  PendingFile header;
-  KILN_RETURN_IF_ERROR(object.Write(path, code));
-  KILN_RETURN_IF_ERROR(header.Write(header_path, HeaderText(prefix, image, targets)));
-  KILN_RETURN_IF_ERROR(object.Commit());
-  return header.Commit();
+    // Neither replaces an earlier file until both are written.
+    PendingFile object;
+    PendingFile header;
+    KILN_RETURN_IF_ERROR(object.Write(path, code));
+    KILN_RETURN_IF_ERROR(header.Write(header_path, HeaderText(prefix, image, targets)));
+    KILN_RETURN_IF_ERROR(object.Commit());
+    return header.Commit();
+  });
 }
 
 }  // namespace kiln

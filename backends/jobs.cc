@@ -6,7 +6,9 @@
 #include <thread>
 #include <vector>
 
+#include "backends/compile_scope.h"
 #include "ir/status.h"
+#include "runtime/threads.h"
 
 namespace kiln {
 namespace {
@@ -16,9 +18,21 @@ absl::Status Run(const Job& job) {
   try {
     return job();
   } catch (const std::bad_alloc&) {
-    return absl::ResourceExhaustedError("out of memory while compiling");
+    return OutOfMemoryWhileCompiling();
   } catch (const std::exception& exception) {
     return InternalError(exception.what());
+  }
+}
+
+// False if the process may have no more threads.
+template <typename Work>
+bool TryStart(const Work& work, std::vector<std::jthread>& threads) {
+  const runtime::HostSignalsBlocked blocked;
+  try {
+    threads.emplace_back(work);
+    return true;
+  } catch (const std::system_error&) {
+    return false;
   }
 }
 
@@ -29,16 +43,12 @@ absl::Status RunJobs(std::span<const Job> jobs) {
   std::vector<std::jthread> threads;
   threads.reserve(jobs.size());
   for (size_t i = 0; i < jobs.size(); ++i) {
-    const auto run = [&statuses, jobs, i] { statuses[i] = Run(jobs[i]); };
-    if (i + 1 == jobs.size()) {
-      run();
-      break;
-    }
-    try {
-      threads.emplace_back(run);
-    } catch (const std::system_error&) {
-      run();  // the process may have no more threads
-    }
+    const auto help = [&statuses, jobs, i] {
+      const CompileScope scope{CompileScope::Helper()};
+      statuses[i] = Run(jobs[i]);
+    };
+    const bool wants_thread = i + 1 < jobs.size() && runtime::ThreadCount() > 1;
+    if (!wants_thread || !TryStart(help, threads)) statuses[i] = Run(jobs[i]);
   }
   threads.clear();
   for (const absl::Status& status : statuses) KILN_RETURN_IF_ERROR(status);

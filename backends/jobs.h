@@ -10,8 +10,9 @@ namespace kiln {
 
 using Job = std::function<absl::Status()>;
 
-// Gives each job but the last a thread of its own, waits for all, and returns the first failure.
-// They stay out of the runtime's pool, where they would hold up other threads' kernels.
+// Gives each job but the last a thread of its own, unless Kiln is to use only one. Waits for all,
+// and returns the first failure. They stay out of the runtime's pool, where they would hold up
+// other threads' kernels.
 absl::Status RunJobs(std::span<const Job> jobs);
 
 }  // namespace kiln

@@ -2,9 +2,11 @@
 
 #include <memory>
 #include <mutex>
+#include <new>
 #include <stdexcept>
 #include <tuple>
 
+#include "ir/headroom.h"
 #include "ir/status.h"
 #include "llvm/Analysis/TargetTransformInfo.h"
 #include "llvm/Config/llvm-config.h"
@@ -26,17 +28,9 @@
 namespace kiln {
 namespace {
 
-struct LlvmFatalError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-void InitializeLlvm() {
-  llvm::InitializeNativeTarget();
-  llvm::InitializeNativeTargetAsmPrinter();
-  // If this handler returns, LLVM ends the process. This copy of LLVM is Kiln's alone.
-  llvm::install_fatal_error_handler(
-      [](void*, const char* reason, bool) { throw LlvmFatalError(reason); });
-}
+// Made beforehand: a destructor may need it when there is no memory.
+const absl::Status* const kOutOfMemory =
+    new absl::Status(absl::ResourceExhaustedError("out of memory inside LLVM"));
 
 // Everything of LLVM's that one compilation touches.
 class Compilation {
@@ -122,19 +116,36 @@ class Compilation {
 
 }  // namespace
 
+void InitializeLlvm() {
+  static std::once_flag initialized;
+  std::call_once(initialized, [] {
+    // If these handlers return, LLVM ends the process. This copy of LLVM is Kiln's alone.
+    llvm::install_fatal_error_handler(
+        [](void*, const char* reason, bool) { throw std::runtime_error(reason); });
+    llvm::install_bad_alloc_error_handler([](void*, const char*, bool) { throw std::bad_alloc(); });
+    llvm::InitializeNativeTarget();
+    llvm::InitializeNativeTargetAsmPrinter();
+  });
+}
+
+absl::Status LlvmFailure(const std::exception& exception) {
+  if (dynamic_cast<const std::bad_alloc*>(&exception) != nullptr) return *kOutOfMemory;
+  return InternalError("LLVM failed: ", exception.what());
+}
+
 absl::StatusOr<std::string> CompileWithLlvm(const Target* kernel_target, CodeForm form,
                                             absl::FunctionRef<absl::Status(llvm::Module&)> fill) {
-  static std::once_flag initialized;
-  std::call_once(initialized, InitializeLlvm);
+  InitializeLlvm();
   auto compilation = std::make_unique<Compilation>();
   const void* const pass_stack = llvm::SavePrettyStackState();
   try {
     return compilation->Run(kernel_target, form, fill);
-  } catch (const LlvmFatalError& error) {
-    // LLVM is built without exceptions: it has cleaned nothing up, and destroying it is not safe.
+  } catch (const NoHeadroom&) {
+    throw;
+  } catch (const std::exception& exception) {
     std::ignore = compilation.release();
     llvm::RestorePrettyStackState(pass_stack);
-    return InternalError("LLVM failed: ", error.what());
+    return LlvmFailure(exception);
   }
 }
 

@@ -9,8 +9,10 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
+#include "backends/compile_scope.h"
 #include "backends/jobs.h"
 #include "backends/rtc_library.h"
+#include "backends/signal_handlers.h"
 #include "backends/targets.h"
 #include "ir/status.h"
 #include "runtime/bundle.h"
@@ -45,6 +47,7 @@ absl::StatusOr<DeviceBinary> CompileFor(const RtcLibrary& library, const std::st
     return absl::UnavailableError(
         absl::StrCat(library.title, " failed to compile the kernels for ", arch, ": ", cause));
   };
+  const SignalHandlersKept handlers;
   void* program = nullptr;
   if (const int code =
           library.create(&program, source.c_str(), library.source_name, 0, nullptr, nullptr)) {
@@ -67,6 +70,7 @@ absl::StatusOr<DeviceBinary> CompileFor(const RtcLibrary& library, const std::st
 }  // namespace
 
 absl::StatusOr<Rtc> Rtc::Open(DeviceKind kind) {
+  const CompileScope scope;
   static std::mutex mutex;
   static auto* const by_setting =
       new std::map<std::pair<DeviceKind, std::string>, std::unique_ptr<RtcLibrary>>;

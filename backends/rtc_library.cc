@@ -56,7 +56,9 @@ absl::Status StartNvrtc(RtcLibrary& library) {
   library.title = absl::StrCat("NVRTC ", major, ".", minor, " (", file.path, ")");
   library.source_name = "kernels.cu";
   library.arch_option = "--gpu-architecture=";
-  library.options = {"--std=c++17", "--fmad=false", "--ptxas-options=--verbose"};
+  // The stack limit is the whole process's, and that of any program that it starts meanwhile.
+  library.options = {"--std=c++17", "--fmad=false", "--ptxas-options=--verbose",
+                     "--modify-stack-limit=false"};
   if (std::pair(major, minor) >= std::pair(12, 2)) {
     library.options.push_back(absl::StrCat("--split-compile=", runtime::ThreadCount()));
   }

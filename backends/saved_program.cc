@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backends/build_info.h"
+#include "backends/compile_scope.h"
 #include "backends/compiler.h"
 #include "backends/files.h"
 #include "backends/program_state.h"
@@ -95,7 +96,7 @@ absl::Status Program::Save(const std::string& path) const {
 
 absl::StatusOr<Program> Program::Load(const std::string& path, const Registry& registry) {
   KILN_ASSIGN_OR_RETURN(const std::string file, ReadFile(path, kMaxFileBytes));
-  absl::StatusOr<Program> program = LoadBytes(file, registry);
+  absl::StatusOr<Program> program = InCompiler([&] { return LoadBytes(file, registry); });
   if (program.ok()) return program;
   return absl::Status(program.status().code(),
                       absl::StrCat("cannot load ", Quoted(path), ": ", program.status().message()));

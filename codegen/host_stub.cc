@@ -53,7 +53,7 @@ class StubEmitter {
         builder_(llvm::BasicBlock::Create(stub.getContext(), "entry", &stub)),
         words_(function.interface, builder_),
         records_(function, words_),
-        leave_(llvm::BasicBlock::Create(stub.getContext(), "leave")) {}
+        leave_(llvm::BasicBlock::Create(stub.getContext(), "leave", &stub)) {}
 
   absl::Status Emit() {
     // The frame's size and the table are known only at the end.
@@ -105,12 +105,12 @@ class StubEmitter {
 
   void EmitExits() {
     if (overflow_ != nullptr) {
-      overflow_->insertInto(&stub_);
+      overflow_->moveAfter(&stub_.back());
       builder_.SetInsertPoint(overflow_);
       Do("kiln_stub_overflow", {});
       builder_.CreateBr(leave_);
     }
-    leave_->insertInto(&stub_);
+    leave_->moveAfter(&stub_.back());
     builder_.SetInsertPoint(leave_);
     builder_.CreateRet(CallRuntime("kiln_stub_leave", builder_.getInt32Ty(), {}));
   }
@@ -154,7 +154,7 @@ class StubEmitter {
   // Runs the first branch whose condition holds. The last one has none.
   void EmitBranches(const std::vector<const Steps*>& branches,
                     absl::FunctionRef<llvm::Value*(size_t)> condition) {
-    llvm::BasicBlock* chosen = llvm::BasicBlock::Create(stub_.getContext(), "chosen");
+    llvm::BasicBlock* chosen = llvm::BasicBlock::Create(stub_.getContext(), "chosen", &stub_);
     size_t on_every_path = words_.Mark();
     std::vector<Expr> bound;
     for (size_t i = 0; i < branches.size(); ++i) {
@@ -163,7 +163,7 @@ class StubEmitter {
         llvm::Value* holds = condition(i);
         CheckOverflow();
         if (i == 0) on_every_path = words_.Mark();
-        otherwise = llvm::BasicBlock::Create(stub_.getContext(), "otherwise");
+        otherwise = llvm::BasicBlock::Create(stub_.getContext(), "otherwise", &stub_);
         llvm::BasicBlock* taken = llvm::BasicBlock::Create(stub_.getContext(), "case", &stub_);
         builder_.CreateCondBr(holds, taken, otherwise);
         builder_.SetInsertPoint(taken);
@@ -173,14 +173,14 @@ class StubEmitter {
       bound = words_.Rewind(before);
       builder_.CreateBr(chosen);
       if (otherwise != nullptr) {
-        otherwise->insertInto(&stub_);
+        otherwise->moveAfter(&stub_.back());
         builder_.SetInsertPoint(otherwise);
       }
     }
     words_.Rewind(on_every_path);
     // Later steps may use only symbols that every branch binds, the last one among them.
     for (const Expr symbol : bound) words_.Bind(symbol);
-    chosen->insertInto(&stub_);
+    chosen->moveAfter(&stub_.back());
     builder_.SetInsertPoint(chosen);
   }
 
@@ -211,7 +211,8 @@ class StubEmitter {
   void CheckOverflow() {
     llvm::Value* overflowed = words_.TakeOverflow();
     if (overflowed == nullptr) return;
-    if (overflow_ == nullptr) overflow_ = llvm::BasicBlock::Create(stub_.getContext(), "overflow");
+    if (overflow_ == nullptr)
+      overflow_ = llvm::BasicBlock::Create(stub_.getContext(), "overflow", &stub_);
     LeaveIf(overflowed, overflow_);
   }
 

@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/hash/hash.h"
 #include "ir/facts.h"
+#include "ir/headroom.h"
 
 namespace kiln {
 namespace {
@@ -61,6 +62,7 @@ struct ExprPool::Storage {
   int64_t variables = 0;
 
   ExprNode* Add(const ExprNode& model) {
+    RequireHeadroom();  // every pass that grows comes by here
     std::pmr::polymorphic_allocator<> allocator(&arena);
     auto* node = allocator.new_object<ExprNode>(model);
     Expr* operands = allocator.allocate_object<Expr>(model.operands.size());

@@ -9,6 +9,9 @@ set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL LINKER:--version-script=${exports})
 set_target_properties(_core PROPERTIES LINK_DEPENDS ${exports})
 
+# See shutdown.cc.
+target_link_options(_core PRIVATE LINKER:--wrap=__gxx_personality_v0)
+
 # Exported objects link against the runtime library and are called through abi.h.
 set(c_headers ${PROJECT_SOURCE_DIR}/include/kiln/abi.h ${PROJECT_SOURCE_DIR}/include/kiln/gpu.h)
 add_dependencies(_core kiln_standalone_runtime)

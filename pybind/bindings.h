@@ -25,5 +25,8 @@ void BindTools(nanobind::module_& module);
 // The native half of kiln.gpu.Communicator.
 void BindCommunicators(nanobind::module_& module);
 
+// Makes the interpreter's exit wait for compiles in daemon threads.
+void PrepareForExit();
+
 }  // namespace python
 }  // namespace kiln

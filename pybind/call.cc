@@ -141,7 +141,12 @@ void Call::ChooseFramework(KilnDevice device) {
 KilnStatus Call::AllocateFromLender(KilnContext* context, KilnValue* value, int32_t purpose) {
   Call& call = CallOf(context);
   const KilnStatus status = call.lender_->Allocate(context, value, purpose);
-  if (status == KILN_OK && purpose == KILN_FOR_TENSOR) CopyLayout(value->as.tensor, call.arena_);
+  try {
+    if (status == KILN_OK && purpose == KILN_FOR_TENSOR) CopyLayout(value->as.tensor, call.arena_);
+  } catch (const std::bad_alloc&) {
+    call.lender_->Free(context, value);
+    throw;
+  }
   return status;
 }
 
@@ -289,9 +294,9 @@ void Call::ExplainReadOnly(const Signature& signature) {
 
 void Call::AdoptResults(const Signature& signature, KilnContext& context,
                         std::span<KilnValue> results) {
-  results_.reserve(results.size());
   size_t next = 0;
   try {
+    results_.reserve(results.size());
     while (next < results.size()) {
       const bool is_bool = signature.results[next].kind == ValueType::Kind::kBool;
       KilnValue& result = results[next++];

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <Python.h>
-#include <unistd.h>
 
 namespace kiln::python {
 
@@ -12,15 +11,7 @@ class GilReleased {
   GilReleased(const GilReleased&) = delete;
   GilReleased& operator=(const GilReleased&) = delete;
 
-  ~GilReleased() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      // Before 3.14, Python ends a daemon thread that comes back during shutdown by unwinding its
-      // stack, which from a destructor would abort the process. Later versions wait here too.
-      while (true) pause();
-    }
-  }
+  ~GilReleased() { PyEval_RestoreThread(state_); }
 
  private:
   PyThreadState* state_;
@@ -35,13 +26,7 @@ auto WithoutGil(const Work& work) {
 // Takes the GIL, unless this thread has it.
 class GilHeld {
  public:
-  GilHeld() {
-    try {
-      state_ = PyGILState_Ensure();
-    } catch (...) {
-      while (true) pause();  // as above
-    }
-  }
+  GilHeld() : state_(PyGILState_Ensure()) {}
   GilHeld(const GilHeld&) = delete;
   GilHeld& operator=(const GilHeld&) = delete;
   ~GilHeld() { PyGILState_Release(state_); }

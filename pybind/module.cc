@@ -9,6 +9,7 @@ NB_MODULE(_core, module) {
   // Functions and programs held by globals outlive the extension, which is no leak.
   nanobind::set_leak_warnings(false);
   kiln::TranslateExceptions();
+  kiln::python::PrepareForExit();
   kiln::BindBuilder(module);
   kiln::python::BindArray(module);
   kiln::python::BindProgram(module);

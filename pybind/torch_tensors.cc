@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 
 #include <array>
+#include <cfenv>
 
 #include "ir/module.h"
 #include "ir/status.h"
@@ -9,6 +10,7 @@
 #include "pybind/errors.h"
 #include "pybind/framework.h"
 #include "runtime/memory.h"
+#include "runtime/threads.h"
 
 namespace kiln::python {
 namespace {
@@ -47,6 +49,7 @@ struct Shims {
   int32_t (*current_stream)(int32_t device_index, void** stream);
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain,
                           void (*run)(int64_t begin, int64_t end, void* closure), void* closure);
+  int32_t (*thread_count)(uint32_t* count);
   // They take half the time of empty_strided, and throw where it would print.
   TensorBase (*empty_on_cpu)(IntArrayRef shape, IntArrayRef strides, int8_t dtype, bool pinned);
   TensorBase (*empty_on_gpu)(IntArrayRef shape, IntArrayRef strides, int8_t dtype, OptionalDevice);
@@ -83,6 +86,7 @@ class Torch : public Framework {
                     find(shims_.device_cuda, "aoti_torch_device_type_cuda");
     find(shims_.current_stream, "aoti_torch_get_current_cuda_stream");
     find(shims_.parallel_for, "torch_parallel_for");
+    find(shims_.thread_count, "torch_get_num_threads");
     // The names say what the parameters are, so a release that changes those no longer has them.
     find(shims_.empty_on_cpu,
          "_ZN2at6detail17empty_strided_cpuEN3c108ArrayRefIlEES3_NS1_10ScalarTypeEb");
@@ -185,14 +189,23 @@ class Torch : public Framework {
 
   // A second pool would fight PyTorch's, whose threads spin for a while after each operation.
   void ParallelFor(int64_t count, KilnTasks tasks, const void* closure) override {
-    if (shims_.parallel_for == nullptr) {
+    if (shims_.parallel_for == nullptr || LostItsThreads()) {
       Framework::ParallelFor(count, tasks, closure);
       return;
     }
-    std::pair work(tasks, closure);
+    struct Work {
+      KilnTasks tasks;
+      const void* closure;
+      femode_t mode;  // the caller's, so that results do not depend on the number of threads
+    } work = {tasks, closure};
+    fegetmode(&work.mode);
     const auto run = [](int64_t begin, int64_t end, void* opaque) {
-      const auto [tasks, closure] = *static_cast<decltype(work)*>(opaque);
-      tasks(closure, begin, end);
+      const Work& work = *static_cast<Work*>(opaque);
+      femode_t own;
+      fegetmode(&own);
+      fesetmode(&work.mode);
+      work.tasks(work.closure, begin, end);
+      fesetmode(&own);
     };
     shims_.parallel_for(0, count, /*grain=*/1, run, &work);
   }
@@ -236,6 +249,14 @@ class Torch : public Framework {
     shims_.empty_strided(tensor.ndim, tensor.shape, strides, dtype, device,
                          on_cpu ? -1 : tensor.device.id, &handle);
     return handle;
+  }
+
+  // OpenMP in a forked child waits for ever for the parent's threads. A DataLoader's worker has
+  // been told to use one.
+  static bool LostItsThreads() {
+    uint32_t count = 0;
+    return runtime::IsForkedChild() &&
+           (shims_.thread_count == nullptr || shims_.thread_count(&count) != 0 || count > 1);
   }
 
   bool HasTangent(nb::handle tensor) const {

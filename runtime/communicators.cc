@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kiln/gpu.h"
+#include "runtime/exceptions.h"
 #include "runtime/gpu_driver.h"
 
 namespace kiln::runtime {
@@ -153,8 +154,10 @@ Error FindCommunicator(KilnDevice device, const std::string& group,
 // The C++ library exports these two.
 [[gnu::visibility("default")]] KilnStatus kiln_gpu_attach_group(KilnContext* context,
                                                                 const char* group,
-                                                                void* communicator) {
+                                                                void* communicator) try {
   return Report(context, kiln::runtime::AttachGroup(context->device, group, communicator));
+} catch (const std::exception& exception) {
+  return kiln::runtime::ReportException(context, exception);
 }
 
 [[gnu::visibility("default")]] void kiln_gpu_detach_group(KilnContext* context, const char* group) {

@@ -1,6 +1,7 @@
 // The default context of kiln/abi.h.
 
-#include <string>
+#include <array>
+#include <cstdio>
 
 #include "kiln/abi.h"
 #include "runtime/memory.h"
@@ -8,17 +9,17 @@
 
 namespace {
 
-std::string& LastError() {
-  thread_local std::string message;
-  return message;
-}
+// It takes nothing from the heap, whose end it may have to report, and has no destructor, after
+// which the host's own destructors could still call.
+thread_local std::array<char, 4096> last_error;
 
 void RunOnPool(KilnContext* /*context*/, int64_t count, KilnTasks tasks, const void* closure) {
   kiln::runtime::ParallelFor(count, tasks, closure);
 }
 
 void KeepMessage(KilnContext* /*context*/, KilnStatus /*status*/, const char* message) {
-  LastError() = message;
+  if (message == last_error.data()) return;
+  std::snprintf(last_error.data(), last_error.size(), "%s", message);
 }
 
 }  // namespace
@@ -36,4 +37,4 @@ void KeepMessage(KilnContext* /*context*/, KilnStatus /*status*/, const char* me
               .report = KeepMessage};
 }
 
-[[gnu::visibility("default")]] const char* kiln_last_error() { return LastError().c_str(); }
+[[gnu::visibility("default")]] const char* kiln_last_error() { return last_error.data(); }

@@ -1,6 +1,5 @@
 #include "runtime/fault_records.h"
 
-#include <algorithm>
 #include <atomic>
 #include <limits>
 #include <mutex>
@@ -19,7 +18,8 @@ constexpr unsigned kPortableAndMapped = 3;
 struct Records {
   std::mutex mutex;
   std::vector<KilnFault*> all;
-  std::vector<KilnFault*> unused;
+  std::vector<KilnFault*> unused;  // has room for all, so that returning one cannot fail
+  KilnFault orphaned = {};         // the first unreported fault of a module that is gone
 };
 
 Records& GetRecords() {
@@ -36,8 +36,9 @@ bool HasFailed(KilnFault& record) {
 Error TakeFaultRecord(const GpuDriver& driver, KilnFault** record) {
   Records& records = GetRecords();
   const std::scoped_lock lock(records.mutex);
-  auto clear = std::ranges::find_if(records.unused, [](KilnFault* r) { return !HasFailed(*r); });
-  if (clear == records.unused.end()) {
+  if (records.unused.empty()) {
+    records.all.reserve(records.all.size() + kRecordsPerPage);
+    records.unused.reserve(records.all.capacity());
     const OutsideCapture outside(driver.api);
     void* page = nullptr;
     if (Error error = driver.Check(driver.api.allocate_host, &page,
@@ -50,9 +51,8 @@ Error TakeFaultRecord(const GpuDriver& driver, KilnFault** record) {
       records.all.push_back(fresh);
       records.unused.push_back(fresh);
     }
-    clear = records.unused.end() - 1;
   }
-  *record = std::exchange(*clear, records.unused.back());
+  *record = records.unused.back();
   records.unused.pop_back();
   return {};
 }
@@ -60,6 +60,8 @@ Error TakeFaultRecord(const GpuDriver& driver, KilnFault** record) {
 void ReturnFaultRecord(KilnFault* record) {
   Records& records = GetRecords();
   const std::scoped_lock lock(records.mutex);
+  if (!HasFailed(records.orphaned)) records.orphaned = *record;
+  *record = {};
   records.unused.push_back(record);
 }
 
@@ -82,7 +84,7 @@ Error ConsumeFault(KilnFault& record) {
 Error ConsumeAllFaults() {
   Records& records = GetRecords();
   const std::scoped_lock lock(records.mutex);
-  Error first;
+  Error first = ConsumeFault(records.orphaned);
   for (KilnFault* record : records.all) {
     if (Error error = ConsumeFault(*record); !first) first = std::move(error);
   }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/communicators.h"
+#include "runtime/exceptions.h"
 #include "runtime/gpu_driver.h"
 #include "runtime/graph.h"
 
@@ -128,13 +129,17 @@ int CollectiveTypeOf(KilnDataType type) {
 namespace runtime = kiln::runtime;
 
 KilnStatus kiln_gpu_launch_values(KilnContext* context, const KilnValue* arguments, int32_t count,
-                                  KilnKernelSlot* slot) {
+                                  KilnKernelSlot* slot) try {
   return Report(context, runtime::LaunchValues(*context, std::span(arguments, count), *slot));
+} catch (const std::exception& exception) {
+  return runtime::ReportException(context, exception);
 }
 
 KilnStatus kiln_gpu_collective(KilnContext* context, const KilnValue* arguments, int32_t count,
-                               const char* group, int32_t collective, int32_t combiner) {
+                               const char* group, int32_t collective, int32_t combiner) try {
   return Report(context,
                 runtime::RunCollective(*context, std::span(arguments, count), group,
                                        static_cast<runtime::Collective>(collective), combiner));
+} catch (const std::exception& exception) {
+  return runtime::ReportException(context, exception);
 }

@@ -11,7 +11,15 @@ namespace {
 
 // By DLPack device type.
 std::array<std::atomic<GpuDriver*>, KILN_ROCM + 1> drivers;
+
+// Drivers that are open, or that a thread is opening.
+std::atomic<int> openings = 0;
 std::atomic<bool> forked_after_opening = false;
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork(nullptr, nullptr, [] { forked_after_opening = openings > 0; });
+
+constexpr const char* kForkAdvice =
+    "a forked process cannot use the GPU once its parent has: start it with \"spawn\"";
 
 Error Describe(const GpuDriver& driver, Gpu& gpu) {
   const GpuApi& api = driver.api;
@@ -59,8 +67,11 @@ Error Open(const GpuVendor& vendor, GpuDriver& driver) {
                 (vendor.explain_absence != nullptr ? ": " + vendor.explain_absence() : "")};
   }
   if (started != 0) {
+    // What the driver says in a child whose parent started it, through whichever library.
+    constexpr int kNotInitialized = 3;
     return {KILN_DEVICE_ERROR,
-            title + " does not start: " + driver.Failure(driver.api.init.name, started).message};
+            title + " does not start: " + driver.Failure(driver.api.init.name, started).message +
+                (started == kNotInitialized ? std::string("; ") + kForkAdvice : "")};
   }
   if (counted != 0) return driver.Failure(driver.api.device_count.name, counted);
   for (int id = 0; id < count; ++id) {
@@ -90,10 +101,7 @@ Error GpuDriver::Failure(const char* call, int code) const {
 bool ForkedAfterOpening() { return forked_after_opening.load(std::memory_order_relaxed); }
 
 Error GetDriver(int32_t device_type, GpuDriver** driver) {
-  if (ForkedAfterOpening()) {
-    return {KILN_DEVICE_ERROR,
-            "a forked process cannot use the GPU once its parent has: start it with \"spawn\""};
-  }
+  if (ForkedAfterOpening()) return {KILN_DEVICE_ERROR, kForkAdvice};
   if (device_type >= 0 && device_type < drivers.size()) {
     *driver = drivers[device_type].load(std::memory_order_acquire);
     if (*driver != nullptr) return {};
@@ -105,10 +113,13 @@ Error GetDriver(int32_t device_type, GpuDriver** driver) {
   }
   // Opening twice does no harm, so racing threads need no lock.
   auto opened = std::make_unique<GpuDriver>();
-  if (Error error = Open(*vendor, *opened)) return error;
+  ++openings;
+  if (Error error = Open(*vendor, *opened)) {
+    --openings;
+    return error;
+  }
   if (drivers[device_type].compare_exchange_strong(*driver, opened.get())) {
     *driver = opened.release();
-    pthread_atfork(nullptr, nullptr, [] { forked_after_opening = true; });
   }
   return {};
 }

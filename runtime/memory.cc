@@ -7,8 +7,11 @@
 #include <atomic>
 #include <cstdint>
 #include <cstdlib>
+#include <memory>
+#include <new>
 #include <string>
 
+#include "runtime/exceptions.h"
 #include "runtime/gpu.h"
 
 namespace kiln::runtime {
@@ -154,7 +157,7 @@ Error Allocate(KilnDevice device, void* stream, size_t bytes, void** data, int32
   return {KILN_OUT_OF_MEMORY, "out of memory: cannot allocate " + std::to_string(bytes) + " bytes"};
 }
 
-void Free(KilnDevice device, void* stream, void* data) {
+void Free(KilnDevice device, void* stream, void* data) try {
   if (data == nullptr) return;
   if (device.type == KILN_CPU) {
     CpuFree(data);
@@ -162,6 +165,7 @@ void Free(KilnDevice device, void* stream, void* data) {
     // It fails only when the driver is shutting down or the device is lost, memory and all.
     static_cast<void>(GpuFree(device, stream, data));
   }
+} catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): in wording such a failure
 }
 
 void AdviseHugePages(void* data, size_t bytes) {
@@ -171,20 +175,20 @@ void AdviseHugePages(void* data, size_t bytes) {
           MADV_HUGEPAGE);
 }
 
-KilnStatus AllocateValue(KilnContext* context, KilnValue* value, int32_t purpose) {
+KilnStatus AllocateValue(KilnContext* context, KilnValue* value, int32_t purpose) try {
   KilnTensor& tensor = value->as.tensor;
   size_t bytes = 0;
   if (!SpanOf(tensor, &bytes)) return Report(context, TooLarge(tensor));
   const size_t rank = purpose == KILN_FOR_TENSOR ? tensor.ndim : 0;
-  auto* owner = static_cast<Owner*>(std::malloc(sizeof(Owner) + 2 * rank * sizeof(int64_t)));
+  std::unique_ptr<Owner, void (*)(void*)> owner(
+      static_cast<Owner*>(std::malloc(sizeof(Owner) + 2 * rank * sizeof(int64_t))), std::free);
   if (owner == nullptr) return Report(context, TooLarge(tensor));
   owner->device = tensor.device;
   if (const Error error = Allocate(tensor.device, context->stream, bytes, &owner->data, purpose)) {
-    std::free(owner);
     return Report(context, error);
   }
   if (purpose == KILN_FOR_TENSOR) {
-    auto* copies = reinterpret_cast<int64_t*>(owner + 1);
+    auto* copies = reinterpret_cast<int64_t*>(owner.get() + 1);
     std::copy_n(tensor.shape, rank, copies);
     tensor.shape = copies;
     if (tensor.strides != nullptr) {
@@ -194,8 +198,10 @@ KilnStatus AllocateValue(KilnContext* context, KilnValue* value, int32_t purpose
   }
   tensor.data = owner->data;
   tensor.byte_offset = 0;
-  value->owner = owner;
+  value->owner = owner.release();
   return KILN_OK;
+} catch (const std::exception& exception) {
+  return ReportException(context, exception);
 }
 
 void FreeValue(KilnContext* context, KilnValue* value) {

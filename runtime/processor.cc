@@ -1,6 +1,7 @@
 #include "runtime/processor.h"
 
 #include <array>
+#include <atomic>
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -109,8 +110,13 @@ uint64_t FeaturesIn(std::string_view list) {
 }
 
 uint64_t ProcessorFeatures() {
-  static const uint64_t features = DetectFeatures();
-  return features;
+  constexpr uint64_t kDetected = uint64_t{1} << 63;
+  static_assert(kFeatures.size() < 63);
+  // Not a static initialiser, whose lock could stay taken in a forked child.
+  static std::atomic<uint64_t> known = 0;
+  uint64_t features = known.load(std::memory_order_relaxed);
+  if (features == 0) known = features = DetectFeatures() | kDetected;
+  return features & ~kDetected;
 }
 
 std::string FeatureNames(uint64_t features) {

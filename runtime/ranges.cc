@@ -1,5 +1,8 @@
 #include "runtime/ranges.h"
 
+#include <atomic>
+#include <memory>
+#include <new>
 #include <vector>
 
 #include "runtime/gpu_vendor.h"
@@ -33,8 +36,8 @@ struct Markers {
 };
 
 // CPU functions and compile phases belong to no vendor, so each library that is there gets all.
-const Markers* OpenMarkers() {
-  auto* markers = new Markers;
+std::unique_ptr<Markers> OpenMarkers() {
+  auto markers = std::make_unique<Markers>();
   if (!ReadSwitch(Setting::kRanges).value_or(false)) {
     markers->story = "off; KILN_RANGES=1 turns them on";
     return markers;
@@ -53,14 +56,20 @@ const Markers* OpenMarkers() {
   return markers;
 }
 
+// The lock of a static initialiser could stay taken in a forked child, so racing threads all open.
 const Markers& GetMarkers() {
-  static const Markers* const markers = OpenMarkers();
-  return *markers;
+  static std::atomic<const Markers*> opened = nullptr;
+  const Markers* markers = opened.load(std::memory_order_acquire);
+  if (markers != nullptr) return *markers;
+  std::unique_ptr<Markers> made = OpenMarkers();
+  return opened.compare_exchange_strong(markers, made.get()) ? *made.release() : *markers;
 }
 
 }  // namespace
 
-bool RangesAreOn() { return !GetMarkers().found.empty(); }
+bool RangesAreOn() try { return !GetMarkers().found.empty(); } catch (const std::bad_alloc&) {
+  return false;
+}
 
 void PushRange(const char* name) {
   for (const Marker& marker : GetMarkers().found) marker.push(name);

@@ -227,7 +227,7 @@ KilnStatus CheckSupplied(Frame& frame, const Layout& layout, KilnStatus misfit) 
   return OnGpu(frame) ? CheckAlignment(frame, tensor, kGpuAlignment, misfit) : KILN_OK;
 }
 
-extern "C" KilnStatus kiln_stub_check(Frame* frame, Record check) {
+extern "C" KilnStatus kiln_stub_check(Frame* frame, Record check) try {
   const auto& record = Read<CheckRecord>(*frame, check);
   const std::span<const Value> values = Read(*frame, record.values);
   for (const Expectation& expectation : Read(*frame, record.expectations)) {
@@ -247,9 +247,11 @@ extern "C" KilnStatus kiln_stub_check(Frame* frame, Record check) {
     }
   }
   return frame->status;
+} catch (const std::exception& exception) {
+  return Fail(*frame, exception);
 }
 
-extern "C" KilnStatus kiln_stub_require(Frame* frame, Record require, Word condition) {
+extern "C" KilnStatus kiln_stub_require(Frame* frame, Record require, Word condition) try {
   if (frame->words[condition] != 0) return KILN_OK;
   const auto& record = Read<RequireRecord>(*frame, require);
   std::string values;
@@ -260,6 +262,8 @@ extern "C" KilnStatus kiln_stub_require(Frame* frame, Record require, Word condi
   }
   return Fail(*frame, record.status, "%s%s%s", TextAt(*frame, record.message), values.c_str(),
               values.empty() ? "" : ")");
+} catch (const std::exception& exception) {
+  return Fail(*frame, exception);
 }
 
 extern "C" void kiln_stub_overflow(Frame* frame) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <span>
 #include <string>
 
@@ -83,6 +84,7 @@ KilnStatus CheckSuppliedAreApart(Frame& frame);
 // Reports the message, after the function's name, and makes `status` that of the call.
 [[gnu::cold, gnu::format(printf, 3, 4)]] KilnStatus Fail(Frame& frame, KilnStatus status,
                                                          const char* format, ...);
+[[gnu::cold]] KilnStatus Fail(Frame& frame, const std::exception& exception);
 std::string Describe(std::span<const int64_t> numbers);
 std::string Describe(KilnDataType type);
 std::string Describe(KilnDevice device);

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <string>
 
+#include "runtime/exceptions.h"
 #include "runtime/stub_frame.h"
 
 namespace kiln::stub {
@@ -20,6 +21,10 @@ KilnStatus Fail(Frame& frame, KilnStatus status, const char* format, ...) {
   va_end(parts);
   frame.context->report(frame.context, status, message.data());
   return frame.status = status;
+}
+
+KilnStatus Fail(Frame& frame, const std::exception& exception) {
+  return frame.status = runtime::ReportException(frame.context, exception);
 }
 
 std::string Describe(std::span<const int64_t> numbers) {

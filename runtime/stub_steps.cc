@@ -163,7 +163,11 @@ void TakeResult(Frame& frame, const Value& declared, KilnValue& actual) {
     Fail(frame, KILN_VALUE_ERROR, "%s is not in the tensor that the caller supplied for it",
          TextAt(frame, declared.label));
   }
-  if (frame.status == KILN_OK) Receive(frame, declared, actual, KILN_VALUE_ERROR);
+  try {
+    if (frame.status == KILN_OK) Receive(frame, declared, actual, KILN_VALUE_ERROR);
+  } catch (const std::exception& exception) {
+    Fail(frame, exception);
+  }
   if (filled || (actual.kind != KILN_VALUE_TENSOR && actual.kind != KILN_VALUE_OBJECT)) return;
   if (frame.status == KILN_OK) {
     Hold(frame, SlotAt(frame, declared.word));
@@ -176,7 +180,7 @@ void TakeResult(Frame& frame, const Value& declared, KilnValue& actual) {
 
 extern "C" KilnStatus kiln_stub_enter(Frame* frame, const Header* header, KilnContext* context,
                                       const KilnValue* arguments, int32_t argument_count,
-                                      KilnValue* results, int32_t result_count) {
+                                      KilnValue* results, int32_t result_count) try {
   *frame = {.header = header, .context = context, .results = results};
   if (runtime::RangesAreOn()) {
     runtime::PushRange(header->version == kVersion ? TextAt(*frame, header->name) : "kiln");
@@ -194,6 +198,8 @@ extern "C" KilnStatus kiln_stub_enter(Frame* frame, const Header* header, KilnCo
     return frame->status;
   }
   return ReceiveSuppliedResults(*frame);
+} catch (const std::exception& exception) {
+  return Fail(*frame, exception);
 }
 
 extern "C" KilnStatus kiln_stub_leave(Frame* frame) {
@@ -211,11 +217,13 @@ extern "C" KilnStatus kiln_stub_leave(Frame* frame) {
   return frame->status;
 }
 
-extern "C" KilnStatus kiln_stub_check_fault(Frame* frame, KilnKernelSlot* any_kernel) {
+extern "C" KilnStatus kiln_stub_check_fault(Frame* frame, KilnKernelSlot* any_kernel) try {
   return frame->status = kiln_gpu_check_fault(frame->context, any_kernel);
+} catch (const std::exception& exception) {
+  return Fail(*frame, exception);
 }
 
-extern "C" KilnStatus kiln_stub_allocate(Frame* frame, Record allocate) {
+extern "C" KilnStatus kiln_stub_allocate(Frame* frame, Record allocate) try {
   const auto& record = Read<AllocateRecord>(*frame, allocate);
   if (SuppliedFor(*frame, record.layout.tensor) != nullptr) {
     return CheckSupplied(*frame, record.layout, KILN_VALUE_ERROR);
@@ -227,6 +235,8 @@ extern "C" KilnStatus kiln_stub_allocate(Frame* frame, Record allocate) {
   slot.data = FirstElement(slot.value.as.tensor);
   Hold(*frame, slot);
   return KILN_OK;
+} catch (const std::exception& exception) {
+  return Fail(*frame, exception);
 }
 
 extern "C" void kiln_stub_reuse(Frame* frame, Word to, Word from) {
@@ -250,7 +260,7 @@ extern "C" void kiln_stub_view(Frame* frame, Record view) {
   slot.value.as.tensor.data = slot.data;
 }
 
-extern "C" KilnStatus kiln_stub_run(Frame* frame, Record launch, KilnTasks kernel) {
+extern "C" KilnStatus kiln_stub_run(Frame* frame, Record launch, KilnTasks kernel) try {
   const auto& record = Read<LaunchRecord>(*frame, launch);
   const int64_t blocks = frame->words[record.blocks];
   if (blocks <= 0) return KILN_OK;
@@ -266,9 +276,11 @@ extern "C" KilnStatus kiln_stub_run(Frame* frame, Record launch, KilnTasks kerne
   if (fault.failed == 0) return KILN_OK;
   return Fail(*frame, KILN_INDEX_ERROR, "%s",
               runtime::DescribeFault(fault.value, fault.extent).c_str());
+} catch (const std::exception& exception) {
+  return Fail(*frame, exception);
 }
 
-extern "C" KilnStatus kiln_stub_launch(Frame* frame, Record launch, KilnKernelSlot* kernel) {
+extern "C" KilnStatus kiln_stub_launch(Frame* frame, Record launch, KilnKernelSlot* kernel) try {
   const auto& record = Read<LaunchRecord>(*frame, launch);
   const int64_t blocks = frame->words[record.blocks];
   if (blocks <= 0) return KILN_OK;
@@ -284,9 +296,11 @@ extern "C" KilnStatus kiln_stub_launch(Frame* frame, Record launch, KilnKernelSl
   return frame->status =
              kiln_gpu_launch(frame->context, kernel, blocks, frame->words[record.threads],
                              reinterpret_cast<const uint64_t*>(arguments), count);
+} catch (const std::exception& exception) {
+  return Fail(*frame, exception);
 }
 
-extern "C" KilnStatus kiln_stub_call(Frame* frame, Record call, KilnFunction callee) {
+extern "C" KilnStatus kiln_stub_call(Frame* frame, Record call, KilnFunction callee) try {
   const auto& record = Read<CallRecord>(*frame, call);
   const std::span<const Value> declared = Read(*frame, record.results.values);
   auto* const arguments = ScratchOf<KilnValue>(*frame);
@@ -303,6 +317,8 @@ extern "C" KilnStatus kiln_stub_call(Frame* frame, Record call, KilnFunction cal
   if (status != KILN_OK) return PassOn(*frame, record, status);
   for (size_t i = 0; i < declared.size(); ++i) TakeResult(*frame, declared[i], results[i]);
   return frame->status == KILN_OK ? Bind(*frame, record.results, KILN_VALUE_ERROR) : frame->status;
+} catch (const std::exception& exception) {
+  return Fail(*frame, exception);
 }
 
 }  // namespace kiln::stub

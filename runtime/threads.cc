@@ -1,5 +1,6 @@
 #include "runtime/threads.h"
 
+#include <dlfcn.h>
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
@@ -71,6 +72,13 @@ int ChooseThreadCount() {
     count = std::min(count, CpuQuota().value_or(count));
   }
   return std::clamp(count, 1, kMaxThreads);
+}
+
+// The workers never end, so a plug-in that holds this code must outlast its dlclose.
+void StayLoaded() {
+  if (Dl_info self; dladdr(reinterpret_cast<void*>(StayLoaded), &self) != 0) {
+    dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+  }
 }
 
 // Runs one job at a time. Each thread starts on a share of its own, the same one from call to call
@@ -150,13 +158,8 @@ class Pool {
   // A thread that cannot be started only costs speed: the others take its share.
   void StartWorkers() {
     started_ = true;
-    // Workers inherit this mask, which leaves the host's signals to the host's threads.
-    sigset_t blocked;
-    sigset_t previous;
-    sigfillset(&blocked);
-    for (const int own : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGPROF}) sigdelset(&blocked, own);
-    pthread_sigmask(SIG_SETMASK, &blocked, &previous);
-
+    StayLoaded();
+    const HostSignalsBlocked blocked;
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
@@ -167,7 +170,6 @@ class Pool {
       if (pthread_create(&thread, &attributes, start, this) != 0) break;
     }
     pthread_attr_destroy(&attributes);
-    pthread_sigmask(SIG_SETMASK, &previous, nullptr);
   }
 
   [[noreturn]] void Work() {
@@ -207,10 +209,13 @@ class Pool {
 
 // Never destroyed, so that calls stay safe while the process exits.
 std::atomic<Pool*> current_pool = nullptr;
+bool forked = false;
 
 // A forked child has none of the workers, and makes a pool of its own.
-[[maybe_unused]] const int kForkHandler =
-    pthread_atfork(nullptr, nullptr, [] { current_pool.store(nullptr); });
+[[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
+  current_pool.store(nullptr);
+  forked = true;
+});
 
 Pool& GetPool() {
   Pool* pool = current_pool.load(std::memory_order_acquire);
@@ -232,5 +237,16 @@ void ParallelFor(int64_t count, KilnTasks tasks, const void* closure) {
     tasks(closure, 0, count);
   }
 }
+
+bool IsForkedChild() { return forked; }
+
+HostSignalsBlocked::HostSignalsBlocked() {
+  sigset_t blocked;
+  sigfillset(&blocked);
+  for (const int own : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGPROF}) sigdelset(&blocked, own);
+  pthread_sigmask(SIG_BLOCK, &blocked, &previous_);
+}
+
+HostSignalsBlocked::~HostSignalsBlocked() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
 
 }  // namespace kiln::runtime

@@ -23,6 +23,9 @@ kiln_add_tests(ops kiln_ops)
 kiln_add_tests(passes kiln_passes kiln_ops)
 kiln_add_tests(codegen kiln_backends kiln_llvm kiln_simulator)
 kiln_add_tests(backends kiln_backends kiln_llvm)
+if(NOT KILN_SANITIZE) # It has a malloc of its own.
+  kiln_add_tests(process kiln_backends kiln_simulator)
+endif()
 if(KILN_LIBRARY)
   kiln_add_tests(api kiln kiln_options)
   # So that clang-tidy knows its flags. A test builds it against the installed library.

@@ -7,7 +7,6 @@ import copy
 import dataclasses
 import functools
 import logging
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, overload
@@ -17,6 +16,7 @@ from kiln._errors import KilnTypeError
 from kiln._invoke import Function, Site
 from kiln._language.spec import FloatParameter, IntParameter, Parameter, Spec, parameter_of
 from kiln._link import Link, Linker
+from kiln._locks import ProcessLock
 from kiln._program import checked_text
 from kiln._specialize import Arguments, History, describe_array, differences
 
@@ -59,9 +59,10 @@ class Jit(_core.Dispatcher):
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._dynamic = dynamic
-        self._lock = threading.RLock()
+        self._lock = ProcessLock()
         self._linker = Linker(replay=replay)
         self._families: dict[bytes, _Family] = {}  # the one that was linked for last comes last
+        self._graph_calls: list[object] = []  # its calls in the graphs of torch.compile
         self._reasons = collections.deque[str](maxlen=_MAX_REASONS)
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -123,7 +124,7 @@ class Jit(_core.Dispatcher):
         refused: bool,
     ) -> _core.Entry | None:
         """An entry for the call, or None if the entries are no longer those that were tried."""
-        with self._lock:
+        with self._lock():
             if self._table.get(key, ()) != tried:
                 return None
             site = Site.of(self._function, self._name, args, kwargs)

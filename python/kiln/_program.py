@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import collections
 import os
-import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 from kiln import _core
 from kiln._errors import KilnTypeError, KilnValueError, as_kiln_errors
+from kiln._locks import ProcessLock
 
 _fallback_ops = collections.Counter[str]()
-_fallback_lock = threading.Lock()
+_fallback_lock = ProcessLock()
 
 
 def checked_text(value: object, what: str) -> str:
@@ -122,7 +122,7 @@ class Compiler:
 
 def count_fallbacks(operations: Iterable[str]) -> None:
     """Notes nodes of a PyTorch graph that were compiled as calls to ATen."""
-    with _fallback_lock:
+    with _fallback_lock():
         _fallback_ops.update(operations)
 
 

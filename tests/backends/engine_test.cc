@@ -141,6 +141,8 @@ TEST(CompileWithLlvm, SurvivesLlvmsErrors) {
   };
   EXPECT_THAT(compile([](llvm::Module&) { llvm::report_fatal_error("cannot select"); }),
               Fails(Code::kInternal, "cannot select"));
+  EXPECT_THAT(compile([](llvm::Module&) { llvm::report_bad_alloc_error("no memory"); }),
+              Fails(Code::kResourceExhausted, "inside LLVM"));
   EXPECT_THAT(compile([](llvm::Module& module) { module.getContext().emitError("no register"); }),
               Fails(Code::kInternal, "no register"));
   // LLVM gives up on this in the middle of its passes: there is no parser for it.

@@ -16,6 +16,7 @@ import torch
 
 from kiln import _core, _program
 from kiln._errors import KilnMemoryError
+from kiln._locks import ProcessLock
 from kiln._torch import replay
 from kiln._torch.audit import has_custom_operators, without_audit
 from kiln._torch.calls import symbol_of
@@ -78,7 +79,7 @@ class CompiledGraph:
             request.resident = replay.resident_inputs(graph.graph)
         self._strides = TracedStrides(inputs, self._placement)
         self._may_be_audited = not has_custom_operators(graph.graph)
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._general: _core.TorchGraph | None = None
         exact = not any(map(self._is_misaligned, inputs))
         self._first = self._link(exact=exact, first=True)
@@ -109,7 +110,7 @@ class CompiledGraph:
         originals = self._strides.impose(inputs)
         outputs = self._first.run(inputs, True) if originals else None
         if outputs is None:
-            with self._lock:
+            with self._lock():
                 if self._general is None:
                     self._general = self._link(exact=False, first=False)
             outputs = self._general.run(inputs, False)

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import re
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,7 +44,9 @@ class _Call:
     types: list[tuple[torch.dtype, int]]  # with their ranks
 
 
-_calls: list[_Call] = []
+# By the number that stands in a graph. The function holds its calls, and they go when it does.
+_calls = weakref.WeakValueDictionary[int, _Call]()
+_numbers = itertools.count()
 
 
 @torch.library.custom_op("kiln::jit", mutates_args=())  # type: ignore[untyped-decorator]
@@ -169,9 +173,11 @@ def _record(
     types = [found.trace.result_types[at] for at in new.values()]
     types += [(DTYPES[found.tensors[at].dtype], found.trace.tensor_shapes[at]) for at in written]
     ranks = [(getattr(torch, dtype), len(shape)) for dtype, shape in types]
-    _calls.append(_Call(function, found.site, found.places, written, list(new.values()), ranks))
+    call = _Call(function, found.site, found.places, written, list(new.values()), ranks)
+    function._graph_calls.append(call)
+    _calls[number := next(_numbers)] = call
     sizes = [x if isinstance(x, int) else found.numbers[x] for _, shape in types for x in shape]
-    made = _operator(len(_calls) - 1, found.tensors, found.ints, sizes)
+    made = _operator(number, found.tensors, found.ints, sizes)
     for at, contents in zip(written, made[len(new) :], strict=True):
         found.tensors[at].copy_(contents)
     return dict(zip(new, made, strict=False)), found

@@ -1,0 +1,39 @@
+#include "backends/signal_handlers.h"
+
+#include <array>
+#include <csignal>
+#include <mutex>
+
+namespace kiln {
+namespace {
+
+constexpr int kStandardSignals = 32;
+
+std::mutex mutex;
+int users = 0;
+std::array<struct sigaction, kStandardSignals> saved;
+
+}  // namespace
+
+SignalHandlersKept::SignalHandlersKept() {
+  const std::scoped_lock lock(mutex);
+  if (users++ > 0) return;
+  for (int number = 1; number < kStandardSignals; ++number) {
+    sigaction(number, nullptr, &saved[number]);
+  }
+}
+
+SignalHandlersKept::~SignalHandlersKept() {
+  const std::scoped_lock lock(mutex);
+  if (--users > 0) return;
+  for (int number = 1; number < kStandardSignals; ++number) {
+    struct sigaction now = {};
+    sigaction(number, nullptr, &now);
+    // Another handler is one that the host has installed meanwhile.
+    if (now.sa_handler == saved[number].sa_handler && now.sa_flags != saved[number].sa_flags) {
+      sigaction(number, &saved[number], nullptr);
+    }
+  }
+}
+
+}  // namespace kiln

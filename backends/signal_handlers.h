@@ -1,0 +1,17 @@
+// Undoes what the device compilers do to the host's signal handlers.
+#pragma once
+
+namespace kiln {
+
+// NVRTC and hipRTC install handlers of their own while they compile. NVRTC puts the host's back
+// with `signal`, which loses their flags and masks: Ctrl-C then no longer interrupts a read, and a
+// handler that asked for a siginfo_t gets none. The last of these to end restores them in full.
+class SignalHandlersKept {
+ public:
+  SignalHandlersKept();
+  SignalHandlersKept(const SignalHandlersKept&) = delete;
+  SignalHandlersKept& operator=(const SignalHandlersKept&) = delete;
+  ~SignalHandlersKept();
+};
+
+}  // namespace kiln
