@@ -14,6 +14,7 @@ SUITES = {
     "cpu-peers": ("peers", "run_cpu"),
     "gpu-peers": ("peers", "run_gpu"),
     "lengths": ("lengths", "run"),
+    "products": ("products", "run"),
     "calls": ("calls", "run"),
     "linking": ("compiling", "run_linking"),
     "cache": ("compiling", "run_cache"),
