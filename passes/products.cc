@@ -14,10 +14,15 @@
 namespace kiln {
 namespace {
 
-// Up to these multiplications for each matrix, or terms in each sum, a library's call and the
-// fusion that it prevents cost more than its arithmetic saves.
-constexpr double kMaxFusedWork = 512;
-constexpr double kMaxFusedTerms = 2;
+// Up to any of these sizes, a library's call and the fusion that it prevents cost more than its
+// arithmetic saves. A BLAS also pays for packing a skinny product's large factor.
+struct SmallProduct {
+  double side;   // rows or columns
+  double terms;  // of each sum
+  double work;   // multiplications for each matrix
+};
+constexpr SmallProduct kSmallOnCpu = {.side = 4, .terms = 8, .work = 512};
+constexpr SmallProduct kSmallOnGpu = {.side = 1, .terms = 2, .work = 512};
 
 // cuBLAS's fastest kernels for 16-bit types and TF32 need rows that start at multiples of this, and
 // the others take several times as long. Long rows are padded to whole cache lines.
@@ -125,9 +130,7 @@ class Isolator {
   }
 
   void Run() {
-    const double terms = Most(summed_);
-    if (Most(free_[0]) <= 1 || Most(free_[1]) <= 1 || terms <= kMaxFusedTerms ||
-        Most(free_[0]) * Most(free_[1]) * terms <= kMaxFusedWork) {
+    if (IsSmall()) {
       // An expanded factor would have each sum computed many times over.
       if (is_repeated_) {
         Finish(sum_, Store({sum_, batch_, free_[0], free_[1]}, nest_.reduced, false));
@@ -162,6 +165,12 @@ class Isolator {
     double count = 1;
     for (const int p : positions) count *= static_cast<double>(extents_[p]->facts.max);
     return count;
+  }
+
+  bool IsSmall() const {
+    const auto& [side, terms, work] = on_gpu_ ? kSmallOnGpu : kSmallOnCpu;
+    return std::min(Most(free_[0]), Most(free_[1])) <= side || Most(summed_) <= terms ||
+           Most(free_[0]) * Most(free_[1]) * Most(summed_) <= work;
   }
 
   double Count(const Positions& positions) const {

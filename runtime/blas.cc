@@ -14,6 +14,8 @@ namespace {
 
 // OpenBLAS multiplies up to this much on the calling thread, so Kiln's threads share such a batch.
 constexpr int64_t kMaxSerialWork = 1 << 18;
+// It has a fixed number of buffers for the threads that call it at once, and exits without one.
+constexpr int64_t kMaxTasks = 32;
 
 // Fortran's interface takes numbers by address. So 64 bits that hold a small one serve a library
 // with 32-bit integers too, and nothing needs to know which kind this is.
@@ -146,7 +148,8 @@ KilnStatus MultiplyWithBlas(KilnContext& context, const Gemm& gemm, bool& served
   if (blas->single == nullptr) return KILN_OK;
   const int64_t count = Gemm::CountOf(gemm.batch);
   const int64_t fitting = kMaxSerialWork / gemm.rows / gemm.columns / gemm.terms;
-  const Batch batch = {*blas, gemm, count, fitting > 0 ? fitting : count};
+  const Batch batch = {*blas, gemm, count,
+                       fitting > 0 ? std::max(fitting, ((count - 1) / kMaxTasks) + 1) : count};
   const int64_t tasks = (count + batch.per_task - 1) / batch.per_task;
   if (tasks == 1) {
     RunTasks(&batch, 0, 1);

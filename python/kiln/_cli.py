@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import importlib
 import io
 import os
 import signal
@@ -127,6 +129,9 @@ def _try_device(device: str) -> str | None:
 
 
 def _doctor(options: argparse.Namespace) -> int:
+    # It brings the BLAS that a user's process would find.
+    with contextlib.suppress(ImportError):
+        importlib.import_module("numpy")
     report, devices = _core.examine_machine()
     print(os.fsdecode(report), end="")
     cache = _cache_report()

@@ -1,11 +1,13 @@
 """Matrix products: what reaches a library, and that every way there gives the right values."""
 
 import concurrent.futures
+import functools
 import random
 
 import numpy as np
 import pytest
 from calling import assert_same, link, on, ramp, refused
+from replaying import Replays
 
 import kiln
 
@@ -286,6 +288,20 @@ def test_threads_share_plans(device):
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+
+
+def test_products_are_captured_with_their_workspace(gpu):
+    def layers(x, w):
+        for _ in range(3):
+            x = kiln.clip(x @ w.T @ w, -1, 1)
+        return x
+
+    function, w = kiln.jit(layers, replay=True), small(10, 333)
+    weights, replays = on(gpu, w), Replays()
+    for rows in np.split(small(54, 333), 6):
+        wanted = functools.reduce(lambda x, _: np.clip(x @ w.T @ w, -1, 1), range(3), rows)
+        assert_same(function(on(gpu, rows.copy()), weights), wanted)
+    assert replays.count > 0
 
 
 def test_hip_keeps_its_generated_kernels(simulator):
