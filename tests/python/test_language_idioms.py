@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from language_checks import assert_same, check, sample
+from language_checks import assert_same, check, evaluate, sample
 
 import kiln
 
@@ -50,6 +50,33 @@ def test_masks(device):
         "np.nanstd(np.log(x)), np.nanvar(np.log(x), axis=0)",
     ]
     check(programs, device, arguments(), slack=4)
+
+
+def test_a_mask_that_is_known_while_tracing_gives_a_size(device):
+    programs = [
+        "x[~np.eye(5, 4, dtype=bool)].reshape(4, 4), x[:, [True, False, True, True]].T",
+        "x[np.arange(5) % 2 == 0] = y[:3]; y[np.tri(5, 4) > 0] = 0; x",
+        "x[np.zeros(5, bool)], x[None, np.arange(5) > 2, 1]",
+    ]
+    compiled = kiln.jit(lambda given: [evaluate(*pair) for pair in cases(kiln, given)])
+
+    def cases(xp, given):
+        return [(program, xp, own) for program, own in zip(programs, given, strict=True)]
+
+    given = [{k: kiln.asarray(v, device=device) for k, v in arguments().items()} for _ in programs]
+    assert_same(compiled(given), [evaluate(p, np, arguments()) for p in programs])
+    with pytest.raises(IndexError, match="does not fit"):
+        kiln.jit(lambda x: x[[True, False]] + x[:1])(sample(3))
+
+
+def test_a_known_mask_that_changes_is_noticed():
+    mask = np.array([True, False, True])
+    holder = {"mask": mask}
+    functions = [lambda x: x[mask][::-1], lambda x: x[holder["mask"]][::-1]]
+    compiled, x = list(map(kiln.jit, functions)), sample(3)
+    for _ in range(2):
+        assert_same([each(x) for each in compiled], [each(x) for each in functions])
+        mask[1] = True
 
 
 def test_what_shares_memory_in_numpy_does_so_here(device):

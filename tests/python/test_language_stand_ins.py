@@ -30,6 +30,7 @@ SYMBOLIC = {
     "mask": lambda x, p: np.triu(np.ones((len(x), len(x))), 1) * np.full(x.shape, p),
     "helper": lambda x, p: x / root_of_length(x),
     "assignment": in_place,
+    "type": lambda x, p: x * (type(len(x)) is int),
     "plain values": lambda x, p: x * len([1, 2]) * float("2") * int(2.5) / len(x),
 }
 
@@ -78,6 +79,7 @@ FIXED = {
     "needs elements": lambda x, p: x * np.sort(np.arange(len(x)) % 2),
     "loops": lambda x, p: sum(x[i] * i for i in np.arange(len(x))),
     "float as a type": lambda x, p: x * float(len(x)) if isinstance(p, float) else x,
+    "text": lambda x, p: x * int(f"{x.shape}"[1]),
     "order": lambda x, p: np.zeros((2, len(x)), order="F").flags.f_contiguous * x,
 }
 

@@ -104,9 +104,12 @@ class Traced:
     __slots__ = ("_graph",)
     _graph: Graph
 
+    def _is_live(self) -> bool:
+        return self._graph is _recording.graph
+
     @property
     def _builder(self) -> _core.Builder:
-        if self._graph is not _recording.graph:
+        if not self._is_live():
             raise KilnTypeError(
                 "a traced value was used outside the call that made it, or in another thread; "
                 "return it from the jit function instead of storing it"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import operator
 import sys
@@ -16,6 +17,10 @@ from kiln._language.tensor import ElementsNeededError, Scope, Tensor
 from kiln._language.values import builder, wrap
 
 _LONGEST = 1 << 62
+
+# Whether a mask that is a real array stands for the positions that it selects now. That gives
+# x[mask] a size, but each new mask then costs a trace, so it is never the first attempt.
+reads_masks = contextvars.ContextVar("reads_masks", default=False)
 
 
 @dataclasses.dataclass
@@ -129,8 +134,24 @@ def _select(x: Tensor, key: object, entry_of: Callable[[Any], Any] = _entry) -> 
     return _Selection(x._viewed(view), arrays, advanced[0][1] if together else 0, is_element)
 
 
+def _with_masks_read(x: Tensor, key: object) -> object:
+    if not reads_masks.get():
+        return key
+    import numpy as np
+
+    items: list[Any] = list(key) if isinstance(key, tuple) else [key]
+    for place, item in enumerate(items):
+        is_listed = isinstance(item, list) and {type(each) for each in item} == {bool}
+        if is_listed or (is_numpy(item, "ndarray") and item.dtype == bool and item.ndim > 0):
+            # A copy, so that the guards of jit know that the elements were read.
+            items[place] = mask = np.array(item)
+            _select(x, tuple(items)).mask()  # which checks that it fits
+            return (*items[:place], *mask.nonzero(), *items[place + 1 :])
+    return key
+
+
 def get_item(x: Tensor, key: object) -> Tensor:
-    selection = _select(x, key)
+    selection = _select(x, _with_masks_read(x, key))
     base, arrays = selection.base, selection.arrays
     if not arrays:
         # One element is a value, which later writes leave alone.
@@ -219,6 +240,8 @@ def add_at(x: Tensor, key: object, value: object) -> None:
 
 
 def set_item(x: Tensor, key: object, value: object) -> None:
+    # A number needs no positions, and so meets no limit on their count.
+    key = key if isinstance(value, int | float) else _with_masks_read(x, key)
     selection = _select(x, key, _written_entry)
     base = selection.base
     if not selection.arrays:

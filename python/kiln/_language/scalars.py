@@ -9,10 +9,12 @@ from __future__ import annotations
 import importlib
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from kiln import _core
+from kiln._bytecode import is_library
 from kiln._errors import KilnAttributeError, KilnTypeError
 from kiln._language.graph import Graph, Size, Traced, is_numpy
 
@@ -117,6 +119,10 @@ class Symbolic(Traced):
 
     def __repr__(self) -> str:
         hint = self._hint()
+        # The user's code may keep the text, as of f"{x.shape}". Messages and logs only show it.
+        is_for_user = not is_library(sys._getframe(1).f_globals.get("__name__"))
+        if hint is not None and is_for_user and self._is_live():
+            return repr(self._fix())
         return str(self._scalar) if hint is None else f"{self._scalar}={hint}"
 
     def __format__(self, spec: str) -> str:

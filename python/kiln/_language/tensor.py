@@ -53,7 +53,7 @@ class Scope:
                 f"{operation}: in compute and reduce, what depends on an index is one element. "
                 "Index every axis, as in a[i, k], and combine elements with kiln.reduce"
             )
-        return KilnTypeError(
+        return MaskNeededError(
             f"{operation}: the size of x[mask] depends on the data, so it can only be updated "
             "elementwise and assigned under the same mask. Use kiln.where(mask, x, fill)"
         )
@@ -61,6 +61,10 @@ class Scope:
 
 class ElementsNeededError(KilnTypeError):
     """Something asked for the elements of a traced tensor."""
+
+
+class MaskNeededError(KilnTypeError):
+    """Something asked for more of `x[mask]` than can be had without the mask's elements."""
 
 
 def _module(name: str) -> Any:

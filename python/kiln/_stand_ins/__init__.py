@@ -17,8 +17,9 @@ from typing import Any, TypeVar
 
 from kiln import _core
 from kiln._bytecode import Chain, is_library, scan
+from kiln._language.indexing import reads_masks
 from kiln._language.scalars import ValueNeededError
-from kiln._language.tensor import ElementsNeededError
+from kiln._language.tensor import ElementsNeededError, MaskNeededError
 from kiln._stand_ins import arrays, numbers
 from kiln._trace import Trace
 
@@ -29,6 +30,8 @@ _Replace = Callable[[list[Chain], Any], Any]
 
 _for_arrays = contextvars.ContextVar("for_arrays", default=False)
 _for_numbers = contextvars.ContextVar("for_numbers", default=False)
+
+_SWITCHES = {ElementsNeededError: _for_arrays, MaskNeededError: reads_masks}
 
 
 def _variables(function: types.FunctionType) -> Iterator[tuple[list[Chain], Any]]:
@@ -131,16 +134,18 @@ def _switched_on(switch: contextvars.ContextVar[bool]) -> Iterator[None]:
         switch.reset(token)
 
 
-def _with_arrays_if_needed(attempt: Callable[[], _T]) -> _T:
+def _until_it_works(attempt: Callable[[], _T]) -> _T:
+    """Each failure that a switch can mend turns that switch on."""
     try:
         return attempt()
     except Exception as error:
         # NumPy reports a failed assignment with an error of its own.
-        needed = any(isinstance(each, ElementsNeededError) for each in (error, error.__cause__))
-        if not needed or "numpy" not in sys.modules:
+        kinds = {type(error), type(error.__cause__)}
+        switch = next((_SWITCHES[kind] for kind in _SWITCHES if kind in kinds), None)
+        if switch is None or switch.get() or "numpy" not in sys.modules:
             raise
-    with _switched_on(_for_arrays):
-        return attempt()
+    with _switched_on(switch):
+        return _until_it_works(attempt)
 
 
 def best_trace(function: object, attempt: Callable[[], tuple[Trace, _T]]) -> tuple[Trace, _T]:
@@ -148,10 +153,10 @@ def best_trace(function: object, attempt: Callable[[], tuple[Trace, _T]]) -> tup
 
     def with_numbers() -> tuple[Trace, _T]:
         with _switched_on(_for_numbers):
-            return _with_arrays_if_needed(attempt)
+            return _until_it_works(attempt)
 
     try:
-        plain = _with_arrays_if_needed(attempt)
+        plain = _until_it_works(attempt)
     except ValueNeededError:
         if not _needs_numbers(function):
             raise

@@ -57,6 +57,8 @@ def _for_function(real: Any, held: Any) -> Any:
         return _len
     if real is int:
         return _of_one_number(int, SymbolicInt, lambda n: n)
+    if real is type:  # which would tell the stand-ins' results from the real ones
+        return _of_one_number(type, Symbolic, lambda number: number.__class__)
     if real is float:
         return _of_one_number(float, Symbolic, scalars.to_float)
     for name in scalars.MATH_FUNCTIONS:
