@@ -1,7 +1,6 @@
 #include "kiln/builder.h"
 
 #include <algorithm>
-#include <array>
 #include <map>
 
 #include "api/internal.h"
@@ -9,40 +8,13 @@
 #include "ir/print.h"
 #include "ir/status.h"
 #include "ops/arrange.h"
+#include "ops/named.h"
 #include "ops/normalize.h"
 #include "ops/products.h"
 #include "ops/promotion.h"
-#include "ops/reduction.h"
 #include "ops/view.h"
 
 namespace kiln::v1 {
-namespace {
-
-DType TypeNamed(std::string_view name) {
-  const std::optional<DType> type = DTypeNamed(name);
-  if (!type || *type == DType::kIndex) Throw(TypeError("unknown dtype ", Quoted(name)));
-  return *type;
-}
-
-absl::StatusOr<TensorId> NamedReduction(FunctionBuilder& builder, std::string_view name, TensorId x,
-                                        std::span<const int64_t> axes, bool keepdims) {
-  constexpr std::array<std::pair<std::string_view, Reducer>, 6> kPlain = {
-      {{"sum", Reducer::kSum},
-       {"prod", Reducer::kProduct},
-       {"min", Reducer::kMin},
-       {"max", Reducer::kMax},
-       {"argmin", Reducer::kArgMin},
-       {"argmax", Reducer::kArgMax}}};
-  for (const auto& [known, reducer] : kPlain) {
-    if (name == known) return ReduceAxes(builder, reducer, x, axes, keepdims);
-  }
-  if (name == "mean") return Mean(builder, x, axes, keepdims);
-  if (name == "logsumexp") return LogSumExp(builder, x, axes, keepdims);
-  if (name != "var" && name != "std") return ValueError("unknown reduction ", Quoted(name));
-  return Variance(builder, x, axes, keepdims, builder.pool().Index(0), /*root=*/name == "std");
-}
-
-}  // namespace
 
 struct Value::Graph : std::enable_shared_from_this<Graph> {
   explicit Graph(std::string name) : builder(std::move(name)) {}
@@ -99,7 +71,7 @@ struct Value::Graph : std::enable_shared_from_this<Graph> {
       const auto* number = std::get_if<int64_t>(&size.value);
       if (number != nullptr && *number < 0) Throw(ValueError("a Spec has the size ", *number));
     }
-    return {.dtype = TypeNamed(spec.dtype),
+    return {.dtype = Checked(ElementTypeOfName(spec.dtype)),
             .shape = ShapeFrom(spec.shape, /*declares=*/true),
             .name = std::move(name)};
   }
@@ -162,13 +134,14 @@ Value Builder::Where(const Value& condition, const Value& a, const Value& b) {
 }
 
 Value Builder::AsType(const Value& x, std::string_view dtype) {
-  return graph_->Wrap(kiln::AsType(graph_->builder, graph_->Unwrap(x), TypeNamed(dtype)));
+  return graph_->Wrap(
+      kiln::AsType(graph_->builder, graph_->Unwrap(x), Checked(ElementTypeOfName(dtype))));
 }
 
 Value Builder::Reduce(std::string_view reduction, const Value& x, const std::vector<int64_t>& axes,
                       bool keepdims) {
   return graph_->Wrap(
-      NamedReduction(graph_->builder, reduction, graph_->TensorIn(x, "Reduce"), axes, keepdims));
+      ReduceByName(graph_->builder, reduction, graph_->TensorIn(x, "Reduce"), axes, keepdims));
 }
 
 Value Builder::Softmax(const Value& x, int64_t axis) {

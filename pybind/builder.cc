@@ -12,6 +12,7 @@
 #include "ir/status.h"
 #include "ir/traverse.h"
 #include "ops/memory_order.h"
+#include "ops/named.h"
 #include "pybind/bindings.h"
 
 namespace kiln {
@@ -176,11 +177,7 @@ nb::tuple PyBuilder::FromSizes(const Indices& sizes) const {
   return nb::tuple(list);
 }
 
-DType ElementTypeNamed(std::string_view name) {
-  const std::optional<DType> type = DTypeNamed(name);
-  if (!type || type == DType::kIndex) Raise(TypeError(Quoted(name), " is not an element type"));
-  return *type;
-}
+DType ElementTypeNamed(std::string_view name) { return ValueOrRaise(ElementTypeOfName(name)); }
 
 void BindBuilder(nb::module_& module) {
   BindModule(module);

@@ -12,6 +12,7 @@
 #include "ops/arrange.h"
 #include "ops/broadcast.h"
 #include "ops/elementwise.h"
+#include "ops/named.h"
 #include "ops/normalize.h"
 #include "ops/products.h"
 #include "ops/promotion.h"
@@ -179,13 +180,9 @@ void BindArrangements(nb::class_<PyBuilder>& builder) {
 
 absl::StatusOr<TensorId> ReduceNamed(FunctionBuilder& builder, std::string_view name, TensorId x,
                                      const Axes& axes, bool keepdims) {
-  if (name == "mean") return Mean(builder, x, axes, keepdims);
-  if (name == "logsumexp") return LogSumExp(builder, x, axes, keepdims);
   if (name == "softmax") return Softmax(builder, x, axes);
   if (name == "log_softmax") return LogSoftmax(builder, x, axes);
-  const std::optional<Reducer> reducer = ReducerNamed(name);
-  if (!reducer) return ValueError("no reduction is named ", std::string(name));
-  return ReduceAxes(builder, *reducer, x, axes, keepdims);
+  return ReduceByName(builder, name, x, axes, keepdims);
 }
 
 // `over` is the axes, or for group_norm the count of groups.
@@ -194,8 +191,9 @@ TensorId NormNamed(Self self, std::string_view name, TensorId x, nb::handle over
                    std::optional<TensorId> bias) {
   self.Ids({x, weight.value_or(x), bias.value_or(x)});
   const NormOptions options{ElementTypeNamed(dtype), self.Open(epsilon), weight, bias};
-  if (name == "group_norm")
+  if (name == "group_norm") {
     return ValueOrRaise(GroupNorm(*self, x, self.Size(over), options)).output;
+  }
   const auto norm = name == "rms_norm" ? RmsNorm : LayerNorm;
   return ValueOrRaise(norm(*self, x, nb::cast<Axes>(over), options)).output;
 }

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import types
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from kiln import _core
+from kiln._devices import CPU, CUDA, Device, device_name, parse_device
 from kiln._errors import KilnBufferError, KilnTypeError, KilnValueError, as_kiln_errors
 from kiln._language import creation
 from kiln._language.dtypes import DType, as_dtype
@@ -16,30 +16,6 @@ from kiln._language.graph import is_tracing
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-# DLPack's device type and id.
-Device = tuple[int, int]
-
-CPU: Device = (1, 0)
-_CUDA = 2
-_DEVICE_TYPES = {"cpu": 1, "cuda": _CUDA, "hip": 10}
-
-
-def device_name(device: Device) -> str:
-    kind = next(name for name, number in _DEVICE_TYPES.items() if number == device[0])
-    return kind if device == CPU else f"{kind}:{device[1]}"
-
-
-def parse_device(name: object) -> Device:
-    if not isinstance(name, str):
-        raise KilnTypeError(f"a device is a str such as 'cuda:0', not a {type(name).__name__}")
-    if name in ("cpu", "cpu:0"):
-        return CPU
-    match = re.fullmatch(r"(cuda|hip)(?::([0-9]{1,9}))?", name)
-    if match is None:
-        raise KilnValueError(f"unknown device {name!r}; use 'cpu', 'cuda', 'hip' or 'cuda:1'")
-    kind = _DEVICE_TYPES[match[1]]
-    return kind, _core.find_gpu(kind, int(match[2] or -1))
 
 
 class Array(_core.Array):
@@ -111,7 +87,7 @@ class Array(_core.Array):
         if stream is not None and (not isinstance(stream, int) or not -1 <= stream < 2**64):
             raise KilnValueError(f"{stream!r} is no stream")
         # -1 asks for no ordering, and 0 and CUDA's 1 name the default stream, which is the array's.
-        if device != CPU and stream is not None and stream > int(device[0] == _CUDA):
+        if device != CPU and stream is not None and stream > int(device[0] == CUDA):
             array._make_stream_wait(stream)
         return array._export(versioned, copied)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from kiln import _array, _core
+from kiln import _core, _devices
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._language import values
 from kiln._language.calls import call
@@ -73,9 +73,9 @@ def broadcast(x: Any, /, root: int = 0, *, group: str = "world") -> Any:
     return call(f"kiln.gpu.broadcast {_group(group)}", x, rank, returns=Spec(x.shape, x.dtype))
 
 
-def _gpu(device: str) -> _array.Device:
-    found = _array.parse_device(device)
-    if found == _array.CPU:
+def _gpu(device: str) -> _devices.Device:
+    found = _devices.parse_device(device)
+    if found == _devices.CPU:
         raise KilnValueError("a communicator needs a GPU, not the CPU")
     return found
 

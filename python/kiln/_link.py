@@ -9,7 +9,7 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from kiln import _array, _core
+from kiln import _array, _core, _devices
 from kiln._core import Build
 from kiln._errors import KilnValueError
 from kiln._guards import Guard, Reads
@@ -86,7 +86,7 @@ def _trace_generally(
     return (*_trace_call(site, arguments, fixed, None), fixed, not captured_any)
 
 
-def _place_captures(traced: Trace, device: _array.Device, name: str) -> list[object]:
+def _place_captures(traced: Trace, device: _devices.Device, name: str) -> list[object]:
     """Empties `traced.captures` into what an entry holds."""
     placed: list[object] = []
     while traced.captures:
@@ -98,8 +98,8 @@ def _place_captures(traced: Trace, device: _array.Device, name: str) -> list[obj
             placed.append(_array.staged(holder, device))
         else:
             raise KilnValueError(
-                f"{name}: runs on the device {_array.device_name(device)}, but captures an array "
-                f"on {_array.device_name(found)}"
+                f"{name}: runs on the device {_devices.device_name(device)}, but captures an array "
+                f"on {_devices.device_name(found)}"
             )
     return placed
 
@@ -133,11 +133,11 @@ class Linker:
         devices = [array.device for array in arguments.arrays.values()] or [
             describe_array(array, "", "a captured array").device for array in traced.captures
         ]
-        device = next((device for device in devices if device != _array.CPU), _array.CPU)
+        device = next((device for device in devices if device != _devices.CPU), _devices.CPU)
         captures = _place_captures(traced, device, site.name)
         fixed = (arguments.scalars.keys() - plan.scalars) | traced.fixed_floats
         entry = _core.Entry(
-            function=self._compile(traced.module, site.name, _array.device_name(device)),
+            function=self._compile(traced.module, site.name, _devices.device_name(device)),
             constants=constants,
             guards=tuple(guard for _, guard in guards),
             fixed=[(index, arguments.scalars[index].bits) for index in fixed],
@@ -145,7 +145,7 @@ class Linker:
             captures=tuple(captures),
             steps=returned.steps(lambda number: _step_of(traced.results[number])),
         )
-        if self._replay and device != _array.CPU:
+        if self._replay and device != _devices.CPU:
             entry.replay()
         return Link(entry, plan, guards, arguments.summary)
 

@@ -6,8 +6,8 @@ import dataclasses
 import reprlib
 
 from kiln import _core
-from kiln._array import CPU, Device, device_name
 from kiln._core import Stride
+from kiln._devices import CPU, Device, device_name
 from kiln._language.spec import FloatParameter, IntParameter, Parameter, Symbol, TensorParameter
 from kiln._tree import Tree
 

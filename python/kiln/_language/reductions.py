@@ -20,10 +20,8 @@ def _accumulate(name: str, x: Any, axis: Axes, dtype: object, keepdims: bool) ->
     x = tensor(name, x)
     widened = {"f": x.dtype, "u": uint64}.get(x.dtype.kind, int64)
     to = widened if dtype is None else as_dtype(dtype)
-    reducers = (
-        {"sum": "max", "prod": "min"} if to.kind == "b" else {"sum": "sum", "prod": "product"}
-    )
-    return _reduce(name, reducers[name], tensor(name, x, to), axis, keepdims)
+    reducer = {"sum": "max", "prod": "min"}[name] if to.kind == "b" else name
+    return _reduce(name, reducer, tensor(name, x, to), axis, keepdims)
 
 
 def _floating(name: str, x: Any, least: DType) -> Tensor:

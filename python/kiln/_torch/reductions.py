@@ -11,7 +11,7 @@ from kiln._torch.rules import Lowering, axes_of, require, rule
 from kiln._torch.values import Tensor
 
 # What eager means by sums and products whose result is a bool.
-_ON_BOOLS = {"sum": "max", "product": "min"}
+_ON_BOOLS = {"sum": "max", "prod": "min"}
 
 
 def _reduce(
@@ -56,7 +56,7 @@ def _spread(
 
 _TABLE: dict[str, tuple[Callable[..., object], object]] = {
     "sum.default sum.dim_IntList": (_reduce, "sum"),
-    "prod.default prod.dim_int": (_reduce, "product"),
+    "prod.default prod.dim_int": (_reduce, "prod"),
     "mean.default mean.dim": (_reduce, "mean"),
     "amax max.default": (_reduce, "max"),
     "amin min.default": (_reduce, "min"),
