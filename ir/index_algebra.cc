@@ -15,6 +15,29 @@ Polynomial Constant(int64_t value) { return value == 0 ? Polynomial{} : Polynomi
 
 Expr Node(Op op, DType type, Expr a, Expr b) { return a->pool->Intern(op, type, std::array{a, b}); }
 
+// A quotient or remainder may ask for those of its operand's parts, and so on as deep as the user's
+// program is long. This counts them from the outermost, and past a limit they stay as they are.
+class Division {
+ public:
+  Division() {
+    if (open_++ == 0) begun_ = 0;
+    ++begun_;
+  }
+  Division(const Division&) = delete;
+  Division& operator=(const Division&) = delete;
+  ~Division() { --open_; }
+
+  bool may_simplify() const { return begun_ <= kMost; }
+
+ private:
+  static constexpr int kMost = 32;
+  static inline thread_local int open_ = 0;
+  static inline thread_local int begun_ = 0;
+};
+
+// Above this many factors a product stays as it is written: squaring doubles them.
+constexpr size_t kMaxFactors = 20;
+
 Expr Quotient(Expr a, Expr divisor);
 Expr Remainder(Expr a, Expr divisor);
 
@@ -26,6 +49,7 @@ Polynomial Product(Expr a, Expr b) {
   };
   Polynomial product;
   for (const Term& term : Times(side(a, b), side(b, a))) {
+    if (term.atoms.size() > kMaxFactors) return {{1, {Node(Op::kMul, DType::kIndex, a, b)}}};
     const bool bare_sum = term.atoms.size() == 1 && term.atoms[0]->op == Op::kAdd;
     product = bare_sum ? Sum(product, ToPolynomial(term.atoms[0]), term.coefficient)
                        : Sum(product, {term});
@@ -149,7 +173,9 @@ Expr Quotient(Expr a, Expr divisor) {
     return pool.Index(FloorQuotient(a->payload, divisor->payload));
   }
   if (IntegerOf(divisor) == 0) return divisor;
-  if (divisor->facts.min < 0) return Node(Op::kFloorDiv, DType::kIndex, a, divisor);
+  const Division division;
+  if (divisor->facts.min < 0 || !division.may_simplify())
+    return Node(Op::kFloorDiv, DType::kIndex, a, divisor);
   if (a == divisor) return pool.Index(1);
   const Term by = ToTerm(divisor);
   const Split split = SplitNumerator(a, by);
@@ -175,7 +201,9 @@ Expr Remainder(Expr a, Expr divisor) {
     if (IntegerOf(a)) return pool.Index(FloorRemainder(a->payload, *by));
     if (FloorRemainder(a->facts.divisor, *by) == 0) return pool.Index(0);
   }
-  if (divisor->facts.min < 0) return Node(Op::kMod, DType::kIndex, a, divisor);
+  const Division division;
+  if (divisor->facts.min < 0 || !division.may_simplify())
+    return Node(Op::kMod, DType::kIndex, a, divisor);
   if (a == divisor) return pool.Index(0);
   const Term by = ToTerm(divisor);
   const Split split = SplitNumerator(a, by);

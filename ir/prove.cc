@@ -8,6 +8,8 @@ namespace {
 // Steps that one proof may take. Real ones need about one for each axis.
 constexpr int kFuel = 48;
 constexpr size_t kMaxTerms = 64;
+// And the atoms that its steps may handle together: nested divisions multiply them at each step.
+constexpr int kAtomFuel = 600;
 
 Polynomial Constant(int64_t value) { return {Term{value, {}}}; }
 
@@ -23,7 +25,8 @@ class Prover {
  public:
   bool NonNegative(const Polynomial& value) {
     if (FactsOf(value).min >= 0) return true;
-    if (--fuel_ < 0 || value.size() > kMaxTerms) return false;
+    for (const Term& term : value) atom_fuel_ -= static_cast<int>(term.atoms.size());
+    if (--fuel_ < 0 || atom_fuel_ < 0 || value.size() > kMaxTerms) return false;
     // What varies most goes first: its bounds bring in the sizes that may then cancel.
     for (const bool uniform : {false, true}) {
       for (size_t t = value.size(); t-- > 0;) {
@@ -73,6 +76,7 @@ class Prover {
   }
 
   int fuel_ = kFuel;
+  int atom_fuel_ = kAtomFuel;
 };
 
 }  // namespace

@@ -25,6 +25,23 @@ void Walk(Expr root, Finished finished, Visit visit) {
   }
 }
 
+template <typename Kept>
+Expr RewriteExcept(Expr root, ExprMap& done, RewriteRule rule, Kept kept) {
+  const auto result_of = [&](Expr node) { return kept(node) ? node : done.find(node)->second; };
+  Walk(
+      root, [&](Expr node) { return kept(node) || done.contains(node); },
+      [&](Expr node) {
+        absl::InlinedVector<Expr, 8> operands;
+        for (Expr operand : node->operands) operands.push_back(result_of(operand));
+        Expr result = rule(node, operands);
+        if (!result) {
+          result = std::ranges::equal(operands, node->operands) ? node : Rebuild(node, operands);
+        }
+        done.emplace(node, result);
+      });
+  return result_of(root);
+}
+
 Expr CopyLeaf(ExprPool& pool, Expr leaf) {
   if (leaf->op == Op::kSymbol) {
     return pool.NewSymbol(leaf->dtype, leaf->pool->InfoOf(leaf), leaf->facts);
@@ -54,18 +71,15 @@ std::vector<Expr> PostOrder(std::span<const Expr> roots) {
 }
 
 Expr Rewrite(Expr root, ExprMap& done, RewriteRule rule) {
-  Walk(
-      root, [&](Expr node) { return done.contains(node); },
-      [&](Expr node) {
-        absl::InlinedVector<Expr, 8> operands;
-        for (Expr operand : node->operands) operands.push_back(done.find(operand)->second);
-        Expr result = rule(node, operands);
-        if (!result) {
-          result = std::ranges::equal(operands, node->operands) ? node : Rebuild(node, operands);
-        }
-        done.emplace(node, result);
-      });
-  return done.find(root)->second;
+  return RewriteExcept(root, done, rule, [](Expr) { return false; });
+}
+
+Expr RewriteVarying(Expr root, ExprMap& done, RewriteRule rule) {
+  return RewriteExcept(root, done, rule, [](Expr node) { return node->uniform; });
+}
+
+Expr SubstituteVarying(Expr root, ExprMap& done) {
+  return RewriteVarying(root, done, [](Expr, std::span<const Expr>) { return Expr(); });
 }
 
 Expr Substitute(Expr root, ExprMap& done) {

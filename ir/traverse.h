@@ -29,6 +29,10 @@ using RewriteRule = absl::FunctionRef<Expr(Expr node, std::span<const Expr> oper
 Expr Rewrite(Expr root, ExprMap& done, RewriteRule rule);
 Expr Substitute(Expr root, ExprMap& done);
 
+// The same, but these keep uniform nodes without entering them. Many stages may share a long one.
+Expr RewriteVarying(Expr root, ExprMap& done, RewriteRule rule);
+Expr SubstituteVarying(Expr root, ExprMap& done);
+
 // Copies an expression into another pool, making new symbols for those that `done` lacks.
 Expr Import(ExprPool& pool, Expr root, ExprMap& done);
 

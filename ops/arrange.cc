@@ -22,20 +22,19 @@ Expr InRange(Expr index, Expr extent) { return And(LessEqual(0, index), Less(ind
 
 absl::StatusOr<TensorId> Join(FunctionBuilder& builder, std::span<const TensorId> parts, int axis) {
   Indices shape = builder.ShapeOf(parts.front());
-  for (const TensorId part : parts.subspan(1)) {
-    shape[axis] = shape[axis] + builder.ShapeOf(part)[axis];
-  }
+  Indices starts = {builder.pool().Index(0)};
+  for (const TensorId part : parts) starts.push_back(starts.back() + builder.ShapeOf(part)[axis]);
+  shape[axis] = starts.back();
   Indices position = AxesOf(shape);
   const Expr along = position[axis];
-  Expr end = shape[axis];
   Expr value;
   for (size_t k = parts.size(); k-- > 0;) {
-    const Expr start = end - builder.ShapeOf(parts[k])[axis];
+    const Expr start = starts[k];
+    const Expr end = starts[k + 1];
     position[axis] = along - start;
     const Expr part =
         builder.Read(parts[k], position, And(LessEqual(start, along), Less(along, end)));
     value = value ? Select(Less(along, end), part, value) : part;
-    end = start;
   }
   return builder.AddStage(shape, value);
 }

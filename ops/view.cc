@@ -20,7 +20,7 @@ TensorView Compose(const TensorView& view, Indices shape, const Indices& positio
   ExprMap done;
   TensorView composed{std::move(shape), {}};
   for (const Expr index : view.indices) {
-    composed.indices.push_back(Rewrite(index, done, [&](Expr node, std::span<const Expr>) {
+    composed.indices.push_back(RewriteVarying(index, done, [&](Expr node, std::span<const Expr>) {
       return node->op == Op::kAxis ? position[node->payload] : Expr();
     }));
   }

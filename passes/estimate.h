@@ -13,10 +13,15 @@ namespace kiln {
 int64_t Likely(Expr value);
 double LikelyProduct(std::span<const Expr> extents);
 
+// Whether the value is uniform, and so long that a kernel should get it whole, as a symbol. What
+// could be learnt from its parts would rarely repay the time.
+bool IsLongScalar(Expr value);
+
 // What it takes to evaluate expressions once.
 struct Work {
   int nodes = 0;
-  int cost = 0;  // roughly, in vector instructions
+  int cost = 0;       // roughly, in vector instructions
+  int divisions = 0;  // of indices
   std::vector<Expr> loads;
 };
 

@@ -37,6 +37,13 @@ class Flattener {
   }
 
   Expr Convert(Expr root) {
+    PostOrder({&root, 1}, [&](Expr node) {
+      if (converted_.contains(node)) return true;
+      if (!IsLongScalar(node)) return false;
+      const bool is_index = node->dtype == DType::kIndex;
+      converted_[node] = NewSymbol(node, is_index ? std::optional(Likely(node)) : std::nullopt);
+      return true;
+    });
     return Rewrite(root, converted_, [&](Expr node, std::span<const Expr> operands) {
       if (node->op == Op::kSymbol) return NewSymbol(node, graph_.pool().InfoOf(node).hint);
       if (node->op == Op::kConstant) {

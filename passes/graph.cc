@@ -17,7 +17,7 @@ namespace {
 Expr AnchorChecks(Expr value) {
   if (!value->has_check) return value;
   ExprMap done;
-  return Rewrite(value, done, [](Expr node, std::span<const Expr> operands) {
+  return RewriteVarying(value, done, [](Expr node, std::span<const Expr> operands) {
     if (node->op != Op::kLoad) return Expr();
     Expr guard = operands[0];
     for (Expr index : operands.subspan(1)) {
@@ -30,7 +30,7 @@ Expr AnchorChecks(Expr value) {
 // A reduction of no elements, or of one, needs no loop.
 Expr WithoutReduction(Expr value, bool empty) {
   ExprMap done;
-  return Rewrite(value, done, [&](Expr node, std::span<const Expr> operands) {
+  return RewriteVarying(value, done, [&](Expr node, std::span<const Expr> operands) {
     if (node->op != Op::kReduce) return Expr();
     if (node->dtype == DType::kIndex) return empty ? node->pool->Index(0) : operands[1];
     const Reducer reducer = ReducerOf(node);

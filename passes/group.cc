@@ -32,8 +32,8 @@ std::vector<Member> Mapped(const Group& guest, const AxisMatch& match, bool host
   for (Member& member : members) {
     if (!guest.reduces()) member.per_row = host_reduces && match.per_row;
     if (same_axes) continue;
-    for (Expr& index : member.indices) index = Substitute(index, done);
-    member.value = Substitute(member.value, done);
+    for (Expr& index : member.indices) index = SubstituteVarying(index, done);
+    member.value = SubstituteVarying(member.value, done);
     member.loads = WorkOf({&member.value, 1}).loads;
   }
   return members;
@@ -158,11 +158,12 @@ void Forward(Group& group, absl::FunctionRef<bool(TensorId)> is_needed) {
   absl::flat_hash_map<TensorId, const Member*> latest;
   for (Member& member : group.members) {
     ExprMap done;
-    member.value = Rewrite(member.value, done, [&](Expr node, std::span<const Expr> operands) {
-      const auto stored = node->op == Op::kLoad ? latest.find(SourceOf(node)) : latest.end();
-      if (stored == latest.end()) return Expr();
-      return Select(operands[0], stored->second->value, IntegerLike(node, 0));
-    });
+    member.value =
+        RewriteVarying(member.value, done, [&](Expr node, std::span<const Expr> operands) {
+          const auto stored = node->op == Op::kLoad ? latest.find(SourceOf(node)) : latest.end();
+          if (stored == latest.end()) return Expr();
+          return Select(operands[0], stored->second->value, IntegerLike(node, 0));
+        });
     latest[member.target] = &member;
   }
   std::vector<Member> stores;

@@ -14,6 +14,9 @@ namespace {
 // Bounds the work of inlining one stage, and so keeps the pass linear. Fusion joins the pieces
 // again.
 constexpr int kMaxInlinedNodes = 200;
+// Each reshape that cuts across the axes before it adds two or more to a chain of views. Past this
+// many, a pass through memory is faster to run, and far faster to compile.
+constexpr int kMaxInlinedDivisions = 24;
 // Arithmetic of about this cost hides behind a load, so repeating it is free.
 constexpr int kFreeCost = 12;
 // What does not change along the last axis is computed once for a whole vector of this many.
@@ -30,12 +33,13 @@ Expr ValueAt(const Nest& producer, std::span<const Expr> load_operands) {
   for (size_t d = 0; d < indices.size(); ++d) {
     if (producer.indices[d]->op == Op::kAxis) done[producer.indices[d]] = indices[d];
   }
-  const Expr value = Rewrite(producer.value, done, [&](Expr node, std::span<const Expr> operands) {
-    if (node->op != Op::kLoad && node->op != Op::kCheckIndex) return Expr();
-    std::vector<Expr> guarded(operands.begin(), operands.end());
-    guarded[0] = And(guard, guarded[0]);
-    return Rebuild(node, guarded);
-  });
+  const Expr value =
+      RewriteVarying(producer.value, done, [&](Expr node, std::span<const Expr> operands) {
+        if (node->op != Op::kLoad && node->op != Op::kCheckIndex) return Expr();
+        std::vector<Expr> guarded(operands.begin(), operands.end());
+        guarded[0] = And(guard, guarded[0]);
+        return Rebuild(node, guarded);
+      });
   return Select(guard, value, IntegerLike(value, 0));
 }
 
@@ -101,12 +105,13 @@ class Inliner {
     };
     take_sources(own);
     ExprMap done;
-    user.value = Rewrite(user.value, done, [&](Expr node, std::span<const Expr> operands) {
+    user.value = RewriteVarying(user.value, done, [&](Expr node, std::span<const Expr> operands) {
       const auto found = node->op == Op::kLoad ? producers_.find(SourceOf(node)) : producers_.end();
       if (found == producers_.end()) return Expr();
       const Producer& producer = found->second;
       if (nodes + producer.work.nodes > kMaxInlinedNodes || words > kMaxParameterWords / 4 ||
-          InputsChangedSince(producer) || !worthwhile(producer, user, node)) {
+          producer.work.divisions > kMaxInlinedDivisions || InputsChangedSince(producer) ||
+          !worthwhile(producer, user, node)) {
         return Expr();
       }
       nodes += producer.work.nodes;

@@ -11,6 +11,7 @@
 #include "passes/kernel_table.h"
 #include "passes/launch_steps.h"
 #include "passes/legalize.h"
+#include "passes/long_stages.h"
 #include "passes/memory_plan.h"
 #include "passes/pair_columns.h"
 #include "passes/products.h"
@@ -134,6 +135,7 @@ absl::StatusOr<HostFunction> Planner::Plan(const Function& function, std::string
   Function& interface = host.interface = Clone(function);
   std::vector<Statement> body = std::exchange(interface.body, {});
   host.requirements = TakeEntryRequirements(interface, body);
+  CutLongStages(interface, body);
   host.written = WrittenParameters(interface, body);
   KILN_ASSIGN_OR_RETURN(host.steps, PlanSteps(host, body, false, *kernels_, target_, fused_text));
   LegalizeSteps(host.steps);
