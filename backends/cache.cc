@@ -32,7 +32,6 @@ namespace fs = std::filesystem;
 using runtime::ReadSetting;
 using runtime::Setting;
 
-constexpr FileFormat kEntryFormat = {"KILNHOLD", 1, "a cache entry"};
 constexpr const char* kExtension = ".kiln-entry";
 constexpr int64_t kDefaultMaxBytes = int64_t{1} << 30;
 
@@ -49,10 +48,6 @@ std::string DefaultDirectory() {
     if (root != nullptr && root[0] == '/') return std::string(root) + below;
   }
   return "";
-}
-
-std::string PathOf(const DiskCache& cache, const std::string& key) {
-  return absl::StrCat(cache.directory, "/", key, kExtension);
 }
 
 std::chrono::nanoseconds ModifiedAt(const struct stat& file) {
@@ -135,7 +130,7 @@ void TrimIfDue(const DiskCache& cache, const std::string& newest, int64_t writte
 
 absl::StatusOr<Image> ReadEntry(const std::string& path, const std::string& key) {
   KILN_ASSIGN_OR_RETURN(const std::string file,
-                        ReadFile(path, kMaxFileBytes, FileKind::kCacheEntry));
+                        ReadFile(path, kMaxFileBytes, FileKind::kCacheEntry, kEntryFormat.magic));
   KILN_ASSIGN_OR_RETURN(const std::string_view payload, Unseal(kEntryFormat, file));
   std::string stored_key;
   Image image;
@@ -171,7 +166,7 @@ DiskCache DiskCache::FromSettings() {
 
 std::optional<Image> DiskCache::Find(const std::string& key) const {
   const runtime::Range range("kiln: cache");
-  const std::string path = PathOf(*this, key);
+  const std::string path = PathOf(key);
   absl::StatusOr<Image> image = ReadEntry(path, key);
   if (!image.ok()) {
     LogNote(absl::StrCat("cache miss: ", image.status().message()));
@@ -184,8 +179,8 @@ std::optional<Image> DiskCache::Find(const std::string& key) const {
 void DiskCache::Store(const std::string& key, const Image& image) const {
   const runtime::Range range("kiln: cache");
   const std::string entry = Seal(kEntryFormat, Encode(key, image));
-  if (std::cmp_greater(entry.size(), max_bytes)) return;
-  const std::string path = PathOf(*this, key);
+  if (std::cmp_greater(entry.size(), max_bytes) || entry.size() > kMaxFileBytes) return;
+  const std::string path = PathOf(key);
   absl::Status status = MakeDirectory(directory, FileKind::kCacheEntry);
   if (status.ok()) status = WriteFile(path, entry, FileKind::kCacheEntry);
   if (!status.ok()) {
@@ -194,6 +189,10 @@ void DiskCache::Store(const std::string& key, const Image& image) const {
   }
   MarkUsed(path);
   TrimIfDue(*this, path, std::ssize(entry));
+}
+
+std::string DiskCache::PathOf(const std::string& key) const {
+  return absl::StrCat(directory, "/", key, kExtension);
 }
 
 CacheUsage DiskCache::Usage() const {

@@ -6,9 +6,13 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "backends/encoding.h"
 #include "backends/image.h"
 
 namespace kiln {
+
+// Its payload is the key and the image.
+inline constexpr FileFormat kEntryFormat = {"KILNHOLD", 1, "a cache entry"};
 
 // Covers the recipe and the builds of Kiln, LLVM and the RTC library. There is none if the recipe
 // needs a library that cannot be found.
@@ -27,6 +31,7 @@ struct DiskCache {
   // May evict the entries that were used longest ago.
   void Store(const std::string& key, const Image& image) const;
 
+  std::string PathOf(const std::string& key) const;
   CacheUsage Usage() const;
   // Removes the entries, and nothing else that the directory may hold.
   absl::Status Clear() const;

@@ -108,6 +108,10 @@ struct Compiler::State {
       KILN_RETURN_IF_ERROR(CheckNew(function.name));
     }
     Recipe::Source source = {.text = ToString(module), .on_cpu = !target.is_gpu()};
+    // Dumping, exporting and loading read it again.
+    if (source.text.size() > kMaxTextBytes) {
+      return ValueError("the module's text is above the limit of ", kMaxTextBytes >> 20, " MiB");
+    }
     const double verify_seconds = stopwatch.Lap();
     KILN_RETURN_IF_ERROR(SplitNowOrLater(module, target));
 

@@ -22,8 +22,8 @@ void Encoder::Put(const std::string& text) {
 }
 
 uint64_t Decoder::GetNumber() {
-  ran_out_ |= rest_.size() < kNumberBytes;
-  if (ran_out_) return 0;
+  failed_ |= rest_.size() < kNumberBytes;
+  if (failed_) return 0;
   uint64_t number = 0;
   for (size_t i = 0; i < kNumberBytes; ++i) {
     number |= uint64_t{static_cast<uint8_t>(rest_[i])} << (8 * i);
@@ -34,8 +34,8 @@ uint64_t Decoder::GetNumber() {
 
 void Decoder::Get(std::string& text) {
   const uint64_t size = GetNumber();
-  ran_out_ |= rest_.size() < size;
-  if (ran_out_) return;
+  failed_ |= rest_.size() < size;
+  if (failed_) return;
   text = rest_.substr(0, size);
   rest_.remove_prefix(size);
 }

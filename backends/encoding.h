@@ -35,13 +35,18 @@ void Fields(auto& visit, Signature& signature) {
 }
 void Fields(auto& visit, DeviceCode& code) {
   auto& [kernels, source, compiled] = code;
-  auto& [binary, assembly, log] = compiled;
-  visit(kernels, source, binary, assembly, log);
+  auto& [binary, assembly, log, least_driver] = compiled;
+  visit(kernels, source, binary, assembly, log, least_driver);
 }
 void Fields(auto& visit, Image& image) {
   auto& [functions, imports, objects, device, kernel_count] = image;
   visit(functions, imports, objects, device, kernel_count);
 }
+
+// The greatest value of each enumeration in them.
+constexpr DeviceKind Greatest(DeviceKind) { return DeviceKind::kHip; }
+constexpr DType Greatest(DType) { return DType::kFloat64; }
+constexpr ValueType::Kind Greatest(ValueType::Kind) { return ValueType::Kind::kObject; }
 
 class Encoder {
  public:
@@ -75,8 +80,8 @@ class Decoder {
   explicit Decoder(std::string_view bytes) : rest_(bytes) {}
 
   void operator()(auto&... values) { (Get(values), ...); }
-  // Whether the values took exactly all the bytes.
-  bool Finished() const { return !ran_out_ && rest_.empty(); }
+  // Whether the values took exactly all the bytes, and each number suited its type.
+  bool Finished() const { return !failed_ && rest_.empty(); }
 
  private:
   uint64_t GetNumber();
@@ -84,7 +89,7 @@ class Decoder {
 
   template <typename T>
   void Get(std::vector<T>& list) {
-    for (uint64_t left = GetNumber(); left > 0 && !ran_out_; --left) Get(list.emplace_back());
+    for (uint64_t left = GetNumber(); left > 0 && !failed_; --left) Get(list.emplace_back());
   }
 
   template <typename T>
@@ -92,12 +97,15 @@ class Decoder {
     if constexpr (std::is_class_v<T>) {
       Fields(*this, value);
     } else {
-      value = static_cast<T>(GetNumber());
+      const uint64_t number = GetNumber();
+      value = static_cast<T>(number);
+      failed_ |= static_cast<uint64_t>(value) != number;
+      if constexpr (std::is_enum_v<T>) failed_ |= value > Greatest(value);
     }
   }
 
   std::string_view rest_;
-  bool ran_out_ = false;
+  bool failed_ = false;
 };
 
 std::string Encode(const auto&... values) {

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <chrono>
@@ -55,6 +56,20 @@ bool WriteAll(int file, std::string_view bytes) {
     if (count < 0 && errno != EINTR) return false;
     if (count > 0) bytes.remove_prefix(count);
   }
+  return true;
+}
+
+// Appends to `bytes` until it has that size or the file ends.
+bool ReadUpTo(int file, size_t size, std::string& bytes) {
+  size_t done = bytes.size();
+  bytes.resize(std::max(size, done));
+  while (done < bytes.size()) {
+    const ssize_t count = read(file, bytes.data() + done, bytes.size() - done);
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) return false;
+    if (count > 0) done += count;
+  }
+  bytes.resize(done);
   return true;
 }
 
@@ -121,7 +136,8 @@ absl::Status MakeDirectory(const std::string& path, FileKind kind) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::string> ReadFile(const std::string& path, uint64_t max_bytes, FileKind kind) {
+absl::StatusOr<std::string> ReadFile(const std::string& path, uint64_t max_bytes, FileKind kind,
+                                     std::string_view magic) {
   KILN_RETURN_IF_ERROR(CheckPath("read", path));
   // Opening a pipe would otherwise wait for a writer.
   const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -134,18 +150,13 @@ absl::StatusOr<std::string> ReadFile(const std::string& path, uint64_t max_bytes
       (info.st_uid != geteuid() || (info.st_mode & (S_IWGRP | S_IWOTH)) != 0)) {
     return FileError("trust", path, "another user could have written it");
   }
+  std::string bytes;
+  if (!ReadUpTo(file, magic.size(), bytes)) return LastError("read", path);
+  if (bytes != magic) return bytes;
   if (static_cast<uint64_t>(info.st_size) > max_bytes) {
-    return FileError("read", path, absl::StrCat("it is larger than ", max_bytes, " bytes"));
+    return FileError("read", path, absl::StrCat("it is above the limit of ", max_bytes, " bytes"));
   }
-  std::string bytes(info.st_size, '\0');
-  size_t done = 0;
-  while (done < bytes.size()) {
-    const ssize_t count = read(file, bytes.data() + done, bytes.size() - done);
-    if (count == 0) break;
-    if (count < 0 && errno != EINTR) return LastError("read", path);
-    if (count > 0) done += count;
-  }
-  bytes.resize(done);
+  if (!ReadUpTo(file, info.st_size, bytes)) return LastError("read", path);
   return bytes;
 }
 

@@ -41,8 +41,10 @@ absl::Status WriteFile(const std::string& path, std::string_view bytes,
 // With its parents.
 absl::Status MakeDirectory(const std::string& path, FileKind kind = FileKind::kOutput);
 
-// A cache entry is code, so it must be this user's, and writable by no other.
+// A cache entry is code, so it must be this user's, and writable by no other. Of a file that does
+// not start with `magic`, it reads only as much as shows that.
 absl::StatusOr<std::string> ReadFile(const std::string& path, uint64_t max_bytes,
-                                     FileKind kind = FileKind::kOutput);
+                                     FileKind kind = FileKind::kOutput,
+                                     std::string_view magic = {});
 
 }  // namespace kiln

@@ -101,7 +101,7 @@ absl::StatusOr<DeviceBinary> Rtc::Compile(const std::string& source, const Targe
     });
   }
   KILN_RETURN_IF_ERROR(RunJobs(jobs));
-  DeviceBinary all;
+  DeviceBinary all = {.least_driver = library_->least_driver};
   std::vector<std::string> binaries;
   for (DeviceBinary& result : results) {
     binaries.push_back(std::move(result.binary));

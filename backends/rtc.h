@@ -14,6 +14,7 @@ struct DeviceBinary {
   std::string binary;    // for exactly the target's architectures; see runtime/bundle.h
   std::string assembly;  // PTX
   std::string log;       // warnings, and each kernel's registers and spills
+  int least_driver = 0;  // the oldest release of CUDA whose driver loads it; 0 for HIP
 };
 
 // Cheap to open again and to copy, and safe to use from many threads at once.

@@ -54,6 +54,7 @@ absl::Status StartNvrtc(RtcLibrary& library) {
     library.architectures.push_back(absl::StrCat("sm_", generation));
   }
   library.title = absl::StrCat("NVRTC ", major, ".", minor, " (", file.path, ")");
+  library.least_driver = major;
   library.source_name = "kernels.cu";
   library.arch_option = "--gpu-architecture=";
   // The stack limit is the whole process's, and that of any program that it starts meanwhile.

@@ -19,6 +19,7 @@ struct RtcOutput {
 struct RtcLibrary {
   runtime::Library file;
   std::string title;
+  int least_driver = 0;  // of what it compiles
   const char* source_name = nullptr;
   std::vector<std::string> architectures;
   std::string arch_option;  // the architecture follows it

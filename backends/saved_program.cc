@@ -40,6 +40,14 @@ absl::StatusOr<std::string> GpuTargetHere(const std::string& saved) {
   return saved.substr(0, saved.find(':'));
 }
 
+// A CUDA 12 driver loads nothing that NVRTC 13 made.
+bool DriverIsTooOld(const Target& target, const DeviceBinary& code) {
+  runtime::GpuProperties gpu;
+  return code.least_driver > 0 &&
+         !runtime::GetGpuProperties({DeviceTypeOf(target.kind), 0}, &gpu) &&
+         gpu.driver_release < code.least_driver;
+}
+
 absl::StatusOr<Program> CompileAgain(const SavedProgram& saved, const std::string& target,
                                      const Registry& registry) {
   KILN_ASSIGN_OR_RETURN(Compiler compiler, Compiler::Create(target));
@@ -71,7 +79,8 @@ absl::StatusOr<Program> LoadBytes(std::string_view file, const Registry& registr
   Recipe recipe;
   Image image;
   if (!gpu_fits || saved.build_id != kBuildId || !Decode(saved.binaries, recipe.targets, image) ||
-      !CheckHostCanRun(recipe.targets.cpu).ok()) {
+      !CheckHostCanRun(recipe.targets.cpu).ok() ||
+      DriverIsTooOld(recipe.targets.main, image.device.compiled)) {
     LogNote(absl::StrCat("the saved binaries do not fit; compiling for ", target));
     return CompileAgain(saved, target, registry);
   }
@@ -91,11 +100,17 @@ absl::Status Program::Save(const std::string& path) const {
                               .modules = recipe.modules,
                               .build_id = kBuildId,
                               .binaries = Encode(recipe.targets, state_->image)};
-  return WriteFile(path, Seal(kSavedFormat, Encode(saved)));
+  const std::string file = Seal(kSavedFormat, Encode(saved));
+  if (file.size() > kMaxFileBytes) {
+    return ValueError("cannot save ", Quoted(path), ": the program is above the limit of ",
+                      kMaxFileBytes, " bytes");
+  }
+  return WriteFile(path, file);
 }
 
 absl::StatusOr<Program> Program::Load(const std::string& path, const Registry& registry) {
-  KILN_ASSIGN_OR_RETURN(const std::string file, ReadFile(path, kMaxFileBytes));
+  KILN_ASSIGN_OR_RETURN(const std::string file,
+                        ReadFile(path, kMaxFileBytes, FileKind::kOutput, kSavedFormat.magic));
   absl::StatusOr<Program> program = InCompiler([&] { return LoadBytes(file, registry); });
   if (program.ok()) return program;
   return absl::Status(program.status().code(),

@@ -31,10 +31,13 @@ absl::Status EndLine(Lexer& lexer) {
 
 class FunctionParser {
  public:
-  explicit FunctionParser(Lexer& lexer) : lexer_(lexer), exprs_(lexer, function_) {}
+  FunctionParser(Lexer& lexer, ModuleSize before)
+      : lexer_(lexer), size_(before), exprs_(lexer, function_, size_) {}
 
   absl::StatusOr<Function> Parse() {
     places_.push_back(lexer_.Peek().text);
+    ++size_.operations;
+    KILN_RETURN_IF_ERROR(exprs_.CheckSize());
     KILN_RETURN_IF_ERROR(lexer_.Expect("function"));
     KILN_ASSIGN_OR_RETURN(function_.name, ParseString("the function's name in double quotes"));
     function_.exact_layouts = lexer_.Accept("exact_layouts");
@@ -42,7 +45,10 @@ class FunctionParser {
     KILN_RETURN_IF_ERROR(lexer_.Expect("{"));
     SkipBlankLines(lexer_);
     while (!lexer_.Sees("return")) {
+      const size_t statements = function_.body.size();
       KILN_RETURN_IF_ERROR(ParseLine());
+      if (function_.body.size() > statements) size_.Add(function_.body.back());
+      KILN_RETURN_IF_ERROR(exprs_.CheckSize());
       KILN_RETURN_IF_ERROR(EndLine(lexer_));
     }
     KILN_RETURN_IF_ERROR(ParseReturn());
@@ -75,6 +81,7 @@ class FunctionParser {
     if (lexer_.Accept("parameter")) {
       if (!function_.body.empty())
         return lexer_.ErrorAt(place, "parameters come before statements");
+      ++size_.operations;
       return ParseDefinition(function_.parameters);
     }
     places_.push_back(place);
@@ -245,8 +252,11 @@ class FunctionParser {
   absl::Status ParseReturn() {
     places_.push_back(lexer_.Take().text);
     if (lexer_.Peek().kind != Kind::kNewline && !lexer_.Sees("}")) {
-      KILN_RETURN_IF_ERROR(ParseUse(function_.results));
-      while (lexer_.Accept(",")) KILN_RETURN_IF_ERROR(ParseUse(function_.results));
+      do {
+        ++size_.operations;
+        KILN_RETURN_IF_ERROR(ParseUse(function_.results));
+        KILN_RETURN_IF_ERROR(exprs_.CheckSize());
+      } while (lexer_.Accept(","));
     }
     SkipBlankLines(lexer_);
     return absl::OkStatus();
@@ -254,6 +264,7 @@ class FunctionParser {
 
   Lexer& lexer_;
   Function function_;
+  ModuleSize size_;
   ExprParser exprs_;
   std::vector<std::string_view> places_;  // of the header, each statement and the return
 };
@@ -275,16 +286,18 @@ absl::Status ParseVersion(Lexer& lexer) {
 
 absl::StatusOr<Module> ParseModule(std::string_view text) {
   if (text.size() > kMaxTextBytes) {
-    return ValueError("line 1, column 1: the text has ", text.size(), " bytes; the limit is ",
-                      kMaxTextBytes);
+    return ValueError("line 1, column 1: the text is above the limit of ", kMaxTextBytes >> 20,
+                      " MiB");
   }
   Lexer lexer(text);
   KILN_RETURN_IF_ERROR(ParseVersion(lexer));
   Module module;
+  ModuleSize size;
   absl::flat_hash_set<std::string> names;
   while (lexer.Peek().kind != Kind::kEnd) {
     const std::string_view place = lexer.Peek().text;
-    KILN_ASSIGN_OR_RETURN(Function function, FunctionParser(lexer).Parse());
+    KILN_ASSIGN_OR_RETURN(Function function, FunctionParser(lexer, size).Parse());
+    size.Add(function);
     if (!names.insert(function.name).second) {
       return lexer.ErrorAt(place, "function " + Quoted(function.name) + " is defined twice");
     }

@@ -51,9 +51,18 @@ std::string_view TakePart(std::string_view& word) {
 
 }  // namespace
 
+absl::Status ExprParser::CheckSize(size_t more_operations) const {
+  ModuleSize size = size_;
+  size.operations += static_cast<int64_t>(more_operations);
+  size.expressions += static_cast<int64_t>(std::max(function_.pool->size(), labels_.size()));
+  const absl::Status status = size.Check();
+  return status.ok() ? status : lexer_.ErrorAt(lexer_.Peek().text, std::string(status.message()));
+}
+
 absl::Status ExprParser::ParseItems(std::string_view close,
                                     absl::FunctionRef<absl::Status()> item) {
-  while (!lexer_.Accept(close)) {
+  for (size_t count = 0; !lexer_.Accept(close); ++count) {
+    KILN_RETURN_IF_ERROR(CheckSize(count));
     KILN_RETURN_IF_ERROR(item());
     if (!lexer_.Sees(close) && !lexer_.Accept(",")) {
       return lexer_.Expected("',' or '" + std::string(close) + "'");
@@ -104,6 +113,7 @@ absl::Status ExprParser::ParseNamedValue() {
   const std::string_view label = lexer_.Take().text;
   KILN_RETURN_IF_ERROR(lexer_.Expect("="));
   KILN_ASSIGN_OR_RETURN(const Expr value, Parse());
+  KILN_RETURN_IF_ERROR(CheckSize());
   local_labels_.push_back(label);
   return Declare(label, value);
 }
@@ -132,6 +142,7 @@ absl::StatusOr<Expr> ExprParser::Make(std::string_view place, Op op, DType type,
                              : "";
     return lexer_.ErrorAt(place, absl::StrCat(status.message(), advice));
   }
+  KILN_RETURN_IF_ERROR(CheckSize());
   return function_.pool->Intern(op, type, operands, payload, accuracy);
 }
 
@@ -203,6 +214,10 @@ absl::StatusOr<Expr> ExprParser::ParseLoad() {
   Indices operands = {function_.pool->Bool(true)};
   while (!lexer_.Sees("]") && !lexer_.Sees("if")) {
     if (operands.size() > 1 && !lexer_.Accept(",")) return lexer_.Expected("',' or ']'");
+    if (operands.size() > kMaxRank) {
+      return lexer_.ErrorAt(place, absl::StrCat("a load has more than ", kMaxRank,
+                                                " indices, which is the limit of a rank"));
+    }
     KILN_ASSIGN_OR_RETURN(operands.emplace_back(), Parse());
   }
   if (lexer_.Accept("if")) {

@@ -9,6 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "ir/lex.h"
+#include "ir/limits.h"
 #include "ir/module.h"
 
 namespace kiln {
@@ -16,7 +17,12 @@ namespace kiln {
 // Nodes are made exactly as written, not simplified, so text reads back to the same text.
 class ExprParser {
  public:
-  ExprParser(Lexer& lexer, const Function& function) : lexer_(lexer), function_(function) {}
+  // `size` is that of the module so far, but for the expressions of this function.
+  ExprParser(Lexer& lexer, const Function& function, const ModuleSize& size)
+      : lexer_(lexer), function_(function), size_(size) {}
+
+  // Text of a few bytes takes many in memory, so whatever repeats calls this as it goes.
+  absl::Status CheckSize(size_t more_operations = 0) const;
 
   absl::StatusOr<Expr> Parse() { return ParseInfix(1); }
   absl::StatusOr<Indices> ParseBracketed();  // [a, b]
@@ -47,6 +53,7 @@ class ExprParser {
 
   Lexer& lexer_;
   const Function& function_;
+  const ModuleSize& size_;
   absl::flat_hash_map<std::string_view, Operand> labels_;
   std::vector<std::string_view> local_labels_;
   Indices domain_;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "ir/limits.h"
 #include "ir/print.h"
 #include "ir/status.h"
 #include "ir/traverse.h"
@@ -26,6 +27,9 @@ class Verifier {
 
   absl::Status Run(int& culprit) {
     if (function_.pool == nullptr) return ValueError("it has no pool of expressions");
+    ModuleSize size;
+    size.Add(function_);
+    KILN_RETURN_IF_ERROR(size.Check());
     KILN_RETURN_IF_ERROR(Bind(function_.parameters, Origin::kParameter));
     for (const Statement& statement : function_.body) {
       ++culprit;
@@ -321,6 +325,9 @@ absl::Status Verify(const Function& function, int* culprit) {
 }
 
 absl::Status Verify(const Module& module) {
+  ModuleSize size;
+  for (const Function& function : module.functions) size.Add(function);
+  KILN_RETURN_IF_ERROR(size.Check());
   absl::flat_hash_set<std::string> names;
   for (const Function& function : module.functions) {
     if (!names.insert(function.name).second) {

@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_join.h"
 #include "ir/build.h"
+#include "ir/limits.h"
 #include "ir/print.h"
 #include "ir/status.h"
 #include "ir/verify.h"
@@ -21,6 +22,10 @@ absl::StatusOr<TensorId> FunctionBuilder::AddTensor(Tensor tensor) {
   KILN_RETURN_IF_ERROR(
       CheckRank(tensor.name.empty() ? "tensor" : tensor.name.c_str(), tensor.shape.size()));
   KILN_RETURN_IF_ERROR(VerifySize(tensor.shape));
+  // It is at least this large, so a loop that never ends stops here and not in Finish().
+  const ModuleSize size = {.operations = std::ssize(function_.tensors) + 1,
+                           .expressions = static_cast<int64_t>(pool().size())};
+  KILN_RETURN_IF_ERROR(size.Check());
   function_.tensors.push_back(std::move(tensor));
   is_stage_.push_back(false);
   return static_cast<TensorId>(function_.tensors.size() - 1);

@@ -5,6 +5,7 @@
 #include "backends/build_info.h"
 #include "backends/cache.h"
 #include "backends/doctor.h"
+#include "ir/parse.h"
 #include "pybind/bindings.h"
 #include "pybind/errors.h"
 
@@ -18,6 +19,7 @@ nb::bytes BytesOf(const std::string& text) { return nb::bytes(text.data(), text.
 
 void BindTools(nb::module_& module) {
   module.attr("RELEASE") = kRelease;
+  module.attr("MAX_TEXT_BYTES") = kMaxTextBytes;
   module.def("cache_info", [] {
     const DiskCache cache = DiskCache::FromSettings();
     const CacheUsage usage = cache.Usage();

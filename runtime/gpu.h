@@ -20,6 +20,7 @@ struct GpuProperties {
   int max_threads = 0;   // of a block
   int shared_bytes = 0;  // of a block
   int l2_bytes = 0;
+  int driver_release = 0;  // the newest CUDA that the driver knows, such as 13; 0 for HIP
 };
 
 // Fails, saying why, if there is no driver or no device. `device_type` is KILN_CUDA or KILN_ROCM.

@@ -31,6 +31,9 @@ int IdentifyCuda(const GpuApi& api, int device, GpuProperties* properties) {
   int minor = 0;
   if (const int code = api.device_attribute(&major, kMajorAttribute, device)) return code;
   if (const int code = api.device_attribute(&minor, kMinorAttribute, device)) return code;
+  int version = 0;  // 13000 for CUDA 13.0
+  if (const int code = api.driver_version(&version)) return code;
+  properties->driver_release = version / 1000;
   properties->generation = major * 10 + minor;
   properties->arch = "sm_" + std::to_string(properties->generation);
   return 0;

@@ -27,6 +27,7 @@ using UserObjectDestructor = void (*)(void*);
 // does not make of that vendor. Handles and device addresses are all `void*`.
 #define KILN_GPU_CALLS(X)                                                                          \
   X(init, "cuInit", "hipInit", unsigned)                                                           \
+  X(driver_version, "cuDriverGetVersion", "", int*)                                                \
   X(error_name, "cuGetErrorName", "hipDrvGetErrorName", int, const char**)                         \
   X(error_string, "cuGetErrorString", "hipDrvGetErrorString", int, const char**)                   \
   X(device_count, "cuDeviceGetCount", "hipGetDeviceCount", int*)                                   \

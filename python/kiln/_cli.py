@@ -62,6 +62,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _read_text(name: str) -> bytes:
+    """Of a file past the limit, only enough for the parser to refuse it."""
+    with contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as file:
+        return file.read(_core.MAX_TEXT_BYTES + 1)
+
+
 def _compile(options: argparse.Namespace) -> int:
     if not options.output and options.dump is None:
         options.parser.error("there is nothing to write: give --output or --dump")
@@ -71,8 +77,7 @@ def _compile(options: argparse.Namespace) -> int:
     compiler = kiln.Compiler(options.target)
     for name in options.files:
         try:
-            text = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
-            compiler.add(kiln.Module.parse(text))
+            compiler.add(kiln.Module.parse(_read_text(name)))
         except kiln.Error as error:
             return _fail(f"{name}: {error}")
         except OSError as error:

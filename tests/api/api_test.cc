@@ -126,6 +126,18 @@ TEST(Builder, StaysUsableAfterErrors) {
   EXPECT_THAT(CallOnMatrix(Link(f.Finish({x + x}))["f"]), ElementsAre(0, 2, 4, 6, 8, 10));
 }
 
+TEST(Builder, RefusesWhatIsPastALimit) {
+  Builder f("f");
+  Value x = f.Parameter("x", {{}, "float32"});
+  const std::vector<kiln::Size> ones(17, 1);
+  ExpectError(Kind::kValue, "limit of 16", [&] { f.Parameter("y", {ones, "float32"}); });
+  ExpectError(Kind::kValue, "limit of 16", [&] { f.Reshape(x, ones); });
+  ExpectError(Kind::kValue, "2^56", [&] { f.BroadcastTo(x, {1L << 30, 1L << 30}); });
+  ExpectError(Kind::kValue, "limit of 1000000 operations", [&] {
+    for (int i = 0; i <= 1'000'000; ++i) x = -x;
+  });
+}
+
 TEST(Program, IsParsedSavedAndLoaded) {
   Builder f("f");
   const kiln::Module module =

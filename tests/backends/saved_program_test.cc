@@ -103,6 +103,23 @@ TEST_F(Saved, EveryTruncationAndFlipIsNoticed) {
   }
 }
 
+TEST_F(Saved, ItsTextIsHeldToTheLimits) {
+  saved_.build_id = "another";
+  saved_.modules[0].text = "kir 1\nfunction \"f\" { return " + std::string(100'000, '(');
+  EXPECT_THAT(Reload(), Fails(Code::kInvalidArgument, "nest at most 100 deep"));
+}
+
+TEST(Encoding, ANumberMustSuitItsType) {
+  DType type{};
+  bool flag = false;
+  int number = 0;
+  EXPECT_TRUE(Decode(Encode(DType::kFloat64, true, -1), type, flag, number));
+  EXPECT_FALSE(Decode(Encode(DType::kIndex), type));
+  EXPECT_FALSE(Decode(Encode(256), type));
+  EXPECT_FALSE(Decode(Encode(2), flag));
+  EXPECT_FALSE(Decode(Encode(int64_t{1} << 32), number));
+}
+
 TEST(Encoding, ALengthBeyondTheBytesFailsAtOnce) {
   std::vector<std::string> list;
   EXPECT_FALSE(Decode(Encode(~uint64_t{0}), list));

@@ -1,8 +1,10 @@
 """Saved programs, and the samples of format version 1 that every release must open."""
 
+import re
 import sys
 
 import numpy as np
+import operations
 import pytest
 from programs import ROOT, apply, link, run, scaling
 
@@ -40,6 +42,19 @@ def test_with_no_gpu_a_program_keeps_its_target(tmp_path, real_nvrtc):
     printed = run(sys.executable, "-c", code, cwd=tmp_path, KILN_CUDA_LIBRARY="/nowhere")
     assert "cuda:sm_75" in printed
     assert printed.endswith(" 0\n")
+
+
+def test_a_binary_that_is_newer_than_the_driver_is_compiled_again(tmp_path, simulator):
+    link("cuda", scaling(2)).save(tmp_path / "13.kiln")
+    code = """if True:
+        import kiln, sys
+        from programs import apply
+        program = kiln.load(sys.argv[1])
+        program.save("12.kiln")
+        print(apply(program["f"], "cuda"), program.stats["device_compiles"])"""
+    printed = run(sys.executable, "-c", code, "13.kiln", cwd=tmp_path, SIMULATE_CUDA_12="1")
+    assert printed == "[2.0, 4.0, 6.0] 1\n"
+    assert run(sys.executable, "-c", code, "12.kiln", cwd=tmp_path) == "[2.0, 4.0, 6.0] 0\n"
 
 
 def test_a_program_for_any_cpu_runs_on_this_one(tmp_path):
@@ -84,8 +99,31 @@ def check_sample(program, device):
 
 
 def test_the_text_sample_of_version_1(device):
-    modules = [kiln.Module.parse(path.read_bytes()) for path in SAMPLES.glob("v1_*.kir")]
-    check_sample(link(device, *modules), device)
+    texts = [(SAMPLES / f"v1_{name}.kir").read_bytes() for name in ("lookup", "shares")]
+    check_sample(link(device, *map(kiln.Module.parse, texts)), device)
+
+
+def test_every_operation_of_version_1_keeps_its_name_and_meaning(device):
+    text = (SAMPLES / "v1_operations.kir").read_text()
+    program = link(device, kiln.Module.parse(text))
+    functions = re.findall(r'function "(\w+)".*?return (.*?)\n', text, re.DOTALL)
+    assert len(functions) == 3
+    for dtype, results in functions:
+        operations.check(program[dtype], re.findall(r"\w+", results), dtype, device)
+
+
+def test_the_other_forms_of_version_1_keep_their_meaning(device):
+    program = link(device, kiln.Module.parse((SAMPLES / "v1_forms.kir").read_bytes()))
+    x = np.float32([[1, -2, 4, 0.5], [3, 3, -1, 2]])
+    *tensors, size = program['forms "1"'](kiln.asarray(x, device=device), True, 3)
+    expected = [x.prod(1), x.min(1), x.max(0), x.argmin(1), x.var(1), x.view(np.int32).T]
+    expected += [np.exp(x[0]), [-np.inf, np.nan], [255, 2**64 - 1]]
+    for tensor, values in zip(tensors[:-1], expected, strict=False):
+        np.testing.assert_allclose(tensor.numpy(), values, rtol=1e-3)
+    assert tensors[-1].numpy().tolist() == expected[-1]
+    assert size == 6
+    with pytest.raises(ValueError, match="k is too small"):
+        program['forms "1"'](kiln.asarray(x, device=device), True, 0)
 
 
 def test_the_saved_samples_of_version_1(device):

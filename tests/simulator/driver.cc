@@ -7,6 +7,7 @@
 #include <cstring>
 #include <utility>
 
+#include "tests/simulator/binary.h"
 #include "tests/simulator/control.h"
 #include "tests/simulator/device_memory.h"
 
@@ -138,6 +139,11 @@ int cuGetErrorString(int /*result*/, const char** text) {
 
 int cuInit(unsigned /*flags*/) {
   return Enter([] { return kSuccess; });
+}
+
+int cuDriverGetVersion(int* version) {
+  *version = 1000 * kiln::simulator::CudaRelease();
+  return kSuccess;
 }
 
 int cuDeviceGetCount(int* count) {

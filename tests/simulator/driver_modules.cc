@@ -89,6 +89,7 @@ int cuModuleLoadData(Module** module, const char* image) {
     if (header.magic != BinaryHeader::kMagic) {
       return Fail(kInvalidImage, "the binary is not from the simulator's NVRTC");
     }
+    if (header.release > CudaRelease()) return Fail(kInvalidImage, "the binary is too new");
     const bool earlier =
         header.generation / 10 == device.generation / 10 && header.generation < device.generation;
     if (header.generation != device.generation && (device.is_amd() || !earlier)) {

@@ -129,7 +129,7 @@ const char* nvrtcGetErrorString(int result) {
 }
 
 int nvrtcVersion(int* major, int* minor) {
-  *major = 13;
+  *major = kiln::simulator::CudaRelease();
   *minor = 0;
   return kSuccess;
 }
