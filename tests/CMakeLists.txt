@@ -15,6 +15,7 @@ function(kiln_add_tests folder)
 endfunction()
 
 add_subdirectory(simulator)
+add_subdirectory(fuzz)
 
 kiln_add_tests(simulator kiln_runtime kiln_simulator)
 kiln_add_tests(runtime kiln_runtime kiln_simulator)

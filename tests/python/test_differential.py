@@ -14,26 +14,29 @@ from random_programs import BFLOAT16, Program, Run, UnsuitableError, wide
 import kiln
 
 
-def compile_program(program, device):
-    """The callable, and how many sets of sizes to try it with."""
+def function_of(program):
     scope = {"np": np, "k": kiln}
     exec(str(program), scope)
+    return scope["program"]
+
+
+def module_of(program, name="program"):
+    """For the program's own sizes, of which an odd seed may make the first symbolic."""
+    function, sizes = function_of(program), list(program.sizes)
+    # A Spec cannot tell a symbolic size of 1, which broadcasts, from any other.
+    symbolic = program.seed % 2 == 1 and all(line.kind != "write" for line in program.lines)
+    if symbolic and sizes and sizes[0] > 16 and only_first_axis_is_free(program):
+        sizes[0] = "n0"
+    specs = [kiln.Spec([sizes[d] for d in a.dimensions], a.dtype) for a in program.arguments]
+    return kiln.jit(lambda *xs: [x.copy() for x in function(*xs)]).module(*specs, name=name)
+
+
+def compile_program(program, device):
+    """The callable, and how many sets of sizes to try it with."""
     mode = program.seed % 4
     if mode < 2:
-        return kiln.jit(scope["program"], dynamic=mode == 1), 1 + mode
-    sizes = program.sizes
-    # A Spec cannot tell a symbolic size of 1, which broadcasts, from any other.
-    symbolic = mode == 3 and all(line.kind != "write" for line in program.lines)
-    names = [f"n{d}" if symbolic and d == 0 else size for d, size in enumerate(sizes)]
-
-    def module(extents):
-        specs = [kiln.Spec([extents[d] for d in a.dimensions], a.dtype) for a in program.arguments]
-        copying = kiln.jit(lambda *xs: [x.copy() for x in scope["program"](*xs)])
-        return copying.module(*specs, name="program")
-
-    first = module(sizes)
-    if symbolic and sizes and sizes[0] > 16 and only_first_axis_is_free(program):
-        first = module(names)
+        return kiln.jit(function_of(program), dynamic=mode == 1), 1 + mode
+    first = module_of(program)
     parsed = kiln.Module.parse(str(first))
     assert parsed == first
     compiler = kiln.Compiler(device)
