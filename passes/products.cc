@@ -22,7 +22,7 @@ struct SmallProduct {
   double work;   // multiplications for each matrix
 };
 constexpr SmallProduct kSmallOnCpu = {.side = 4, .terms = 8, .work = 512};
-constexpr SmallProduct kSmallOnGpu = {.side = 1, .terms = 2, .work = 512};
+constexpr SmallProduct kSmallOnGpu = {.side = 1, .terms = 4, .work = 4096};
 
 // cuBLAS's fastest kernels for 16-bit types and TF32 need rows that start at multiples of this, and
 // the others take several times as long. Long rows are padded to whole cache lines.
@@ -31,7 +31,7 @@ constexpr int kCacheLine = 128;
 constexpr int kLongRowBytes = 16 * kCacheLine;
 // Padding costs launches, copies and their memory. It pays from this many multiplications in all,
 // and for each element of the three matrices: below that, memory bounds the product anyway.
-constexpr double kMinPaddedWork = 1 << 28;
+constexpr double kMinPaddedWork = int64_t{1} << 32;
 constexpr double kMinWorkPerElement = 128;
 
 // Positions among a nest's axes, outermost in memory first.
@@ -140,9 +140,10 @@ class Isolator {
       return;
     }
     std::array factors = Factors();
-    const Expr direct = DirectPart(factors[0].value->dtype);
+    const bool pads = Pads(factors);
+    const Expr direct =
+        pads && SumsInTwoParts(factors) ? sum_ : DirectPart(factors[0].value->dtype);
     Matrices result = Result(direct);
-    const bool pads = Pads(factors, result);
     std::array<Expr, 2> loads;
     for (size_t i = 0; i < factors.size(); ++i) {
       const bool stays = factors[i].access && (!pads || IsAligned(factors[i]));
@@ -280,12 +281,22 @@ class Isolator {
            std::ranges::all_of(x.batch, [&](int p) { return is_aligned(x.access->strides[p]); });
   }
 
-  bool Pads(const std::array<Matrices, 2>& factors, const Matrices& result) const {
+  bool Pads(const std::array<Matrices, 2>& factors) const {
     const bool gains = ByteSize(factors[0].value->dtype) == 2 ||
                        (sum_->dtype == DType::kFloat32 && sum_[0]->accuracy == Accuracy::kCoarse);
-    const double work = Elements(result) * Count(summed_);
-    const double elements = Elements(factors[0]) + Elements(factors[1]) + Elements(result);
+    const double results = Count(batch_) * Count(free_[0]) * Count(free_[1]);
+    const double work = results * Count(summed_);
+    const double elements = Elements(factors[0]) + Elements(factors[1]) + results;
     return on_gpu_ && gains && work >= kMinPaddedWork && work >= kMinWorkPerElement * elements;
+  }
+
+  // The runtime cuts off terms that fill no vector only if it may store a partial sum.
+  bool SumsInTwoParts(const std::array<Matrices, 2>& factors) const {
+    return sum_->accuracy != Accuracy::kCoarse &&
+           std::ranges::any_of(factors, [&](const Matrices& x) {
+             return x.inner == summed_ &&
+                    Likely(RowOf(x)) * ByteSize(x.value->dtype) % kRowAlignment != 0;
+           });
   }
 
   Expr RowOf(const Matrices& x) const {

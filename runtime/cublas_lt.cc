@@ -29,6 +29,9 @@ constexpr size_t kMaxPlans = 4096;
 // A launch takes about as long as a generated kernel does for this many multiplications.
 constexpr double kMinWorkPerLaunch = 1 << 22;
 
+// From this many multiplications, another launch costs less than a slow kernel does.
+constexpr double kMinSplitWork = 1 << 30;
+
 // All that the choice of a kernel depends on.
 struct Shape {
   int64_t rows, columns, terms;
@@ -156,6 +159,7 @@ class Multiplication {
         shape_(ShapeOf(gemm, gpu.id)) {}
 
   KilnStatus Run(KilnContext& context, bool& served) {
+    served = false;
     Describe();
     std::optional<Plan> plan = KeptPlan();
     // The library sets itself up, and loads a kernel, when it first needs to.
@@ -304,11 +308,12 @@ class Multiplication {
     const bool wide = shape_.type == lt::kFloat64;
     const void* one = wide ? static_cast<const void*>(&kDoubles[0]) : &kSingles[0];
     const void* zero = wide ? static_cast<const void*>(&kDoubles[1]) : &kSingles[1];
+    const void* kept = gemm_.accumulates ? one : zero;
     auto& [of_a, of_b, of_result] = layouts_;
     const auto outer = gemm_.batch.subspan(gemm_.batch.empty() ? 0 : 1);
     for (int64_t place = Gemm::CountOf(outer); place-- > 0 && status_ == 0;) {
       const auto [a, b, result] = gemm_.At(outer, place);
-      Call(api_.multiply, plan.handle, &operation_, one, a, &of_a, b, &of_b, zero, result,
+      Call(api_.multiply, plan.handle, &operation_, one, a, &of_a, b, &of_b, kept, result,
            &of_result, result, &of_result, &plan.algorithm, workspace, plan.workspace_bytes,
            stream);
     }
@@ -325,14 +330,63 @@ class Multiplication {
   const char* last_call_ = "";
 };
 
+// Of one launch.
+double WorkOf(const Gemm& gemm) {
+  return static_cast<double>(gemm.rows * gemm.columns) * static_cast<double>(gemm.terms) *
+         static_cast<double>(gemm.batch.empty() ? 1 : gemm.batch[0].extent);
+}
+
 bool SuitsLibrary(const Gemm& gemm) {
   if (gemm.batch.empty()) return true;
   const Gemm::BatchAxis& inner = gemm.batch[0];
-  const double work = static_cast<double>(gemm.rows * gemm.columns) *
-                      static_cast<double>(gemm.terms) * static_cast<double>(inner.extent);
   return inner.extent <= std::numeric_limits<int32_t>::max() &&
          std::ranges::min(inner.strides) >= 0 &&
-         (gemm.batch.size() == 1 || work >= kMinWorkPerLaunch);
+         (gemm.batch.size() == 1 || WorkOf(gemm) >= kMinWorkPerLaunch);
+}
+
+bool GainsFromWholeVectors(const Gemm& gemm) {
+  const bool uses_tensor_cores =
+      BytesOf(gemm.type) == 2 || (gemm.type == ProductType::kFloat32 && gemm.allows_tf32);
+  return uses_tensor_cores && WorkOf(gemm) >= kMinSplitWork &&
+         std::ranges::all_of(std::array{Gemm::kA, Gemm::kB, Gemm::kResult}, [&](int m) {
+           const auto address = reinterpret_cast<uintptr_t>(gemm.data[m]);
+           return AlignmentOf(address | (gemm.leading[m] * gemm.BytesOf(m))) == kMaxAlignment;
+         });
+}
+
+// The fast kernels need each contiguous extent to be whole vectors; on an H100 the others take up
+// to seven times as long. So this cuts the odd ends off `gemm`, as products of their own.
+std::span<const Gemm> CutOffOddEnds(Gemm& gemm, std::array<Gemm, 3>& ends) {
+  if (!GainsFromWholeVectors(gemm)) return {};
+  const int64_t lanes = kMaxAlignment / BytesOf(gemm.type);
+  size_t count = 0;
+  // A matrix that lacks the extent has the stride 0.
+  const auto cut = [&](int64_t Gemm::* extent, std::array<int64_t, 3> strides) -> Gemm* {
+    const int64_t odd = gemm.*extent % lanes;
+    if (odd == 0 || odd == gemm.*extent || std::ranges::count(strides, 1) == 0) return nullptr;
+    Gemm& end = ends[count++] = gemm;
+    end.*extent = odd;
+    gemm.*extent -= odd;
+    for (const int m : {Gemm::kA, Gemm::kB, Gemm::kResult}) {
+      end.data[m] += gemm.*extent * strides[m] * gemm.BytesOf(m);
+    }
+    return &end;
+  };
+  const auto [of_a, of_b, of_result] = gemm.leading;
+  const auto [a_turned, b_turned] = gemm.transposed;
+  if (Gemm* end = cut(&Gemm::rows, {a_turned ? of_a : 1, 0, 1});
+      end != nullptr && end->bias != nullptr) {
+    end->bias += gemm.rows * gemm.BytesOf(Gemm::kResult);
+  }
+  cut(&Gemm::columns, {0, b_turned ? 1 : of_b, of_result});
+  // The few last terms come first, so that it is the small partial sum that is rounded.
+  if (BytesOf(gemm.result_type) > 2 || gemm.allows_narrow_sums) {
+    if (Gemm* end = cut(&Gemm::terms, {a_turned ? 1 : of_a, b_turned ? of_b : 1, 0})) {
+      end->bias = nullptr;
+      gemm.accumulates = true;
+    }
+  }
+  return {ends.data(), count};
 }
 
 }  // namespace
@@ -354,7 +408,13 @@ KilnStatus MultiplyWithCublasLt(KilnContext& context, const Gemm& gemm, bool& se
   if (!library->found) return KILN_OK;
   GpuScope scope;
   if (const Error error = scope.Enter(*gpu)) return Report(&context, error);
-  return Multiplication(*library, *gpu, gemm).Run(context, served);
+  Gemm bulk = gemm;
+  std::array<Gemm, 3> ends;
+  for (const Gemm& end : CutOffOddEnds(bulk, ends)) {
+    const KilnStatus status = Multiplication(*library, *gpu, end).Run(context, served);
+    if (status != KILN_OK || !served) return status;
+  }
+  return Multiplication(*library, *gpu, bulk).Run(context, served);
 }
 
 }  // namespace kiln::runtime

@@ -53,6 +53,7 @@ struct Gemm {
   Addresses data;
   std::array<int64_t, 3> leading;
   std::array<bool, 2> transposed;
+  bool accumulates;                  // adds to what the result holds
   const char* bias;                  // may be null
   std::span<const BatchAxis> batch;  // the longest first
 };

@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 from calling import assert_same, link, on, ramp, refused
+from conftest import SIMULATED
 from replaying import Replays
 
 import kiln
@@ -29,29 +30,32 @@ def multiply(a, b):
 
 # The operands, and the launches: batch x rows x columns x terms, in column-major terms.
 LAYOUTS = {
-    "plain": (lambda: (small(9, 12), small(12, 16)), ["1x16x9x12:ld=16,12,16"]),
-    "transposed": (lambda: (small(12, 9).T, small(16, 12).T), ["1x16x9x12:ld=12,9,16"]),
+    "plain": (lambda: (small(29, 12), small(12, 16)), ["1x16x29x12:ld=16,12,16"]),
+    "transposed": (lambda: (small(12, 29).T, small(16, 12).T), ["1x16x29x12:ld=12,29,16"]),
     "sliced": (
-        lambda: (small(11, 20)[1:10, 3:15], small(12, 19)[:, 1:17]),
-        ["1x16x9x12:ld=19,20,16"],
+        lambda: (small(31, 20)[1:30, 3:15], small(12, 19)[:, 1:17]),
+        ["1x16x29x12:ld=19,20,16"],
     ),
-    "batched": (lambda: (small(2, 3, 9, 12), small(2, 3, 12, 16)), ["6x16x9x12:ld=16,12,16"]),
-    "one right matrix": (lambda: (small(2, 3, 9, 12), small(12, 16)), ["1x16x54x12:ld=16,12,16"]),
-    "one left matrix": (lambda: (small(9, 12), small(3, 12, 16)), ["3x16x9x12:ld=16,12,16"]),
-    "rows with gaps": (lambda: (small(3, 10, 12)[:, 1:], small(12, 16)), ["3x16x9x12:ld=16,12,16"]),
+    "batched": (lambda: (small(2, 3, 29, 12), small(2, 3, 12, 16)), ["6x16x29x12:ld=16,12,16"]),
+    "one right matrix": (lambda: (small(2, 3, 29, 12), small(12, 16)), ["1x16x174x12:ld=16,12,16"]),
+    "one left matrix": (lambda: (small(29, 12), small(3, 12, 16)), ["3x16x29x12:ld=16,12,16"]),
+    "rows with gaps": (
+        lambda: (small(3, 30, 12)[:, 1:], small(12, 16)),
+        ["3x16x29x12:ld=16,12,16"],
+    ),
     "no unit stride": (
-        lambda: (small(18, 24)[::2, ::2], small(12, 16)),
-        ["kernel", "1x16x9x12:ld=16,12,16"],
+        lambda: (small(58, 24)[::2, ::2], small(12, 16)),
+        ["kernel", "1x16x29x12:ld=16,12,16"],
     ),
     "reversed": (
-        lambda: (small(9, 12)[::-1], small(12, 16)),
-        ["kernel", "1x16x9x12:ld=16,12,16"],
+        lambda: (small(29, 12)[::-1], small(12, 16)),
+        ["kernel", "1x16x29x12:ld=16,12,16"],
     ),
     "a vector": (lambda: (small(40, 48), small(48)), ["kernel"]),
     "tiny": (lambda: (small(50, 4, 4), small(50, 4, 4)), ["kernel"]),
     "no terms": (lambda: (small(40, 0), small(0, 40)), ["kernel"]),
     "no rows": (lambda: (small(0, 40), small(40, 40)), []),
-    "integers": (lambda: (ramp(9, 12, dtype="int32"), ramp(12, 16, dtype="int32")), ["kernel"]),
+    "integers": (lambda: (ramp(29, 12, dtype="int32"), ramp(12, 16, dtype="int32")), ["kernel"]),
 }
 
 
@@ -69,7 +73,7 @@ def test_the_library_takes_operands_where_they_lie(name, simulator):
 
 
 # Its rows' sums reach 4096, where neither 16-bit type counts in ones, and come back to 1.
-CANCELLING = np.repeat(np.float16([[16, 1, 0, -16]] * 9), [256, 1, 255, 256], axis=1)
+CANCELLING = np.repeat(np.float16([[16, 1, 0, -16]] * 29), [256, 1, 255, 256], axis=1)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
@@ -79,7 +83,7 @@ def test_each_float_type_is_summed_in_at_least_float32(dtype, device):
     ]
     result = kiln.jit(multiply)(*operands)
     assert result.dtype == operands[0].dtype
-    assert_same(kiln.jit(lambda x: x.astype("float32"))(result), np.ones((9, 8), "float32"))
+    assert_same(kiln.jit(lambda x: x.astype("float32"))(result), np.ones((29, 8), "float32"))
 
 
 def test_float32_keeps_all_its_bits(device):
@@ -93,12 +97,12 @@ def in_place(a, b):
     return a @ b
 
 
-# A function of two 12 x 12 matrices, and its launches with "library" for each of those.
+# A function of two 24 x 24 matrices, and its launches with "library" for each of those.
 PROGRAMS = {
     "dot": (lambda a, b: np.dot(a, b), "library"),
-    "tensordot": (lambda a, b: np.tensordot(a.reshape(12, 3, 4), b.reshape(3, 4, 12)), "library"),
+    "tensordot": (lambda a, b: np.tensordot(a.reshape(24, 6, 4), b.reshape(6, 4, 24)), "library"),
     "crossed sums": (
-        lambda a, b: np.einsum("ijk,kjl->il", a.reshape(12, 3, 4), b.reshape(4, 3, 12)),
+        lambda a, b: np.einsum("ijk,kjl->il", a.reshape(24, 6, 4), b.reshape(4, 6, 24)),
         "kernel library",
     ),
     "transposed result": (lambda a, b: np.einsum("ij,jk->ki", a, b), "library"),
@@ -106,12 +110,12 @@ PROGRAMS = {
     "work around it": (lambda a, b: abs((a + 1) @ b) - a, "kernel library kernel"),
     "twice the same": (lambda a, b: (a @ b) * (a @ b), "library kernel"),
     "joined": (lambda a, b: np.concatenate([a, b]) @ b, "kernel library"),
-    "gathered": (lambda a, b: a[np.array([3, 1, 4, 1, 5])] @ b, "kernel library"),
+    "gathered": (lambda a, b: a[np.array([3, 1, 4, 1, 5] * 2)] @ b, "kernel library"),
     "shuffled": (
-        lambda a, b: a.reshape(3, 4, 12).swapaxes(0, 1).reshape(12, 12) @ b,
+        lambda a, b: a.reshape(6, 4, 24).swapaxes(0, 1).reshape(24, 24) @ b,
         "kernel library",
     ),
-    "expanded": (lambda a, b: np.broadcast_to(a[0], (12, 12)) @ b, "kernel"),
+    "expanded": (lambda a, b: np.broadcast_to(a[0], (24, 24)) @ b, "kernel"),
     "mixed types": (lambda a, b: a.astype("float64") @ b, "kernel kernel library"),
     "written": (in_place, "library kernel kernel library"),
     "the user's own sum": (lambda a, b: (a[:, :, None] * b).sum(axis=1), "kernel"),
@@ -120,7 +124,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_programs(name, device):
-    function, a, b = PROGRAMS[name][0], small(12, 12), ramp(12, 12)
+    function, a, b = PROGRAMS[name][0], small(24, 24), ramp(24, 24)
     result = kiln.jit(function)(on(device, a.copy()), on(device, b.copy()))
     assert_same(result, function(a, b))
 
@@ -128,7 +132,7 @@ def test_programs(name, device):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_what_programs_launch(name, simulator):
     function, expected = PROGRAMS[name]
-    kiln.jit(function)(on("cuda", small(12, 12)), on("cuda", small(12, 12)))
+    kiln.jit(function)(on("cuda", small(24, 24)), on("cuda", small(24, 24)))
     assert [x if x == "kernel" else "library" for x in launched(simulator)] == expected.split()
 
 
@@ -158,7 +162,7 @@ def test_random_contractions(seed, device):
     rng = random.Random(seed)
     groups = [rng.sample(labels, rng.choice([1, 1, 2])) for labels in ("mo", "np", "kl")]
     rows, columns, summed, batch = *groups, rng.sample("bc", rng.randrange(3))
-    sizes = {label: rng.choice([2, 3] if label in "bcopl" else [9, 12]) for label in "bcmonpkl"}
+    sizes = {label: rng.choice([2, 3] if label in "bcopl" else [17, 20]) for label in "bcmonpkl"}
     parts = rows + summed + batch, summed + columns + batch, rows + columns + batch
     left, right, kept = ("".join(rng.sample(part, len(part))) for part in parts)
     a, b = (strided(rng, [sizes[label] for label in term]) for term in (left, right))
@@ -176,21 +180,14 @@ def test_a_batch_with_two_strides_is_a_launch_for_each_of_the_fewer(simulator):
     assert launched(simulator) == ["4x128x128x64:ld=256,256,128"] * 2
 
 
-def test_large_16_bit_products_get_aligned_rows(simulator):
-    a, b = small(640, 651, dtype="float16"), small(651, 649, dtype="float16")
-    result = kiln.jit(multiply)(on("cuda", a), on("cuda", b))
-    assert_same(result, (a.astype("float32") @ b.astype("float32")).astype("float16"))
-    assert launched(simulator) == ["kernel", "kernel", "1x649x640x651:ld=656,656,656", "kernel"]
-
-
 def with_bias(accuracy="", sum_accuracy="", dtype="float32", terms=12):
     """A module such as the PyTorch backend makes of a linear layer."""
     return kiln.Module.parse(f"""kir 1
     function "f" {{
-      parameter @x: {dtype}[9, {terms}]
+      parameter @x: {dtype}[29, {terms}]
       parameter @w: {dtype}[16, {terms}]
       parameter @bias: {dtype}[16]
-      @y: {dtype}[9, 16] over [{terms}] = {{
+      @y: {dtype}[29, 16] over [{terms}] = {{
         %0 = mul{accuracy}(float32(@x[i0, i2]), float32(@w[i1, i2]))
         {dtype}(reduce.sum{sum_accuracy}(%0) + float32(@bias[i1]))
       }}
@@ -200,18 +197,18 @@ def with_bias(accuracy="", sum_accuracy="", dtype="float32", terms=12):
 
 def test_a_bias_is_added_at_any_alignment_or_stride(device):
     function = link(device, with_bias(".relaxed"))["f"]
-    x, w, numbers = small(9, 12), small(16, 12), ramp(40)
+    x, w, numbers = small(29, 12), small(16, 12), ramp(40)
     for bias in (numbers[:16], numbers[1:17], numbers[2:18], numbers[:32:2]):
         assert_same(function(*(on(device, each) for each in (x, w, bias))), x @ w.T + bias)
 
 
 @pytest.mark.parametrize(("accuracy", "rounds"), [(".relaxed", False), (".coarse", True)])
 def test_only_coarse_factors_are_rounded_to_tf32(accuracy, rounds, simulator):
-    x = np.full((9, 12), 1 + 2**-14, "float32")
+    x = np.full((29, 12), 1 + 2**-14, "float32")
     operands = (on("cuda", each) for each in (x, np.eye(16, 12, dtype="f"), np.zeros(16, "f")))
     result = link("cuda", with_bias(accuracy))["f"](*operands)
     assert result.numpy()[0, 0] == (1 if rounds else x[0, 0])
-    assert launched(simulator) == ["1x16x9x12:ld=12,12,16:bias"]
+    assert launched(simulator) == ["1x16x29x12:ld=12,12,16:bias"]
 
 
 @pytest.mark.parametrize(("accuracy", "total"), [("", 1), (".coarse", 0)])
@@ -221,6 +218,47 @@ def test_only_coarse_sums_are_rounded_on_the_way(accuracy, total, simulator):
     )
     result = link("cuda", with_bias(".relaxed", accuracy, "float16", 768))["f"](*operands)
     assert result.numpy()[0, 0] == total
+
+
+# The hints ask for padding, which pays only at sizes that the simulator would take long over.
+ODD_PRODUCT = """kir 1
+function "f" {{
+  symbol $m: size hint 4099
+  symbol $n: size hint 4099
+  symbol $k: size hint 4099
+  parameter @x: float16[$m, $k] strides {}
+  parameter @w: float16[$k, $n] strides {}
+  parameter @bias: float16[$n]
+  @y: float16[$m, $n] over [$k] = {{
+    %0 = mul.relaxed(float32(@x[i0, i2]), float32(@w[i2, i1]))
+    float16(reduce.sum{}(%0) + float32(@bias[i1]))
+  }}
+  return @y
+}}"""
+
+
+@pytest.mark.parametrize(
+    ("orders", "accuracy", "parts"),
+    [
+        ("CF", ".coarse", ["5x1027x1025", "1024x1027x1", "1024x1027x1024"]),
+        ("FC", ".coarse", ["5x1027x1025", "1024x3x1025", "1024x1024x1025"]),
+        ("FF", "", ["5x1027x1025", "1024x3x1025", "1024x1024x1", "1024x1024x1024"]),
+    ],
+)
+def test_large_products_of_odd_sizes_are_padded_and_cut(orders, accuracy, parts, gpu, request):
+    strides = {"C": ("[$k, 1]", "[$n, 1]"), "F": ("[1, $m]", "[1, $k]")}
+    text = ODD_PRODUCT.format(strides[orders[0]][0], strides[orders[1]][1], accuracy)
+    x, w, bias = small(1027, 1025), small(1025, 1029), small(1029)
+    operands = [
+        on(gpu, a.astype("e", order)) for a, order in zip((x, w, bias), orders + "C", strict=True)
+    ]
+    function = link(gpu, kiln.Module.parse(text))["f"]
+    simulator = request.getfixturevalue("simulator") if SIMULATED else None
+    assert_same(function(*operands), (x @ w + bias).astype("e"))
+    if simulator is not None:
+        calls = [name.split(":") for name in launched(simulator) if name != "kernel"]
+        assert [call[0].removeprefix("1x") for call in calls] == parts
+        assert all(int(row) % 4 == 0 for call in calls for row in call[1][3:].split(","))
 
 
 def test_a_shape_is_planned_once_for_each_alignment_and_device(simulator):
@@ -248,7 +286,7 @@ def test_plans_are_bounded(simulator):
 
 
 def test_a_shape_that_the_library_lacks_is_generated(simulator):
-    function, a, b = kiln.jit(multiply), small(9, 113), small(113, 16)
+    function, a, b = kiln.jit(multiply), small(29, 113), small(113, 16)
     before = simulator.product_plans()
     for _ in range(2):
         assert_same(function(on("cuda", a), on("cuda", b)), a @ b)
@@ -278,7 +316,7 @@ def test_any_failure_is_an_error_and_leaks_nothing(simulator):
 
 def test_threads_share_plans(device):
     function = link(device, with_bias(".relaxed"))["f"]
-    x, w = small(9, 12), small(16, 12)
+    x, w = small(29, 12), small(16, 12)
 
     def work(number):
         bias = np.full(16, number, "float32")
@@ -305,7 +343,7 @@ def test_products_are_captured_with_their_workspace(gpu):
 
 
 def test_hip_keeps_its_generated_kernels(simulator):
-    a, b = small(9, 12), small(12, 16)
+    a, b = small(29, 12), small(12, 16)
     assert_same(kiln.jit(multiply)(on("hip", a), on("hip", b)), a @ b)
     assert launched(simulator) == ["kernel"]
 

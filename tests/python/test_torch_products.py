@@ -140,7 +140,7 @@ def test_odd_sizes_that_are_padded_give_eagers_gradients(real_gpu, dtype):
         return logits, logits.clamp(-1, 1).float().square().sum() / 2
 
     torch._dynamo.reset()
-    shapes = (1024, 511), (2049, 511), (2049,)
+    shapes = (2051, 1023), (4099, 1023), (4099,)
     inputs = [small(*x, device=real_gpu, dtype=getattr(torch, dtype)) for x in shapes]
     inputs = [x.requires_grad_() for x in inputs]
     made, wanted = torch.compile(loss, backend="kiln")(*inputs), loss(*inputs)

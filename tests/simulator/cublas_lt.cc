@@ -7,6 +7,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 #include <string>
 #include <utility>
 #include <vector>
@@ -119,6 +120,7 @@ int Take(T& field, const void* value, size_t bytes) {
 struct Problem {
   Operation operation;
   std::array<Layout, 3> matrices;  // A, B and D
+  bool accumulates = false;
 
   int64_t rows() const { return matrices[2].rows; }
   int64_t columns() const { return matrices[2].columns; }
@@ -183,11 +185,15 @@ Result Compute(const Problem& problem, const Algorithm& algorithm, Pointers addr
       const int64_t row = place % problem.rows();
       const int64_t column = place / problem.rows();
       double sum = bias != nullptr ? Read(type, bias + (row * Bytes(type))) : 0;
-      for (int64_t k = 0; k < terms; ++k) {
-        sum += a[(row * terms) + k] * b[(column * terms) + k];
-        if (!algorithm.narrow_sums || (k + 1) % kSplitTerms != 0) continue;
-        Write(type, at(2, row, column), sum);
-        sum = Read(type, at(2, row, column));
+      if (problem.accumulates) sum += Read(type, at(2, row, column));
+      for (int64_t k = 0; k < terms; k += kSplitTerms) {
+        if (algorithm.narrow_sums && k > 0) {
+          Write(type, at(2, row, column), sum);
+          sum = Read(type, at(2, row, column));
+        }
+        const double* part = &a[(row * terms) + k];
+        sum = std::transform_reduce(part, part + std::min(kSplitTerms, terms - k),
+                                    &b[(column * terms) + k], sum);
       }
       Write(type, at(2, row, column), sum);
     }
@@ -297,12 +303,14 @@ int cublasLtMatmul(const Device* handle, const Operation* operation, const char*
                    const char* beta, const char* c, const Layout* /*of_c*/, const char* d,
                    const Layout* of_d, const Algorithm* chosen, const char* workspace,
                    size_t workspace_bytes, void* stream) {
-  const Problem problem = {*operation, {*of_a, *of_b, *of_d}};
+  const Problem problem = {
+      *operation, {*of_a, *of_b, *of_d}, Read(operation->scale_type, beta) == 1};
   const Algorithm algorithm = *chosen;
   const bool fits =
       problem.IsValid() && algorithm.rows == problem.rows() &&
       algorithm.columns == problem.columns() && algorithm.terms == problem.terms() &&
-      Read(operation->scale_type, alpha) == 1 && Read(operation->scale_type, beta) == 0 &&
+      Read(operation->scale_type, alpha) == 1 &&
+      Read(operation->scale_type, beta) == (problem.accumulates ? 1 : 0) && c == d &&
       workspace_bytes >= algorithm.workspace && IsAligned(workspace, 256) &&
       IsAligned(a, algorithm.alignments[0]) && IsAligned(b, algorithm.alignments[1]) &&
       IsAligned(c, algorithm.alignments[2]) && IsAligned(d, algorithm.alignments[3]) &&
