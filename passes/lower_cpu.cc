@@ -21,6 +21,8 @@ constexpr int64_t kRunsInBatch = 128;
 constexpr int64_t kColumnRows = 8;
 // Unrolled loops stay under this cost. Dearer ones have enough independent work without it.
 constexpr int kUnrolledCost = 24;
+// A task with fewer units spends so long on each that finding its place costs nothing.
+constexpr int64_t kWalkedUnits = 16;
 // Of the squares that a transpose turns in registers. A larger one would not fit AVX2's.
 constexpr int kTurnedSide = 8;
 
@@ -39,20 +41,19 @@ class CpuLowering {
         sweeps_(SweepsOf(kernel, Rereading::kCheap)),
         inner_rank_(schedule.kind == Template::kPointwise ? InnerExtents(kernel, target).size()
                                                           : 1),
-        builder_(kernel, CeilDiv(Units(), schedule.rows_per_block), {}) {}
+        builder_(kernel, CeilDiv(Product(pool_, Units()), schedule.rows_per_block), {}) {}
 
   Lowered Run() && {
-    const Expr first = builder_.block() * schedule_.rows_per_block;
-    builder_.For(Min(schedule_.rows_per_block, Units() - first), [&](Expr unit) {
+    ForEachUnit([&](const Indices& place) {
       switch (schedule_.kind) {
         case Template::kPointwise:
-          return Pointwise(first + unit);
+          return Pointwise(SegmentAt(place));
         case Template::kRow:
-          return Row(first + unit);
+          return Row(place);
         case Template::kColumn:
-          return Columns(first + unit);
+          return Columns(SegmentAt(place));
         case Template::kTranspose:
-          return Transpose(first + unit);
+          return Transpose(place[0]);
       }
     });
     return std::move(builder_).Finish();
@@ -69,23 +70,51 @@ class CpuLowering {
 
   Expr InnerExtent() const { return Product(pool_, std::span(kernel_.kept).last(inner_rank_)); }
 
-  // What a task takes several of: rows, tiles or segments.
-  Expr Units() const {
-    if (schedule_.kind == Template::kRow) return kernel_.Rows();
-    if (schedule_.kind == Template::kTranspose) return CountTiles(kernel_, schedule_);
-    return Product(pool_, WithoutLast(kernel_.kept, inner_rank_)) *
-           CeilDiv(InnerExtent(), schedule_.tile);
+  // The extents of what a task takes several of: rows, tiles or segments.
+  Indices Units() const {
+    if (schedule_.kind == Template::kRow) return kernel_.kept;
+    if (schedule_.kind == Template::kTranspose) return {CountTiles(kernel_, schedule_)};
+    Indices grid = WithoutLast(kernel_.kept, inner_rank_);
+    grid.push_back(CeilDiv(InnerExtent(), schedule_.tile));
+    return grid;
   }
 
-  Segment SegmentAt(Expr unit) const {
-    const Indices outer_extents = WithoutLast(kernel_.kept, inner_rank_);
-    const Indices place = Unflatten(
-        unit, std::vector{Product(pool_, outer_extents), CeilDiv(InnerExtent(), schedule_.tile)});
-    const Expr start = place[1] * schedule_.tile;
-    return {
-        Point(pool_).WithFlat(AxesOf(outer_extents), place[0]),
-        AxesOf(std::span(kernel_.kept).last(inner_rank_), static_cast<int>(outer_extents.size())),
-        start, Min(InnerExtent() - start, schedule_.tile)};
+  // Visits the places of this task's units.
+  void ForEachUnit(absl::FunctionRef<void(const Indices& place)> visit) {
+    Indices grid = Units();
+    const Expr first = builder_.block() * schedule_.rows_per_block;
+    const Expr count = Min(schedule_.rows_per_block, Product(pool_, grid) - first);
+    // A unit may take less time than a division by a symbolic size. So a loop of its own walks along
+    // the last axis that is likely to be long, and the others are worked out once for each line.
+    size_t along = grid.size() - 1;
+    while (along > 0 && Likely(grid[along]) == 1) --along;
+    const bool is_fixed =
+        std::all_of(grid.begin() + 1, grid.end(), [](Expr e) { return IntegerOf(e).has_value(); });
+    if (is_fixed || Likely(schedule_.rows_per_block) < kWalkedUnits) {
+      builder_.For(count, [&](Expr unit) { visit(Unflatten(first + unit, grid)); });
+      return;
+    }
+    const Expr length = grid[along];
+    grid.erase(grid.begin() + static_cast<ptrdiff_t>(along));
+    builder_.For(CeilDiv(Mod(first, length) + count, length), [&](Expr turn) {
+      const Expr line = FloorDiv(first, length) + turn;
+      const Expr begin = Max(first - (line * length), 0);
+      Indices place = Unflatten(line, grid);
+      for (Expr index : place) builder_.Evaluate(index);
+      builder_.For(Min(first + count - (line * length), length) - begin, [&](Expr unit) {
+        place.insert(place.begin() + static_cast<ptrdiff_t>(along), begin + unit);
+        visit(place);
+      });
+    });
+  }
+
+  Segment SegmentAt(const Indices& place) const {
+    const Indices axes = kernel_.KeptAxes();
+    const Expr start = place.back() * schedule_.tile;
+    return {Point(pool_).With(WithoutLast(axes, inner_rank_), place),
+            {axes.end() - static_cast<ptrdiff_t>(inner_rank_), axes.end()},
+            start,
+            Min(InnerExtent() - start, schedule_.tile)};
   }
 
   using Step =
@@ -119,8 +148,7 @@ class CpuLowering {
     });
   }
 
-  void Pointwise(Expr unit) {
-    Segment segment = SegmentAt(unit);
+  void Pointwise(Segment segment) {
     const Sweep& sweep = sweeps_.passes[0];
     HoistInvariants(builder_, segment.outer, sweep.Roots(), segment.axes);
     VectorLoop(segment.count, InnerExtent(), [&](Expr position, Expr mask) {
@@ -198,9 +226,9 @@ class CpuLowering {
     return states;
   }
 
-  void Row(Expr unit) {
+  void Row(const Indices& place) {
     ParkCostlyValues(kernel_, sweeps_);
-    Point row = Point(pool_).WithFlat(kernel_.KeptAxes(), unit);
+    Point row = Point(pool_).With(kernel_.KeptAxes(), place);
     for (const Sweep& sweep : sweeps_.passes) {
       HoistInvariants(builder_, row, sweep.Roots(), kernel_.ReducedAxes());
       const States by_lane = SweepRow(sweep, row);
@@ -223,11 +251,12 @@ class CpuLowering {
     const Indices axes = kernel_.ReducedAxes();
     const Expr inner = extents.back();
     const bool accumulates = !sweep.reductions.empty();
-    const bool in_runs = accumulates && inner->facts.max > 2 * kRunLength;
+    const bool in_runs = accumulates && !schedule_.resident && inner->facts.max > 2 * kRunLength;
     const int cost = std::max(WorkOf(sweep.Roots()).cost, 1);
+    const int64_t longest = schedule_.resident ? Likely(inner) : inner->facts.max;
     int unroll = accumulates ? schedule_.unroll : 1;
     while (unroll > 1 && (unroll * cost > kUnrolledCost ||
-                          inner->facts.max < int64_t{2} * unroll * schedule_.vector)) {
+                          longest < int64_t{2} * unroll * schedule_.vector)) {
       unroll /= 2;
     }
 
@@ -278,8 +307,7 @@ class CpuLowering {
 
   // Memory is read in its own order, a few rows at a time, and each column's state waits in a local
   // array.
-  void Columns(Expr unit) {
-    Segment segment = SegmentAt(unit);
+  void Columns(Segment segment) {
     const Expr always = pool_.Bool(true);
     const int64_t width =
         (CeilDiv(Min(InnerExtent(), schedule_.tile), schedule_.vector) * schedule_.vector)

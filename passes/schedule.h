@@ -35,7 +35,8 @@ struct Schedule {
   int tile = 0;     // a transpose's side; on a CPU, the most that a task takes of the last axis
   int across = 0;   // the axis along which a transpose loads
   int cluster = 1;  // blocks that share a row
-  bool resident = false;  // one step covers a row, so it stays in registers
+  // On a GPU: one step covers a row, so it stays in registers. On a CPU: a row is one run.
+  bool resident = false;
   bool peel = false;      // a row's unaligned ends go one element to a thread
   // If set, the reduction is cut into about this many parts, which later launches combine. The
   // other fields but `kind` are then unused.

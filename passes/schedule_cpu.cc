@@ -18,6 +18,8 @@ constexpr int64_t kTaskWork = 1 << 19;
 constexpr int64_t kEnoughTasks = 32;
 // A longer row falls out of the second-level cache between passes.
 constexpr int64_t kLongRow = 1 << 17;
+// Up to this length, the loops that keep a long sum accurate would take much of a row's time.
+constexpr int64_t kShortRow = 1024;
 // Shorter runs of memory are over before the processor has begun to fetch ahead.
 constexpr int kShortRunBytes = 256;
 // The accumulators of a column task stay in the first-level cache.
@@ -80,7 +82,14 @@ std::vector<Choice> Rows(const Kernel& kernel, const Shape& shape, const Target&
                            Less(kLongRow, length));
   std::vector<Choice> choices =
       WithSplit(shape, whole, too_few, CeilDiv(length, kLongRow / 2), breadth);
-  if (breadth == Breadth::kAllSizes && Likely(kernel.Rows() * length) >= kLongRow) {
+  if (breadth != Breadth::kAllSizes) return choices;
+  const Expr inner = kernel.reduced.back();
+  if (!IntegerOf(inner) && Likely(inner) <= kShortRow / 2) {
+    Schedule short_rows = whole;
+    short_rows.resident = true;
+    Prefer(Choice{And(LessEqual(inner, kShortRow), Not(too_few)), short_rows}, choices);
+  }
+  if (Likely(kernel.Rows() * length) >= kLongRow) {
     Prefer(SplitByPosition(kernel, shape, kShortRunBytes), choices);
   }
   return choices;
