@@ -216,7 +216,9 @@ void BindOperator(nb::module_& module) {
   nb::enum_<Operator::Route>(module, "Route")
       .value("DISPATCHER", Operator::Route::kDispatcher)
       .value("SCALED_PRODUCT", Operator::Route::kScaledProduct)
-      .value("ITEM", Operator::Route::kItem);
+      .value("ITEM", Operator::Route::kItem)
+      .value("SAME", Operator::Route::kSame)
+      .value("ASSERT", Operator::Route::kAssert);
   nb::enum_<Operator::Return>(module, "Return")
       .value("TENSOR", Operator::Return::kTensor)
       .value("TENSOR_LIST", Operator::Return::kTensorList)

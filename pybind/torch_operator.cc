@@ -62,11 +62,12 @@ Operator::Operator(Route route, std::string name, std::string overload,
       overload_(std::move(overload)),
       arguments_(std::move(arguments)),
       returns_(std::move(returns)) {
-  if (route_ != Route::kDispatcher) shim_ = torch_->shims().Find(name_);
+  if (route_ == Route::kScaledProduct || route_ == Route::kItem) {
+    shim_ = torch_->shims().Find(name_);
+  }
 }
 
 bool Operator::Call(std::span<const Pick> picks, Values values, Results& results) const {
-  if (route_ != Route::kDispatcher && shim_ == nullptr) return false;
   Given given = {picks, values};
   for (const Pick& pick : picks) {
     const int32_t kind = values[pick.place].kind;
@@ -76,9 +77,14 @@ bool Operator::Call(std::span<const Pick> picks, Values values, Results& results
   }
   switch (route_) {
     case Route::kScaledProduct:
-      return MultiplyAndScale(given, results);
+      return shim_ != nullptr && MultiplyAndScale(given, results);
     case Route::kItem:
-      return ReadItem(given, results);
+      return shim_ != nullptr && ReadItem(given, results);
+    case Route::kSame:
+      results.push_back(TensorResult(given.tensors.front().release()));
+      return true;
+    case Route::kAssert:
+      return given.FloatOf(arguments_.front()) != 0;
     default:
       return Dispatch(given, results);
   }

@@ -37,6 +37,9 @@ class Operator {
     // The dispatcher's C interface refuses a Scalar. These call the shim of that name instead.
     kScaledProduct,  // three tensors, beta and alpha, as in addmm
     kItem,           // the one element of a tensor of float32, float64, int64 or bool
+    // These need nothing of PyTorch's.
+    kSame,    // returns its tensor
+    kAssert,  // fails if its number is 0
   };
   enum class Return : uint8_t { kTensor, kTensorList, kInt, kFloat };
 

@@ -291,6 +291,8 @@ class Route(enum.Enum):
     DISPATCHER = 0
     SCALED_PRODUCT = 1
     ITEM = 2
+    SAME = 3
+    ASSERT = 4
 
 class Return(enum.Enum):
     TENSOR = 0

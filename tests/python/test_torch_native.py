@@ -19,6 +19,12 @@ def _attend(x):
     return F.scaled_dot_product_attention(heads, heads * 2, heads, is_causal=True, scale=0.3)
 
 
+def _count_positive(x):
+    count = (x > 0).sum().item()
+    torch._check(count <= 64)
+    return torch.ones(count, device=x.device) * x.max().item()
+
+
 # One for each kind of argument and result that a schema has.
 NATIVE = {
     "views": lambda x: x[1:, ::2] @ x.t()[::2],
@@ -34,6 +40,8 @@ NATIVE = {
     "unused results": lambda x: x.topk(3).indices + 1,
     "a list of results": lambda x: torch.fft.fft(x).split(3)[1].conj_physical(),
     "one tensor twice": lambda x: torch.isin(x, x),
+    "sizes from data": lambda x: (x[x > 0] * 2, (x > 1).nonzero() + 1),
+    "numbers from data": _count_positive,
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,14 +15,26 @@ from torch.utils._pytree import tree_leaves
 from kiln._torch import inspection
 from kiln._torch.calls import Callee, Calls, adapt
 from kiln._torch.inspection import Placement, fake_of
+from kiln._torch.native import identity
 from kiln._torch.symbols import SYMBOLIC, kind_of
 from kiln._torch.values import HostScalar, Number, Opaque, Tensor, is_plain
 
 aten = torch.ops.aten
 
 
-def _identity(value: object) -> object:
-    return value
+def _new_symbols(node: Node) -> dict[Any, Any]:
+    """The numbers that depend on data and that the node tells, each with its path in the result."""
+    if not (bindings := node.meta.get("unbacked_bindings")):
+        return {}
+    examples = [fake_of(each) for each in (node, *node.all_input_nodes)]
+    mode = detect_fake_mode(tree_leaves(examples))
+    return dict(resolve_unbacked_bindings(mode.shape_env, bindings))
+
+
+def _dimension_at(path: Sequence[Any]) -> tuple[Any, int] | None:
+    """If the path leads from a tensor to a size or stride: the operation that reads it, and how."""
+    method = getattr(path[0], "name", None) if len(path) == 2 else None
+    return (getattr(aten, method).int, path[1].idx) if method in ("size", "stride") else None
 
 
 class Fallbacks:
@@ -71,7 +84,7 @@ class Fallbacks:
 
     def pack(self, value: object) -> Opaque:
         """Any structure of values and constants as one object."""
-        return Opaque(self._calls.add(adapt("pack", _identity, [value], {}, [()]), [None])[0])
+        return Opaque(self._calls.add(adapt("pack", identity, [value], {}, [()]), [None])[0])
 
     def run(self, node: Node, reason: str) -> Any:
         target = node.target
@@ -84,11 +97,16 @@ class Fallbacks:
             self._catch_up([x for x in self._postponed if any(user > node for user in x.users)])
         args, kwargs = self.real((node.args, node.kwargs))
         writes = self._written(node) if schema is not None else []
-        if bindings := node.meta.get("unbacked_bindings"):
-            callee = adapt(name, target, args, kwargs, [()], node)
-            whole = self._run_for_sizes(node, bindings, callee, writes)
-            return self._call(node, "unpack", _identity, [whole], {}, [])
-        return self._call(node, name, target, args, kwargs, writes)
+        paths = _new_symbols(node)
+        result = fake_of(node)
+        is_new_number = (
+            node.users and isinstance(result, SYMBOLIC) and [*paths] == [result.node.expr]
+        )
+        if not paths or is_new_number:
+            return self._call(node, name, target, args, kwargs, writes)
+        callee = adapt(name, target, args, kwargs, [()], node)
+        whole = self._run_for_sizes(callee, paths, result, writes)
+        return self._call(node, "unpack", identity, [whole], {}, [])
 
     def _written(self, node: Node) -> list[int]:
         """The tensors that the call writes, and those that must be real for it to alias them."""
@@ -104,18 +122,21 @@ class Fallbacks:
         return list(dict.fromkeys(written))
 
     def _run_for_sizes(
-        self, node: Node, bindings: Any, callee: Callee, writes: list[int]
+        self, callee: Callee, paths: dict[Any, Any], fake: Any, writes: list[int]
     ) -> Opaque:
         """Runs an operation whose sizes or result PyTorch could not know while tracing."""
-        examples = [fake_of(each) for each in (node, *node.all_input_nodes)]
-        mode = detect_fake_mode(tree_leaves(examples))
-        paths = resolve_unbacked_bindings(mode.shape_env, bindings)
+        numbers = [(self._symbols.new_unbacked(s), int if s.is_integer else float) for s in paths]
+        dimensions = [found for path in paths.values() if (found := _dimension_at(path))]
+        if len(dimensions) == len(numbers):
+            whole = Opaque(self._calls.add(callee, [None], writes)[0], fake)
+            for number, (reader, axis) in zip(numbers, dimensions, strict=True):
+                self._calls.add(adapt("size", reader, [whole, axis], {}, [()]), [number])
+            return whole
 
         def measuring(*values: object) -> tuple[object, ...]:
             (result,) = callee.function(*values)
             return result, *(torch.utils._pytree.key_get(result, path) for path in paths.values())
 
-        numbers = [(self._symbols.new_unbacked(s), int if s.is_integer else float) for s in paths]
         in_python = dataclasses.replace(callee, function=measuring, native_call=None)
         return Opaque(self._calls.add(in_python, [None, *numbers], writes)[0])
 

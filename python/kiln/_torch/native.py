@@ -50,6 +50,10 @@ class NativeCall:
     sources: list[int]  # for each wanted result, its place among what the operator returns
 
 
+def identity(value: object) -> object:
+    return value
+
+
 def _require(condition: object) -> None:
     if not condition:
         raise UnsupportedError
@@ -153,7 +157,7 @@ def _through_dispatcher(
     target: torch._ops.OpOverload, bound: dict[str, Any], arguments: _Arguments
 ) -> _core.Operator:
     schema = target._schema
-    _require(_runs_without_python(target) and schema.returns)
+    _require(_runs_without_python(target))
     if schema.is_mutable:
         _require(target in _REPEATABLE_WRITES and not bound.get("accumulate"))
     returns = [_RETURNS.get(str(each.type)) for each in schema.returns]
@@ -183,6 +187,27 @@ def _through_shim(
     return _core.Operator(Route.SCALED_PRODUCT, name, "", [*tensors, *factors], [])
 
 
+def _operator(
+    target: object, args: Sequence[object], kwargs: Mapping[str, object], arguments: _Arguments
+) -> _core.Operator:
+    if target is identity:
+        return _core.Operator(Route.SAME, "", "", [arguments.tensor(args[0])], [])
+    if target is aten._assert_scalar.default:
+        return _core.Operator(Route.ASSERT, "", "", [arguments.real(args[0])], [])
+    if not isinstance(target, torch._ops.OpOverload):
+        raise UnsupportedError
+    has_shim = target in _SCALED_PRODUCTS or target is aten._local_scalar_dense.default
+    bound = _bind(target._schema, args, kwargs)
+    return (_through_shim if has_shim else _through_dispatcher)(target, bound, arguments)
+
+
+def _returns_sequence(target: object) -> bool:
+    if not isinstance(target, torch._ops.OpOverload):
+        return False
+    returns = target._schema.returns
+    return bool(len(returns) != 1 or returns[0].type.kind() == "ListType")
+
+
 def describe(
     target: object,
     args: Sequence[object],
@@ -191,17 +216,9 @@ def describe(
     paths: Sequence[tuple[int, ...]],
 ) -> NativeCall | None:
     """None if only Python can make the call. The arguments are those of `adapt`, and its list."""
-    if not isinstance(target, torch._ops.OpOverload):
-        return None
-    returns = target._schema.returns
-    is_sequence = len(returns) != 1 or returns[0].type.kind() == "ListType"
-    has_shim = target in _SCALED_PRODUCTS or target is aten._local_scalar_dense.default
     try:
-        _require(all(len(path) == is_sequence for path in paths))
-        bound = _bind(target._schema, args, kwargs)
-        operator = (_through_shim if has_shim else _through_dispatcher)(
-            target, bound, _Arguments(crossing)
-        )
+        _require(all(len(path) == _returns_sequence(target) for path in paths))
+        operator = _operator(target, args, kwargs, _Arguments(crossing))
     except UnsupportedError:
         return None
     return NativeCall(operator, [path[0] if path else 0 for path in paths])

@@ -9,7 +9,7 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from kiln import _core
 from kiln._torch import inspection
@@ -32,6 +32,16 @@ aten = torch.ops.aten
 
 # They say what tracing has already checked.
 _WITHOUT_EFFECT = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
+
+# Kiln's operation, and whether it takes the operands the other way round.
+_COMPARISONS = {
+    operator.eq: ("equal", False),
+    operator.ne: ("not_equal", False),
+    operator.lt: ("less", False),
+    operator.le: ("less_equal", False),
+    operator.gt: ("less", True),
+    operator.ge: ("less_equal", True),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,6 +167,8 @@ class Translator:
             return None
         if self._is_known_number(node):
             return self._number(fake)
+        if (comparison := self._compare(node)) is not None:
+            return comparison
         try:
             rule = self._placement.rule_for(node)
             require(rule is not None, "")
@@ -172,6 +184,22 @@ class Translator:
             return False
         values = (self._values[source] for source in node.all_input_nodes)
         return self._symbols.knows(fake) and not any(getattr(x, "measured", 0) for x in values)
+
+    def _compare(self, node: Node) -> Number | None:
+        """Of ints that were read from tensors. What PyTorch says of the result is only assumed."""
+        if node.target not in _COMPARISONS:
+            return None
+        name, is_swapped = _COMPARISONS[node.target]
+        operands = []
+        for value in map_arg(node.args, self._values.__getitem__):
+            if isinstance(value, Number) and value.kind is int:
+                operands.append(value.scalar)
+            elif type(value) is int and abs(value) < 2**62:
+                operands.append(self._builder.cast(value, "index"))
+            else:
+                return None
+        scalar = self._builder.compute(name, operands[::-1] if is_swapped else operands)
+        return Number(scalar, bool, measured=True)
 
     def _lower(self, node: Node, rule: Rule) -> object:
         require(not node.meta.get("unbacked_bindings"), "a size that depends on data")
