@@ -119,10 +119,10 @@ Value* LlvmMemory::LoadFrom(const Place& place, const Buffer& buffer) {
     if (!HasMaskedInstruction(place)) {
       return CallMaskedLoad(builder_, place.type, place.address, place.offsets, place.mask);
     }
-    return WithAliasScope(
-        builder_.CreateMaskedLoad(place.type, place.address, kUnaligned, MaskOf(place),
-                                  llvm::Constant::getNullValue(place.type)),
-        buffer);
+    return WithAliasScope(builder_.CreateMaskedLoad(place.type, place.address, kUnaligned,
+                                                    MaskOf(place, /*stores=*/false),
+                                                    llvm::Constant::getNullValue(place.type)),
+                          buffer);
   }
   if (place.offsets != nullptr) {
     Value* addresses = builder_.CreateGEP(element, place.address, place.offsets);
@@ -152,7 +152,8 @@ void LlvmMemory::StoreTo(const Place& place, const Buffer& buffer, Value* value)
     WithAliasScope(builder_.CreateAlignedStore(part, address, kUnaligned), buffer);
   };
   if (place.mask != nullptr && HasMaskedInstruction(place)) {
-    WithAliasScope(builder_.CreateMaskedStore(value, place.address, kUnaligned, MaskOf(place)),
+    WithAliasScope(builder_.CreateMaskedStore(value, place.address, kUnaligned,
+                                              MaskOf(place, /*stores=*/true)),
                    buffer);
   } else if (place.mask != nullptr) {
     CallMaskedStore(builder_, value, place.address, place.offsets, place.mask);
@@ -169,11 +170,17 @@ void LlvmMemory::StoreTo(const Place& place, const Buffer& buffer, Value* value)
   }
 }
 
-// When LLVM 22 splits a masked load for AVX2 and only then finds one half's mask all false, it
-// loads that half unmasked. An empty asm hides the mask from it. This can go with that fault.
-Value* LlvmMemory::MaskOf(const Place& place) {
-  const bool is_split = target_.vector_bytes == 32 && place.type->getPrimitiveSizeInBits() > 256;
-  if (!is_split || llvm::isa<llvm::Constant>(place.mask)) return place.mask;
+// LLVM 22 miscompiles two kinds of access once it knows their masks. An empty asm hides the mask
+// from it. This can go with those faults.
+Value* LlvmMemory::MaskOf(const Place& place, bool stores) {
+  // If it splits a load for AVX2 and only then finds one half's mask all false, it loads that half
+  // unmasked.
+  const bool is_split = target_.vector_bytes == 32 && place.type->getPrimitiveSizeInBits() > 256 &&
+                        !llvm::isa<llvm::Constant>(place.mask);
+  // If AVX-512 narrows a value as it stores it, and only one lane is on, it stores the wide value.
+  const bool may_narrow =
+      stores && target_.vector_bytes == 64 && place.type->getScalarSizeInBits() < 64;
+  if (!is_split && !may_narrow) return place.mask;
   llvm::Type* word = builder_.getInt64Ty();
   llvm::CallInst* bits = builder_.CreateCall(
       llvm::InlineAsm::get(llvm::FunctionType::get(word, {word}, false), "", "=r,0", false),

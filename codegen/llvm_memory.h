@@ -44,7 +44,7 @@ class LlvmMemory {
   llvm::Value* LoadFrom(const Place& place, const Buffer& buffer);
   void StoreTo(const Place& place, const Buffer& buffer, llvm::Value* value);
   llvm::Value* Decoy(bool stores);
-  llvm::Value* MaskOf(const Place& place);
+  llvm::Value* MaskOf(const Place& place, bool stores);
   bool HasMaskedInstruction(const Place& place) const;
   llvm::Value* WithAliasScope(llvm::Instruction* access, const Buffer& buffer) const;
 
