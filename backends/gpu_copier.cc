@@ -57,8 +57,10 @@ KILN_DEVICE void kiln_copy_part(const char* from, char* to, i64 bytes, i64 block
 
 int64_t BlocksFor(int64_t bytes) { return bytes / kBytesPerBlock + 1; }
 
+}  // namespace
+
 // A block finds its copy by counting off the blocks of those before it.
-std::string Source(const Target& target) {
+std::string GpuCopier::Source(const Target& target) {
   std::string source =
       GpuPrelude(target) + absl::Substitute(kCopyPart, kThreads, kAccessesPerThread);
   for (const auto& [name, copies] : kKernels) {
@@ -79,8 +81,6 @@ std::string Source(const Target& target) {
   }
   return source;
 }
-
-}  // namespace
 
 GpuCopier::GpuCopier(std::string binary, std::string arch, int32_t device_type)
     : binary_(std::move(binary)),

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "ir/target.h"
 #include "kiln/abi.h"
 #include "runtime/device_module.h"
 #include "runtime/error.h"
@@ -27,6 +28,8 @@ class GpuCopier {
 
   // The first request for an architecture compiles its kernels. A copier is never destroyed.
   static absl::StatusOr<GpuCopier*> For(KilnDevice device);
+
+  static std::string Source(const Target& target);
 
   GpuCopier(std::string binary, std::string arch, int32_t device_type);
   GpuCopier(const GpuCopier&) = delete;

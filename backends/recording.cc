@@ -209,7 +209,9 @@ absl::StatusOr<std::shared_ptr<Recording>> Recording::Make(const ReplayCall& cal
   KILN_RETURN_IF_ERROR(ToStatus(lane.Enter(stream)));
   KILN_RETURN_IF_ERROR(ToStatus(runtime::OrderStreams(device, stream, lane.capture_stream())));
   Capture capture(call, lane, limit, *recording);
-  auto executable = lane.memory().Record([&] { return capture.Run(staged, written); });
+  absl::StatusOr<std::unique_ptr<Executable>> executable;
+  call.undisturbed(
+      [&] { executable = lane.memory().Record([&] { return capture.Run(staged, written); }); });
   KILN_RETURN_IF_ERROR(ToStatus(runtime::OrderStreams(device, lane.capture_stream(), stream)));
   KILN_RETURN_IF_ERROR(ToStatus(lane.Leave(stream)));
   KILN_RETURN_IF_ERROR(executable.status());

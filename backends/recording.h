@@ -26,6 +26,9 @@ struct ReplayCall {
   KilnContext* context;
   std::span<const KilnValue> arguments;
   std::span<KilnValue> results;
+  // Runs a capture. A thread that waits for the whole device meanwhile fails, and spoils it, so a
+  // host that can hold its other threads back does so here.
+  void (*undisturbed)(absl::FunctionRef<void()> capture) = [](auto capture) { capture(); };
 };
 
 // Places among the arguments.

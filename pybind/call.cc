@@ -242,8 +242,9 @@ KilnStatus Call::RunOnGpu(KilnFunction function, Replayer* replayer, KilnContext
     return function(in, arguments, static_cast<int32_t>(values_.size()), to,
                     static_cast<int32_t>(results.size()));
   };
-  const KilnStatus status = replayer != nullptr ? replayer->Call({body, &context, values_, results})
-                                                : body(&context, values_.data(), results.data());
+  const KilnStatus status = replayer != nullptr
+                                ? replayer->Call({body, &context, values_, results, WithGil})
+                                : body(&context, values_.data(), results.data());
   if (status == KILN_MISMATCH) return status;
   runtime::Error error;
   for (void* stream : other_streams) {

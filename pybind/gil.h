@@ -35,4 +35,10 @@ class GilHeld {
   PyGILState_STATE state_;
 };
 
+template <typename Work>
+void WithGil(Work work) {
+  const GilHeld held;
+  work();
+}
+
 }  // namespace kiln::python

@@ -123,7 +123,7 @@ class RandomMemory : public TorchMemory {
 
   absl::StatusOr<std::unique_ptr<Executable>> Record(
       absl::FunctionRef<absl::Status()> work) override {
-    const std::scoped_lock lock(RandomNumbersMutex());
+    const auto lock = WithoutGil([] { return std::unique_lock(RandomNumbersMutex()); });
     auto graph = std::make_unique<RandomGraph>(device());
     KILN_RETURN_IF_ERROR(InPython([&] { pool().attr("begin_graph")(); }));
     absl::Status status = work();
@@ -194,7 +194,7 @@ KilnStatus TorchReplay::Call(KilnContext& context, Values arguments, std::span<K
     if (failure) Forgive(in, failure);
     return status;
   };
-  return replayer_.Call({body, &context, revealed, results}, baked);
+  return replayer_.Call({body, &context, revealed, results, WithGil}, baked);
 }
 
 bool TorchReplay::Reveal(KilnDevice device, std::span<KilnValue> arguments, Arena& arena,

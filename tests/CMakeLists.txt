@@ -27,6 +27,8 @@ kiln_add_tests(backends kiln_backends kiln_llvm)
 if(NOT KILN_SANITIZE) # It has a malloc of its own.
   kiln_add_tests(process kiln_backends kiln_simulator)
 endif()
+# Where `./dev hiprtc` puts it. ROCM_PATH comes first.
+set_tests_properties(backends PROPERTIES ENVIRONMENT HIP_PATH=${PROJECT_SOURCE_DIR}/build/rocm)
 if(KILN_LIBRARY)
   kiln_add_tests(api kiln kiln_options)
   # So that clang-tidy knows its flags. A test builds it against the installed library.

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "backends/gpu_copier.h"
 #include "backends/targets.h"
 #include "tests/simulator/use.h"
 
@@ -106,6 +107,23 @@ TEST_F(Nvrtc, GivesABinaryWithoutContraction) {
               AllOf(HasSubstr(".target sm_90"), HasSubstr("mul.rn.f32"), Not(HasSubstr("fma.")),
                     Not(HasSubstr(std::string(1, '\0')))));
   EXPECT_THAT(result->log, HasSubstr("0 bytes spill stores"));
+}
+
+TEST_F(Nvrtc, TheCopierKeepsItsParametersOutOfLocalMemory) {
+  const Target target = *ParseTarget("cuda:sm_80");
+  const absl::StatusOr<DeviceBinary> result = rtc_->Compile(GpuCopier::Source(target), target);
+  ASSERT_TRUE(result.ok()) << result.status();
+  EXPECT_THAT(result->assembly, AllOf(HasSubstr("st.global.v4.u32"), Not(HasSubstr(".local"))));
+}
+
+TEST(Hiprtc, CompilesTheCopier) {
+  const absl::StatusOr<Rtc> rtc = Rtc::Open(DeviceKind::kHip);
+  if (!rtc.ok()) {
+    ASSERT_EQ(std::getenv("CI"), nullptr) << rtc.status();
+    GTEST_SKIP() << rtc.status();
+  }
+  const Target target = *ParseTarget("hip:gfx942");
+  EXPECT_EQ(Message(rtc->Compile(GpuCopier::Source(target), target)), "");
 }
 
 TEST_F(Nvrtc, ErrorsCarryTheLogOrTheKnownArchitectures) {

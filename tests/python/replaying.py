@@ -23,3 +23,11 @@ class Replays:
 def kept_bytes():
     gc.collect()
     return _core.replay_stats()[2]
+
+
+def steps(x):
+    """Several kernels, since each sum needs all of the one before. Exact on small integers."""
+    for _ in range(3):
+        x = (x + x.sum(0)) % 7
+        x = (x + x.sum(1, keepdims=True)) % 5
+    return x

@@ -6,17 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from calling import assert_same, on, ramp, refused
-from replaying import Replays, kept_bytes
+from replaying import Replays, kept_bytes, steps
 
 import kiln
-
-
-def steps(x):
-    """Several kernels, since each sum needs all of the one before. Exact on small integers."""
-    for _ in range(3):
-        x = (x + x.sum(0)) % 7
-        x = (x + x.sum(1, keepdims=True)) % 5
-    return x
 
 
 def scaled(x, w, scale=2.0):
@@ -289,8 +281,9 @@ def test_any_driver_call_may_fail(simulator):
             result = None
         reached = simulator.driver_calls() - calls >= n
         simulator.fail_driver_call(0)
-        for each in filter(None, [result and [result], [function(arrays[0], arrays[0], scale)]]):
-            assert_same(each[0].numpy(), scaled(x, x, scale))
+        if result is not None:
+            assert_same(result.numpy(), scaled(x, x, scale))
+        assert_same(function(arrays[0], arrays[0], scale).numpy(), scaled(x, x, scale))
         if not reached:
             break
     assert n > 40

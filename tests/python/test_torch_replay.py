@@ -201,6 +201,26 @@ def test_threads(replays, own_streams):
     assert replays.count > 0
 
 
+def test_a_thread_may_wait_for_the_device_while_another_records(replays):
+    runner, done = replayed(steps, dynamic=True), threading.Event()
+    xs = [torch.randn(rows, 32, device="cuda") for rows in range(40, 60)]
+    runner(xs[0])
+
+    def wait():
+        while not done.is_set():
+            torch.cuda.synchronize()
+
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(wait)
+        try:
+            results = [runner(x) for x in xs for _ in range(3)]
+        finally:
+            done.set()
+        waiting.result()
+    assert_same(results, [steps(x) for x in xs for _ in range(3)], atol=1e-4, rtol=1e-4)
+    assert replays.count >= 39
+
+
 def test_threads_draw_different_random_numbers(replays):
     runner = replayed(lambda x: steps(torch.rand_like(x)))
     (x,) = inputs(1)

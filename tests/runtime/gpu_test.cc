@@ -230,6 +230,50 @@ TEST_F(GpuRuntime, ACapturedGraphKeepsItsModules) {
   EXPECT_EQ(kiln_simulator_live_modules(), 0);
 }
 
+// As a C host that captures a call, with Kiln's own allocator.
+TEST_F(GpuRuntime, ACapturedGraphKeepsItsScratchAndItsResultsOutliveIt) {
+  for (const KilnDevice device : {kGpu, kOldGpu}) {
+    void* stream = nullptr;
+    void* earlier = nullptr;
+    ASSERT_FALSE(CreateStream(device, &stream));
+    ASSERT_FALSE(GpuAllocate(device, stream, 4, &earlier));
+    ASSERT_EQ(cuStreamBeginCapture_v2(stream, 0), 0);
+    void* scratch = nullptr;
+    void* result = nullptr;
+    EXPECT_EQ(GpuAllocate(device, stream, 4, &scratch, KILN_FOR_SCRATCH).message, "");
+    EXPECT_EQ(GpuAllocate(device, stream, 4, &result, KILN_FOR_TENSOR).message, "");
+    for (void* data : {scratch, earlier}) EXPECT_EQ(GpuFree(device, stream, data).message, "");
+    void* graph = nullptr;
+    ASSERT_EQ(cuStreamEndCapture(stream, &graph), 0);
+    for (int i = 0; i < 2; ++i) EXPECT_EQ(cuGraphLaunch(graph, stream), 0);
+    EXPECT_FALSE(Synchronize());
+    EXPECT_EQ(kiln_simulator_live_allocations(), 3);
+    cuGraphDestroy(graph);
+    EXPECT_FALSE(Synchronize());
+    EXPECT_EQ(kiln_simulator_live_allocations(), 1);
+    EXPECT_FALSE(GpuFree(device, stream, result));
+  }
+}
+
+TEST_F(GpuRuntime, UnloadingSpoilsNoCaptureOfAnotherThread) {
+  ASSERT_EQ(cuStreamBeginCapture_v2(stream_, 0), 0);
+  std::jthread([&] {
+    for (int i = 0; i < 40; ++i) EXPECT_EQ(Kernel(kNothing).Launch(context_, 1, 32), "");
+  }).join();
+  EXPECT_LT(kiln_simulator_live_modules(), 32);
+  void* graph = nullptr;
+  ASSERT_EQ(cuStreamEndCapture(stream_, &graph), 0);
+  cuGraphDestroy(graph);
+}
+
+TEST_F(GpuRuntime, TheSimulatorSpoilsACaptureAsTheDriverDoes) {
+  ASSERT_EQ(cuStreamBeginCapture_v2(stream_, 0), 0);
+  std::jthread([&] { EXPECT_THAT(Synchronize().message, HasSubstr("being captured")); }).join();
+  EXPECT_THAT(Kernel(kNothing).Launch(OnStream(), 1, 32), HasSubstr("spoilt"));
+  void* graph = nullptr;
+  EXPECT_NE(cuStreamEndCapture(stream_, &graph), 0);
+}
+
 TEST_F(GpuRuntime, AnyDriverCallMayFailAndTheNextTryWorks) {
   const Words out(context_, 1);
   for (uint32_t n = 1;; ++n) {

@@ -6,6 +6,7 @@ pybind/torch_replay.cc does the rest. A replay itself comes here for nothing.
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -185,7 +186,7 @@ class Pool:
     def __init__(self, device: int, stream: int) -> None:
         self.evicted = False
         self._device = device
-        self._stream = torch.cuda.ExternalStream(stream, device)  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.ExternalStream(stream, device)
         self._capture = contextlib.ExitStack()
         self._graph: torch.cuda.CUDAGraph | None = None
         self._id = self._new_pool()
@@ -222,15 +223,15 @@ class Pool:
             self._capture = stack.pop_all()
 
     def end_graph(self, succeeded: bool) -> Callable[[], None]:
-        """Returns what replays the graph."""
+        """Returns what replays the graph, and runs no Python to do so."""
         graph, self._graph = self._graph, None
         with self._capture, contextlib.nullcontext() if succeeded else warnings.catch_warnings():
             if not succeeded:
                 warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-            torch._C._CUDAGraph.capture_end(graph)  # type: ignore[arg-type]
+            torch._C._CUDAGraph.capture_end(graph)
         if not succeeded:
             self._clear_error()
-        return super(torch.cuda.CUDAGraph, graph).replay  # type: ignore[arg-type]
+        return functools.partial(torch._C._CUDAGraph.replay, graph)
 
     def _new_pool(self) -> Any:
         pool = torch.cuda.graph_pool_handle()
@@ -248,7 +249,7 @@ class Pool:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.cuda.stream(self._stream))
             with _allocating_from(_workspace_pools[self._stream.cuda_stream], self._device):
-                torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
+                torch.cuda.current_blas_handle()
                 square = torch.zeros(8, 8, dtype=torch.float32, device=self._stream.device)
                 torch.addmm(square[0], square, square)
             return stack.pop_all()
