@@ -1,6 +1,8 @@
 #include "pybind/call.h"
 
 #include <algorithm>
+#include <functional>
+#include <tuple>
 
 #include "backends/replayer.h"
 #include "backends/targets.h"
@@ -171,53 +173,44 @@ KilnContext Call::MakeContext(KilnDevice device) {
   return context;
 }
 
-// The caller's graph runs later and on its own, so it can neither wait for other streams nor rely
-// on memory that only Kiln keeps alive.
-KilnStatus Call::RunCaptured(KilnFunction function, KilnContext& context,
-                             std::span<KilnValue> results) {
+// The caller's graph runs long after the call, so it must own what only Kiln would keep alive.
+runtime::Error Call::PrepareForCapture(KilnContext& context, bool on_lenders_stream) {
   for (const Source& source : sources_) {
     if (!source.captured) continue;
     const auto release = [array = source.object.inc_ref()] {
-      if (!nb::is_alive()) return;
-      const GilHeld held;
-      array.dec_ref();
+      if (nb::is_alive()) WithGil([&] { array.dec_ref(); });
     };
-    if (runtime::Error error =
-            runtime::ReleaseAfterGraph(context.device, context.stream, release)) {
-      return runtime::Report(&context, error);
+    if (auto error = runtime::ReleaseAfterGraph(context.device, context.stream, release)) {
+      return error;
     }
   }
-  if (!lender_->KeepsMemoryForGraphs()) {
-    context.allocate = [](KilnContext* context, KilnValue* value, int32_t purpose) {
-      if (purpose != KILN_FOR_SCRATCH) return AllocateFromLender(context, value, purpose);
-      const KilnStatus status = runtime::AllocateValue(context, value, purpose);
-      if (status == KILN_OK) CallOf(context).own_scratch_.push_back(value->owner);
-      return status;
+  if (on_lenders_stream && lender_->KeepsMemoryForGraphs()) return {};
+  context.allocate = [](KilnContext* context, KilnValue* value, int32_t purpose) {
+    if (purpose != KILN_FOR_SCRATCH) return AllocateFromLender(context, value, purpose);
+    const KilnStatus status = runtime::AllocateValue(context, value, purpose);
+    if (status == KILN_OK) CallOf(context).own_scratch_.push_back(value->owner);
+    return status;
+  };
+  context.free = [](KilnContext* context, KilnValue* value) {
+    Call& call = CallOf(context);
+    if (std::erase(call.own_scratch_, value->owner) != 0) {
+      runtime::FreeValue(context, value);
+      return;
+    }
+    const auto release = [lender = call.lender_, device = context->device,
+                          kept = *value]() mutable {
+      KilnContext later;
+      kiln_context_init(&later, device);
+      if (nb::is_alive()) lender->Free(&later, &kept);
     };
-    context.free = [](KilnContext* context, KilnValue* value) {
-      Call& call = CallOf(context);
-      if (std::erase(call.own_scratch_, value->owner) != 0)
-        return runtime::FreeValue(context, value);
-      const auto release = [lender = call.lender_, device = context->device,
-                            kept = *value]() mutable {
-        KilnContext later;
-        kiln_context_init(&later, device);
-        if (nb::is_alive()) lender->Free(&later, &kept);
-      };
-      std::ignore = runtime::ReleaseAfterGraph(context->device, context->stream, release);
-    };
-  }
-  const GilReleased released;
-  return function(&context, values_.data(), static_cast<int32_t>(values_.size()), results.data(),
-                  static_cast<int32_t>(results.size()));
+    std::ignore = runtime::ReleaseAfterGraph(context->device, context->stream, release);
+  };
+  return {};
 }
 
 KilnStatus Call::RunOnGpu(KilnFunction function, Replayer* replayer, KilnContext& context,
                           std::span<KilnValue> results) {
   context.stream = lender_->Stream(context.device);
-  if (runtime::IsCapturing(context.device, context.stream)) {
-    return RunCaptured(function, context, results);
-  }
   std::pmr::vector<void*> other_streams(&arena_);
   bool must_wait = false;
   for (const Source& source : sources_) {
@@ -227,6 +220,21 @@ KilnStatus Call::RunOnGpu(KilnFunction function, Replayer* replayer, KilnContext
     void* stream = source.framework->Stream(context.device);
     if (stream != context.stream && std::ranges::count(other_streams, stream) == 0) {
       other_streams.push_back(stream);
+    }
+  }
+
+  // If any stream is being captured, the work belongs in its graph, which can wait for nothing
+  // outside it.
+  const auto is_captured = [&](void* stream) {
+    return runtime::IsCapturing(context.device, stream);
+  };
+  const bool lender_captures = is_captured(context.stream);
+  if (lender_captures || std::ranges::any_of(other_streams, is_captured)) {
+    std::erase_if(other_streams, std::not_fn(is_captured));
+    if (!lender_captures) context.stream = other_streams.front();
+    must_wait = false;
+    if (const runtime::Error error = PrepareForCapture(context, lender_captures)) {
+      return runtime::Report(&context, error);
     }
   }
 

@@ -13,6 +13,7 @@
 #include "backends/program.h"
 #include "kiln/abi.h"
 #include "pybind/framework.h"
+#include "runtime/error.h"
 
 namespace kiln {
 class Replayer;
@@ -69,7 +70,7 @@ class Call {
   KilnContext MakeContext(KilnDevice device);
   KilnStatus RunOnGpu(KilnFunction function, Replayer* replayer, KilnContext& context,
                       std::span<KilnValue> results);
-  KilnStatus RunCaptured(KilnFunction function, KilnContext& context, std::span<KilnValue> results);
+  runtime::Error PrepareForCapture(KilnContext& context, bool on_lenders_stream);
   void ExplainReadOnly(const Signature& signature);
   void AdoptResults(const Signature& signature, KilnContext& context, std::span<KilnValue> results);
 

@@ -23,6 +23,7 @@ struct Dispatcher {
   // rather than change it, so a call needs no lock.
   nb::dict table;
   bool is_method = false;
+  nb::bytes last_key = nb::bytes("");
 };
 
 // How many traces are running in this thread.
@@ -69,11 +70,11 @@ nb::object Dispatch(nb::handle self, nb::handle args, nb::handle kwargs) {
   const auto keywords = [&] { return kwargs.is_valid() ? nb::borrow(kwargs) : nb::dict(); };
   if (trace_depth > 0) return self.attr("_inline")(args, keywords());
 
-  const Dispatcher& dispatcher = *nb::inst_ptr<Dispatcher>(self);
+  Dispatcher& dispatcher = *nb::inst_ptr<Dispatcher>(self);
   Call call;
   Key key(call);
   AddArguments(dispatcher, args, kwargs, key);
-  const nb::bytes bytes = key.Finish();
+  const nb::bytes bytes = dispatcher.last_key = key.Finish(dispatcher.last_key);
   const size_t passed = call.arguments().size();
   bool refused = false;
   bool linked = false;

@@ -171,8 +171,9 @@ absl::Status Key::AddConstant(nb::handle object) {
   return absl::OkStatus();
 }
 
-nb::bytes Key::Finish() {
+nb::bytes Key::Finish(const nb::bytes& last) {
   if (const KilnDevice* device = call_.device()) Append('d', device->type, device->id);
+  if (std::string_view(last.c_str(), last.size()) == bytes_) return last;
   return nb::bytes(bytes_.data(), bytes_.size());
 }
 

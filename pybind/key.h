@@ -39,7 +39,8 @@ class Key {
   absl::Status AddSelf(nb::handle self);
 
   // Equal for calls that can share a trace, provided that their constants are equal too.
-  nb::bytes Finish();
+  // They are `last` itself if that is equal, which saves making and hashing them.
+  nb::bytes Finish(const nb::bytes& last);
 
   // Constants that compare by value. Only their types and hashes are in the bytes.
   const std::pmr::vector<nb::object>& constants() const { return constants_; }

@@ -101,6 +101,20 @@ def test_a_graph_outlives_its_function(driver, model, simulator, blocking, repla
     assert (simulator.live_allocations(), simulator.live_modules()) == before
 
 
+def test_the_captured_stream_takes_the_work_of_mixed_arrays(driver, model, simulator):
+    """The first array, which decides the kind of the result, is on the default stream."""
+    stream = driver.stream(blocking=True)
+    model.stream = stream.value
+    x, y = on("cuda", ramp(6, 8)), model.asarray(ramp(6, 8))
+    with driver.capture(stream) as graph:
+        result = kiln.jit(lambda x, y: steps(x + y))(x, y)
+    assert simulator.take_waits() == []
+    for _ in range(2):
+        driver.launch(graph, stream)
+    assert_same(result.numpy(), steps(2 * ramp(6, 8)))
+    driver.destroy(graph)
+
+
 def test_work_in_another_thread_spoils_no_capture(driver, tmp_path):
     """That thread allocates, frees, loads, records, replays, and drops enough to unload."""
     x, outcomes, path = on("cuda", ramp(6, 8)), [], tmp_path / "double.kiln"

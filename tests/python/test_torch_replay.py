@@ -1,8 +1,10 @@
 """torch.compile(mode="reduce-overhead") on a real GPU: the same effects as the default mode."""
 
 import copy
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from replaying import Replays, kept_bytes
@@ -145,7 +147,61 @@ def test_attention_and_its_gradient(replays, dtype, dropout):
         xs = [x.to(dtype).requires_grad_() for x in inputs(8, 2, 2, 32, 16)]
         runs.append([(y := runner(x), torch.autograd.grad(y.square().sum(), x)) for x in xs])
     torch.testing.assert_close(runs[1], runs[0])
-    assert replays.count >= 8 or (dropout and dtype == torch.float32)
+    assert replays.count >= 10
+
+
+def test_one_block_serves_every_layer_without_copying_its_weights(replays):
+    layers = [network() for _ in range(4)]
+    runner = replayed(lambda layer, x: layer(x))
+    with torch.no_grad():
+        for x in inputs(5):
+            got = expected = x
+            for layer in layers:
+                got, expected = runner(layer, got), layer(expected)
+            assert_same(got, expected, atol=1e-4, rtol=1e-4)
+    assert replays.captures == 4
+    assert replays.count >= 15
+
+
+def test_large_arguments_that_move_are_not_copied(replays, monkeypatch, capfd):
+    def function(x):
+        return steps(x.sum(0))
+
+    monkeypatch.setenv("KILN_LOG", "1")
+    runner, xs = replayed(function), inputs(2, 1 << 15, 16, 32)
+    for x in xs * 5:
+        assert_same(runner(x), function(x), atol=1e-2, rtol=1e-4)
+    assert "come back to the same addresses" in capfd.readouterr().err
+    assert replays.count >= 5
+    assert kept_bytes() < xs[0].nbytes
+
+
+def test_an_input_that_kiln_cannot_hold(replays):
+    def function(x, turns):
+        return steps(torch.view_as_real(x * turns).sum(-1))
+
+    runner = replayed(function)
+    for _ in range(2):
+        turns = torch.randn(16, 32, dtype=torch.complex64, device="cuda")
+        for x in inputs(4):
+            assert_same(runner(x, turns), function(x, turns), atol=1e-4, rtol=1e-4)
+    assert replays.count >= 4
+
+
+def test_a_replay_calls_no_python(replays, monkeypatch):
+    calls = []
+    monkeypatch.setattr(moody, "behave", calls.append, raising=False)
+    runner, (x,) = replayed(lambda x: steps(moody(x + torch.rand_like(x)))), inputs(1)
+    files = set()
+    for _ in range(3):
+        runner(x)
+    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename).name))
+    try:
+        runner(x)
+    finally:
+        sys.setprofile(None)
+    assert (len(calls), replays.count) == (2, 3)
+    assert not files & {"replay.py", "graphs.py"}
 
 
 def test_sizes_and_numbers_that_change(replays):

@@ -18,6 +18,7 @@ from kiln import _core, _program
 from kiln._errors import KilnMemoryError
 from kiln._locks import ProcessLock
 from kiln._torch import replay
+from kiln._torch.attention_seeds import move_seeds
 from kiln._torch.audit import has_custom_operators, without_audit
 from kiln._torch.calls import symbol_of
 from kiln._torch.in_place import update_in_place
@@ -77,6 +78,8 @@ class CompiledGraph:
         inputs = graph.graph.find_nodes(op="placeholder")
         if request.replays and role != "backward" and not request.resident:
             request.resident = replay.resident_inputs(graph.graph)
+        if request.replays and role == "backward" and self._on_gpu:
+            move_seeds(graph.graph, self._placement.device)
         self._strides = TracedStrides(inputs, self._placement)
         self._may_be_audited = not has_custom_operators(graph.graph)
         self._lock = ProcessLock()

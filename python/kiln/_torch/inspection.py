@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -65,6 +65,16 @@ def arguments_of(node: Node, values: Mapping[Node, Any]) -> tuple[list[Any], dic
         if not parameter.kwarg_only:
             args.append(kwargs.pop(parameter.name, parameter.default_value))
     return args, kwargs
+
+
+def named_arguments(node: Node) -> Iterator[tuple[Any, Any]]:
+    """Each parameter of the operation's schema, with what the node gives it."""
+    schema = getattr(node.target, "_schema", None)
+    for place, parameter in enumerate(schema.arguments if schema is not None else ()):
+        if place < len(node.args):
+            yield parameter, node.args[place]
+        else:
+            yield parameter, node.kwargs.get(parameter.name, parameter.default_value)
 
 
 def overlaps(fake: torch.Tensor) -> bool:

@@ -16,7 +16,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from kiln._torch.calls import Callout
-from kiln._torch.inspection import Placement, describe, fake_of, name_of
+from kiln._torch.inspection import Placement, describe, fake_of, name_of, named_arguments
 from kiln._torch.symbols import SYMBOLIC
 
 # The other higher-order operators choose on the host what to run.
@@ -94,20 +94,10 @@ def _is_on_host(fake: object) -> bool:
     return isinstance(fake, torch.Tensor) and fake.is_cpu
 
 
-def _arguments(node: Node) -> Iterator[tuple[Any, Any]]:
-    """Each parameter of the operation's schema, with what the node gives it."""
-    schema = getattr(node.target, "_schema", None)
-    for place, parameter in enumerate(schema.arguments if schema is not None else ()):
-        if place < len(node.args):
-            yield parameter, node.args[place]
-        else:
-            yield parameter, node.kwargs.get(parameter.name, parameter.default_value)
-
-
 def _written_by(node: Node) -> list[Any]:
     return [
         fake_of(source)
-        for parameter, given in _arguments(node)
+        for parameter, given in named_arguments(node)
         if parameter.alias_info is not None and parameter.alias_info.is_write
         for source in tree_leaves(given)
         if isinstance(source, Node)
@@ -119,15 +109,19 @@ def _operation(node: Node) -> Any:
 
 
 def _draws(node: Node) -> bool:
-    seeded = torch.Tag.nondeterministic_seeded in getattr(_operation(node), "tags", ())
-    return seeded and not any(p.name == "dropout_p" and x == 0 for p, x in _arguments(node))
+    """Attention has the tag even without dropout, and so have gradients, which draw nothing."""
+    return (
+        torch.Tag.nondeterministic_seeded in getattr(_operation(node), "tags", ())
+        and not getattr(node.target, "_opname", "").endswith("_backward")
+        and not any(p.name == "dropout_p" and x == 0 for p, x in named_arguments(node))
+    )
 
 
 def _check_values(node: Node, placement: Placement) -> None:
     for fake in tree_leaves(fake_of(node)):
         if fake is None or isinstance(fake, (*SYMBOLIC, int, float)):
             continue
-        # The seeds of an attention without dropout are on no device, and nothing reads them.
+        # Tracing may put the seeds of an attention on no device.
         if not isinstance(fake, torch.Tensor) or not (
             (fake.device == placement.device or fake.is_meta or placement.is_host_scalar(fake))
             and fake.layout == torch.strided
@@ -157,11 +151,6 @@ def _check_call(node: Node) -> None:
         raise NotReplayableError(f"{name} cannot be captured")
     if _draws(node) and to_host:
         raise NotReplayableError(f"{name} draws random numbers on the CPU")
-    # Its forward and backward halves expect the seed on the device exactly if they are captured.
-    if "efficient_attention" in name and any(
-        parameter.name == "dropout_p" and given != 0 for parameter, given in _arguments(node)
-    ):
-        raise NotReplayableError(f"{name} has dropout")
 
 
 @contextlib.contextmanager
