@@ -3,13 +3,15 @@
 #include <algorithm>
 #include <deque>
 #include <functional>
+#include <new>
 #include <string>
+#include <unordered_map>
 #include <utility>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
 #include "backends/targets.h"
 #include "ir/status.h"
+#include "runtime/exceptions.h"
 #include "runtime/fault_records.h"
 #include "runtime/gpu.h"
 #include "runtime/graph.h"
@@ -193,7 +195,7 @@ class Recording::Capture : public KilnContext {
   std::vector<KilnValue> results_;
   std::vector<KilnValue> buffers_;
   std::deque<std::vector<int64_t>> layouts_;
-  absl::flat_hash_map<void*, int64_t> sizes_;  // by owner
+  std::unordered_map<void*, int64_t> sizes_;  // by owner
   int64_t live_bytes_ = 0;
   std::string message_;
 };
@@ -209,9 +211,15 @@ absl::StatusOr<std::shared_ptr<Recording>> Recording::Make(const ReplayCall& cal
   KILN_RETURN_IF_ERROR(ToStatus(lane.Enter(stream)));
   KILN_RETURN_IF_ERROR(ToStatus(runtime::OrderStreams(device, stream, lane.capture_stream())));
   Capture capture(call, lane, limit, *recording);
+  const auto run = [&] {
+    try {
+      return capture.Run(staged, written);
+    } catch (const std::bad_alloc&) {  // it would leave the stream capturing
+      return absl::Status(absl::StatusCode::kUnavailable, "");
+    }
+  };
   absl::StatusOr<std::unique_ptr<Executable>> executable;
-  call.undisturbed(
-      [&] { executable = lane.memory().Record([&] { return capture.Run(staged, written); }); });
+  call.undisturbed([&] { executable = lane.memory().Record(run); });
   KILN_RETURN_IF_ERROR(ToStatus(runtime::OrderStreams(device, lane.capture_stream(), stream)));
   KILN_RETURN_IF_ERROR(ToStatus(lane.Leave(stream)));
   KILN_RETURN_IF_ERROR(executable.status());
@@ -258,7 +266,7 @@ std::optional<KilnStatus> Recording::Replay(const ReplayCall& call) const {
   return status;
 }
 
-KilnStatus Recording::Run(const ReplayCall& call) const {
+KilnStatus Recording::Run(const ReplayCall& call) const try {
   KilnContext* const context = call.context;
   Copies copies;
   for (const auto& [place, span] : staged_) {
@@ -277,6 +285,8 @@ KilnStatus Recording::Run(const ReplayCall& call) const {
     copies.push_back({span.begin, SpanOf(call.arguments[place]).begin, span.bytes});
   }
   return Report(context, copier_->Run(*context, copies));
+} catch (const std::exception& exception) {
+  return runtime::ReportException(call.context, exception);
 }
 
 KilnStatus Recording::AllocateResults(const ReplayCall& call) const {

@@ -99,6 +99,7 @@ absl::StatusOr<std::shared_ptr<ReplayLane>> ReplayLane::For(const ReplayKind& ki
 }
 
 int64_t ReplayLane::TotalBytes() {
+  if (runtime::ForkedAfterOpening()) return 0;  // and the registry's lock may be taken for good
   int64_t total = 0;
   for (const std::shared_ptr<ReplayLane>& lane : LiveLanes()) total += lane->bytes();
   return total;

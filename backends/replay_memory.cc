@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <new>
 #include <tuple>
+#include <unordered_map>
 
-#include "absl/container/flat_hash_map.h"
 #include "backends/targets.h"
 #include "ir/status.h"
 #include "runtime/gpu.h"
@@ -47,7 +48,12 @@ class DriverMemory : public ReplayMemory {
     } else if (const runtime::Error error = runtime::GpuReserve(device(), size, &block)) {
       return runtime::Report(context, error);
     } else {
-      sizes_[block] = size;
+      try {
+        sizes_[block] = size;
+      } catch (const std::bad_alloc&) {
+        std::ignore = runtime::GpuUnreserve(device(), block);
+        throw;
+      }
       bytes_ += static_cast<int64_t>(size);
     }
     value->owner = value->as.tensor.data = block;
@@ -61,7 +67,7 @@ class DriverMemory : public ReplayMemory {
   int64_t Bytes() override { return bytes_; }
 
  private:
-  absl::flat_hash_map<void*, uint64_t> sizes_;
+  std::unordered_map<void*, uint64_t> sizes_;
   std::multimap<uint64_t, void*> unused_;
   int64_t bytes_ = 0;
 };

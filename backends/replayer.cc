@@ -204,10 +204,11 @@ std::shared_ptr<Recording> Replayer::Capture(const ReplayCall& call, const Key& 
   std::vector<std::shared_ptr<Recording>> evicted;  // they die outside the lock
   {
     const std::scoped_lock lock(mutex_);
-    absl::erase_if(recordings_, [&](auto& entry) {
-      if (entry.second->evicted()) evicted.push_back(std::move(entry.second));
-      return entry.second == nullptr;
-    });
+    for (auto entry = recordings_.begin(); entry != recordings_.end();) {
+      const bool gone = entry->second->evicted();
+      if (gone) evicted.push_back(entry->second);
+      entry = gone ? recordings_.erase(entry) : std::next(entry);
+    }
     if (recordings_.contains(key)) return recordings_.at(key);  // another thread was quicker
     credit_ -= kCapturePrice;
   }

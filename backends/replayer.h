@@ -8,10 +8,11 @@
 #include <mutex>
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
+#include "absl/hash/hash.h"
 #include "backends/recording.h"
 #include "backends/replay_memory.h"
 #include "backends/signature.h"
@@ -71,8 +72,9 @@ class Replayer {
   std::vector<Parameter> parameters_;
   int64_t largest_staged_ = std::numeric_limits<int64_t>::max();
   int64_t credit_;
-  absl::flat_hash_map<size_t, History> histories_;  // by the hash of the key
-  absl::flat_hash_map<Key, std::shared_ptr<Recording>> recordings_;
+  // Not Abseil's tables, which a lack of memory leaves broken.
+  std::unordered_map<size_t, History> histories_;  // by the hash of the key
+  std::unordered_map<Key, std::shared_ptr<Recording>, absl::Hash<Key>> recordings_;
 };
 
 }  // namespace kiln

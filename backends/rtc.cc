@@ -87,6 +87,7 @@ absl::StatusOr<Rtc> Rtc::Open(DeviceKind kind) {
 }
 
 absl::StatusOr<DeviceBinary> Rtc::Compile(const std::string& source, const Target& target) const {
+  const CompileScope scope;
   const std::vector<std::string> architectures = runtime::SplitArchitectures(target.arch);
   std::vector<DeviceBinary> results(architectures.size());
   std::vector<Job> jobs;

@@ -24,7 +24,7 @@ if(SKBUILD)
   install(FILES ${KILN_STANDALONE_RUNTIME} DESTINATION kiln/lib)
   install(FILES ${c_headers} DESTINATION kiln/include/kiln)
   include(${PROJECT_SOURCE_DIR}/third_party/notices.cmake)
-else()
+elseif(NOT KILN_SANITIZE) # That one needs its sanitizer preloaded, so it stays where it is built.
   # In a checkout, python/ is the importable package.
   set(package ${PROJECT_SOURCE_DIR}/python/kiln)
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})

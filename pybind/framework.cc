@@ -9,6 +9,7 @@
 #include "ir/module.h"
 #include "ir/status.h"
 #include "pybind/array.h"
+#include "runtime/gpu.h"
 #include "runtime/memory.h"
 #include "runtime/threads.h"
 
@@ -128,6 +129,12 @@ std::string Complaint(nb::python_error& error) {
 
 KilnStatus ReportOutOfMemory(KilnContext* context, const KilnValue& value) {
   const KilnTensor& tensor = value.as.tensor;
+  // A library does not say why it failed, and in a forked child the cause is another.
+  if (int count = 0; tensor.device.type != KILN_CPU) {
+    if (const runtime::Error error = runtime::GpuCount(tensor.device.type, &count)) {
+      return Report(context, error);
+    }
+  }
   const std::string message =
       absl::StrCat("out of memory on ", DeviceName(tensor.device), " for an array of shape (",
                    absl::StrJoin(std::span(tensor.shape, tensor.ndim), ", "), ") with ",

@@ -8,10 +8,10 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "backends/compiler.h"
 #include "backends/targets.h"
 #include "ir/status.h"
@@ -174,7 +174,7 @@ class Run {
   Arena arena_;
   std::vector<KilnValue> values_;  // the arguments, then the results
   std::vector<size_t> owned_;      // the others last as long as the list of inputs holds them
-  absl::flat_hash_map<void*, int> disposed_;
+  std::unordered_map<void*, int> disposed_;
   bool native_allowed_ = false;
   std::exception_ptr failure_;  // of a call
   std::string message_;

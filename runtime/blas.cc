@@ -151,7 +151,8 @@ KilnStatus MultiplyWithBlas(KilnContext& context, const Gemm& gemm, bool& served
   const Batch batch = {*blas, gemm, count,
                        fitting > 0 ? std::max(fitting, ((count - 1) / kMaxTasks) + 1) : count};
   const int64_t tasks = (count + batch.per_task - 1) / batch.per_task;
-  if (tasks == 1) {
+  // A large product is one task too, but the context may let other threads of the host run.
+  if (tasks == 1 && fitting > 0) {
     RunTasks(&batch, 0, 1);
   } else {
     context.parallel_for(&context, tasks, RunTasks, &batch);

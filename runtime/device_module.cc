@@ -5,6 +5,7 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <string>
 #include <utility>
 #include <vector>
@@ -75,16 +76,18 @@ Error WaitBesideCaptures(const GpuDriver& driver) {
   const OutsideCapture outside(driver.api);
   void* data = nullptr;
   if (Error error = driver.Check(driver.api.allocate, &data, size_t{1})) return error;
-  return driver.Check(driver.api.free, data);
+  return driver.api.free(data) == 0 ? Error() : driver.Check(driver.api.free, data);
 }
 
-Error WaitForGpus(Wait wait) {
+Error WaitForGpus(Wait wait) try {
   for (Gpu* gpu : GpusInUse()) {
     GpuScope scope;
     if (Error error = scope.Enter(*gpu)) return error;
     if (Error error = wait(*gpu->driver)) return error;
   }
   return {};
+} catch (const std::bad_alloc&) {  // the caller holds the list of retired modules
+  return {KILN_OUT_OF_MEMORY, "out of memory"};
 }
 
 // Modules that a failure leaves loaded go back on the list.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <new>
 #include <set>
 #include <tuple>
 
@@ -95,7 +96,12 @@ Error AllocateOn(Gpu& gpu, void* stream, size_t size, int32_t purpose, void** da
     return error;
   }
   if (Error error = allocate(stream)) return error;
-  if (capture.underway()) GraphScratch::Get().Add(*data);
+  try {
+    if (capture.underway()) GraphScratch::Get().Add(*data);
+  } catch (const std::bad_alloc&) {
+    driver.api.free_async(*data, stream);
+    throw;
+  }
   return {};
 }
 
@@ -138,11 +144,13 @@ Error GpuAllocate(KilnDevice device, void* stream, size_t bytes, void** data, in
 }
 
 Error GpuFree(KilnDevice device, void* stream, void* data) {
-  return OnGpu(device, [&](Gpu& gpu, const GpuDriver& driver) {
+  bool in_capture = false;
+  const auto free = [&](Gpu& gpu, const GpuDriver& driver) {
     const auto later = [=] { std::ignore = GpuFree(device, nullptr, data); };
     Capture capture;
     if (Error error = GetCapture(driver, stream, &capture)) return error;
-    if (capture.underway() && !GraphScratch::Get().Remove(data)) {
+    in_capture = capture.underway();
+    if (in_capture && !GraphScratch::Get().Remove(data)) {
       return ReleaseAfterGraph(device, stream, later);
     }
     if (stream == nullptr && DefaultStreamIsBarred(driver)) {
@@ -152,14 +160,20 @@ Error GpuFree(KilnDevice device, void* stream, void* data) {
     if (gpu.has_memory_pools) return driver.Check(driver.api.free_async, data, stream);
     if (Error error = driver.Check(driver.api.synchronize_stream, stream)) return error;
     return driver.Check(driver.api.free, data);
-  });
+  };
+  // No caller can do anything about a failure, so there is a second try. In a capture the first has
+  // already handed the memory on.
+  Error error = OnGpu(device, free);
+  return error && !in_capture ? OnGpu(device, free) : error;
 }
 
 Error GpuReserve(KilnDevice device, size_t bytes, void** data) {
   return CallOnGpu(device, &GpuApi::allocate, data, std::max<size_t>(bytes, 1));
 }
 
-Error GpuUnreserve(KilnDevice device, void* data) { return CallOnGpu(device, &GpuApi::free, data); }
+Error GpuUnreserve(KilnDevice device, void* data) {
+  return CallOnGpu(device, &GpuApi::free, data) ? CallOnGpu(device, &GpuApi::free, data) : Error();
+}
 
 Error CopyToGpu(KilnDevice device, void* stream, void* to, const void* from, size_t bytes) {
   if (bytes == 0) return {};

@@ -29,10 +29,11 @@ bool LetGo(Slot& slot) {
   return true;
 }
 
-void Release(const Frame& frame, Slot& slot) {
+void Release(const Frame& frame, Slot& slot) try {
   if (LetGo(slot) || (slot.value.flags & KILN_DISPOSABLE) != 0) {
     frame.context->free(frame.context, &slot.value);
   }
+} catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): `free` has no way to fail
 }
 
 void Gather(const Frame& frame, List<Word> words, int64_t* to) {

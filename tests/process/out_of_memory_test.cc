@@ -5,11 +5,14 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <new>
 #include <optional>
+#include <stdexcept>
 
 #include "absl/strings/match.h"
 #include "backends/compiler.h"
 #include "backends/engine.h"
+#include "backends/replayer.h"
 #include "gtest/gtest.h"
 #include "ir/parse.h"
 #include "ir/status.h"
@@ -34,17 +37,19 @@ function "double" {
   return @1
 })";
 
-constexpr const char* kTwice = R"(kir 1
-function "twice" {
+constexpr const char* kCaller = R"(kir 1
+function "caller" {
   parameter @x: float32[4]
   call "double"(@x) -> (@1: float32[4])
   call "double"(@1) -> (@2: float32[4])
-  return @2
+  call "double"(@2) -> (@3: float32[4])
+  call "double"(@3) -> (@4: float32[4])
+  return @4
 })";
 
 using Floats = std::array<float, 4>;
 
-// The argument of "twice", and its call.
+// The argument of "caller", and its call.
 class Operand {
  public:
   explicit Operand(KilnDevice device) {
@@ -62,12 +67,19 @@ class Operand {
   ~Operand() { runtime::Free(context_.device, nullptr, data_); }
 
   // Takes nothing from the heap itself. A wrong result is a KILN_CALLEE_ERROR.
-  KilnStatus Call(KilnFunction twice, int64_t size = 4) {
+  KilnStatus Call(KilnFunction caller, int64_t size = 4, Replayer* replayer = nullptr) {
+    int64_t stride = 1;
     const KilnValue argument = {
         .kind = KILN_VALUE_TENSOR,
-        .as = {.tensor = {data_, context_.device, 1, {KILN_FLOAT, 32, 1}, &size}}};
+        .as = {.tensor = {data_, context_.device, 1, {KILN_FLOAT, 32, 1}, &size, &stride}}};
     KilnValue result = {};
-    if (const KilnStatus status = twice(&context_, &argument, 1, &result, 1)) return status;
+    const auto body = [&](KilnContext* context, const KilnValue* arguments, KilnValue* results) {
+      return caller(context, arguments, 1, results, 1);
+    };
+    const KilnStatus status = replayer != nullptr
+                                  ? replayer->Call({body, &context_, {&argument, 1}, {&result, 1}})
+                                  : body(&context_, &argument, &result);
+    if (status != KILN_OK) return status;
     Floats elements = {};
     if (context_.device.type == KILN_CPU) {
       std::memcpy(elements.data(), result.as.tensor.data, sizeof(Floats));
@@ -76,7 +88,7 @@ class Operand {
       elements = {};
     }
     context_.free(&context_, &result);
-    return elements == Floats{4, 8, 12, 16} ? KILN_OK : KILN_CALLEE_ERROR;
+    return elements == Floats{16, 32, 48, 64} ? KILN_OK : KILN_CALLEE_ERROR;
   }
 
  private:
@@ -103,7 +115,8 @@ class Linking {
     return absl::OkStatus();
   }
 
-  KilnFunction twice() const { return program_->functions().back().address; }
+  const Signature& signature() const { return program_->functions().back().signature; }
+  KilnFunction caller() const { return program_->functions().back().address; }
 
  private:
   const char* target_;
@@ -121,7 +134,7 @@ class OutOfMemory : public testing::TestWithParam<const char*> {
 
  private:
   simulator::UseSimulator simulator_;
-  std::array<Module, 2> modules_ = {ParseModule(kDouble).value(), ParseModule(kTwice).value()};
+  std::array<Module, 2> modules_ = {ParseModule(kDouble).value(), ParseModule(kCaller).value()};
 };
 
 TEST_P(OutOfMemory, ALinkFailsCleanlyAndCanBeFinishedLater) {
@@ -139,7 +152,7 @@ TEST_P(OutOfMemory, ALinkFailsCleanlyAndCanBeFinishedLater) {
                                   !absl::StrContains(status.message(), "LLVM")))
           << status;
       EXPECT_EQ(linking.Finish(), absl::OkStatus());
-      if (OnCpu()) EXPECT_EQ(Operand(Device()).Call(linking.twice()), KILN_OK);
+      if (OnCpu()) EXPECT_EQ(Operand(Device()).Call(linking.caller()), KILN_OK);
     }
     return heap::LiveBytes() > before;
   };
@@ -168,7 +181,7 @@ TEST_P(OutOfMemory, ACallFailsCleanlyAndTheNextWorks) {
       const int64_t on_host = heap::LiveBytes();
       const int64_t on_device = kiln_simulator_live_allocations();
       heap::RunOutAt(n);
-      const KilnStatus status = operand.Call(linking.twice(), size);
+      const KilnStatus status = operand.Call(linking.caller(), size);
       if (!heap::Replenish()) {
         EXPECT_EQ(status, expected);
         EXPECT_GT(n, 1);
@@ -178,16 +191,60 @@ TEST_P(OutOfMemory, ACallFailsCleanlyAndTheNextWorks) {
       EXPECT_TRUE(!OnCpu() || heap::LiveBytes() == on_host) << n;
       EXPECT_EQ(kiln_simulator_live_allocations(), on_device) << n;
       EXPECT_TRUE(status == KILN_OUT_OF_MEMORY || status == expected) << n << kiln_last_error();
-      EXPECT_EQ(operand.Call(linking.twice()), KILN_OK) << n << kiln_last_error();
+      EXPECT_EQ(operand.Call(linking.caller()), KILN_OK) << n << kiln_last_error();
     }
   }
   EXPECT_FALSE(runtime::Synchronize());
   EXPECT_EQ(kiln_simulator_live_modules(), 0);
 }
 
+// The first call runs the ordinary way, the second records, and the third replays.
+TEST(OutOfMemoryInReplay, LeavesNoCaptureUnderwayAndNothingOnTheDevice) {
+  const simulator::UseSimulator simulator;
+  const std::array modules = {ParseModule(kDouble).value(), ParseModule(kCaller).value()};
+  Linking linking("cuda:sm_90", modules);
+  ASSERT_EQ(linking.Finish(), absl::OkStatus());
+  Operand operand({KILN_CUDA, 0});
+  const int64_t on_device = kiln_simulator_live_allocations();
+  bool reached = true;
+  // Round 0 has no failure, and compiles the kernel that copies.
+  for (int64_t n = 0; reached; ++n) {
+    SCOPED_TRACE(n);
+    {
+      Replayer replayer(linking.signature());
+      const auto call = [&] { return operand.Call(linking.caller(), 4, &replayer); };
+      const int64_t replays = GetReplayStats().replays;
+      heap::RunOutAt(n);
+      KilnStatus status = KILN_OK;
+      try {
+        for (int i = 0; i < 3 && status == KILN_OK; ++i) status = call();
+      } catch (const std::bad_alloc&) {
+        status = KILN_OUT_OF_MEMORY;
+      }
+      reached = heap::Replenish() || n == 0;
+      EXPECT_TRUE(status == KILN_OK || status == KILN_OUT_OF_MEMORY) << kiln_last_error();
+      for (int i = 0; i < 3; ++i) EXPECT_EQ(call(), KILN_OK) << kiln_last_error();
+      EXPECT_GT(GetReplayStats().replays, replays);
+    }
+    ASSERT_EQ(runtime::Synchronize().message, "");
+    ASSERT_EQ(kiln_simulator_live_allocations(), on_device);
+  }
+}
+
+TEST(AnExceptionOfTheHosts, IsAnErrorOfTheCall) {
+  Compiler compiler = Compiler::Create("cpu").value();
+  const KilnFunction fail = [](KilnContext*, const KilnValue*, int32_t, KilnValue*,
+                               int32_t) -> KilnStatus { throw std::runtime_error("no luck"); };
+  ASSERT_EQ(compiler.Add(ParseModule(kCaller).value()), absl::OkStatus());
+  ASSERT_EQ(compiler.Register("double", fail), absl::OkStatus());
+  const Program program = compiler.Link().value();
+  EXPECT_EQ(Operand({KILN_CPU, 0}).Call(program.functions()[0].address), KILN_CALLEE_ERROR);
+  EXPECT_STREQ(kiln_last_error(), "no luck");
+}
+
 // The second allocation is the reserve, so here LLVM has none, as when a step outgrows it.
 TEST(OutOfMemoryInOrc, LeavesEarlierProgramsAndLaterLinksWorking) {
-  const std::array modules = {ParseModule(kDouble).value(), ParseModule(kTwice).value()};
+  const std::array modules = {ParseModule(kDouble).value(), ParseModule(kCaller).value()};
   Linking earlier("cpu", modules);
   ASSERT_EQ(earlier.Finish(), absl::OkStatus());
   const std::vector<std::string> names = {"slot"};
@@ -201,7 +258,7 @@ TEST(OutOfMemoryInOrc, LeavesEarlierProgramsAndLaterLinksWorking) {
     failures += status.message() == "out of memory inside LLVM" ? 1 : 0;
   }
   EXPECT_GT(failures, 0);
-  EXPECT_EQ(Operand({KILN_CPU, 0}).Call(earlier.twice()), KILN_OK);
+  EXPECT_EQ(Operand({KILN_CPU, 0}).Call(earlier.caller()), KILN_OK);
 }
 
 INSTANTIATE_TEST_SUITE_P(, OutOfMemory, testing::Values("cpu", "cuda:sm_90"));

@@ -13,6 +13,8 @@ import kiln
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = Path(kiln.__file__).parent
 VECTOR = kiln.Spec(("n",), "float32")
+# Set by `./dev soak`, for the long form of a test.
+SOAK = bool(os.environ.get("SOAK"))
 
 
 def scaling(factor, name="f"):

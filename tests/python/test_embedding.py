@@ -22,13 +22,15 @@ def prefix(tmp_path_factory):
     return (folder / "first").rename(folder / "moved")
 
 
-def build_project(source, prefix, folder):
-    run("cmake", "-S", source, "-B", folder, f"-DCMAKE_PREFIX_PATH={prefix}")
+def build_project(source, prefix, folder, *options):
+    run("cmake", "-S", source, "-B", folder, f"-DCMAKE_PREFIX_PATH={prefix}", *options)
     run("cmake", "--build", folder)
 
 
-def test_the_cpp_example(prefix, tmp_path):
-    build_project(ROOT / "examples" / "embedding", prefix, tmp_path)
+@pytest.mark.parametrize("flags", ["", "-fno-pie -no-pie"])
+def test_the_cpp_example(prefix, tmp_path, flags):
+    """At a fixed address, the function that it lends lies below 4 GiB."""
+    build_project(ROOT / "examples" / "embedding", prefix, tmp_path, f"-DCMAKE_CXX_FLAGS={flags}")
     assert run(tmp_path / "embedding").splitlines() == [
         "rank(scores: float32[?], scale: float) -> float32[?]",
         *("0%", "12.5%", "37.5%", "50%"),

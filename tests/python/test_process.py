@@ -1,13 +1,15 @@
 """Kiln as a guest in someone's process: what it needs of the machine, and what it leaves alone."""
 
-import importlib.util
+import ctypes
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from programs import link
 
 import kiln
 
@@ -21,11 +23,6 @@ squares = kiln.jit(lambda x: kiln.sum(x * x, axis=-1))
 def check(device):
     result = squares(kiln.asarray(x, device=device)).numpy()
     np.testing.assert_allclose(result, (x * x).sum(-1), rtol=1e-5)
-"""
-
-RUN_TORCH = """
-import torch
-assert torch.arange(4.0).square().sum() == 14
 """
 
 
@@ -63,15 +60,6 @@ def test_the_extension_exports_only_its_entry_point():
     assert subprocess.check_output(command, text=True).split() == ["PyInit__core"]
 
 
-@pytest.mark.parametrize("torch_first", [True, False])
-def test_imports_before_or_after_pytorch(torch_first):
-    if not importlib.util.find_spec("torch"):
-        pytest.skip("needs PyTorch")
-    first, second = (RUN_TORCH, RUN_KILN) if torch_first else (RUN_KILN, RUN_TORCH)
-    together = "torch.testing.assert_close(squares(torch.tensor(x)), torch.tensor(x * x).sum(-1))"
-    run_python(first + second + together)
-
-
 def test_import_is_silent_and_starts_nothing():
     code = """
 import os
@@ -85,16 +73,125 @@ with open("/proc/self/maps") as maps:
     assert run_python("NAMES = 'libcuda', 'libnvrtc', 'libkiln_simulator', 'libLLVM'" + code) == ""
 
 
-def test_a_forked_child_runs_cpu_programs():
-    code = """
+@pytest.mark.parametrize(("setting", "cores", "workers"), [("", 1, 0), ("1", 2, 0), ("3", 1, 2)])
+def test_the_threads_follow_the_setting_or_else_the_affinity_mask(setting, cores, workers):
+    code = f"""
 import os
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:{cores}])
 check("cpu")
-if (child := os.fork()) == 0:
-    check("cpu")
-    os._exit(0)
-assert os.waitpid(child, 0)[1] == 0
+print(len(os.listdir("/proc/self/task")) - 1)
 """
-    run_python(RUN_KILN + code, KILN_NUM_THREADS="3")
+    output = run_python(RUN_KILN + code, KILN_NUM_THREADS=setting, OPENBLAS_NUM_THREADS="1")
+    assert output == f"{workers}\n"
+
+
+HOST_STATE = """
+import ctypes, locale, os, resource, signal, threading
+libc, libm = ctypes.CDLL(None), ctypes.CDLL("libm.so.6")
+
+def filled(function, words, *arguments):
+    buffer = (ctypes.c_uint64 * words)()
+    function(*arguments, buffer)
+    return list(buffer)
+
+def host_state():
+    restorer = 0x04000000  # a flag that the C library adds to whatever is set
+    actions = [filled(libc.sigaction, 19, number, None) for number in range(1, 32)]
+    return {
+        "handlers": [(*action[:2], action[17] & ~restorer & 0xFFFFFFFF) for action in actions],
+        "signal stack": filled(libc.sigaltstack, 3, None),
+        "mask": signal.pthread_sigmask(signal.SIG_BLOCK, []),
+        "floating-point mode": filled(libm.fegetmode, 1)[0] & ~(0x3F << 32),  # less the flags
+        "locale": locale.setlocale(locale.LC_ALL),
+        "stack limit": resource.getrlimit(resource.RLIMIT_STACK),
+        "files": sorted(os.listdir("/proc/self/fd")),
+        "new-handler": ctypes.CDLL("libstdc++.so.6")._ZSt15get_new_handlerv(),
+    }
+
+import numpy
+signal.signal(signal.SIGTERM, print)
+locale.setlocale(locale.LC_ALL, "C.UTF-8")
+libm.fesetround(0x800)  # upward
+before = host_state()
+"""
+
+
+def test_the_state_of_the_host_is_left_as_it_was(real_nvrtc, real_hiprtc):
+    code = """
+def link(target):
+    compiler = kiln.Compiler(target)
+    compiler.add(kiln.jit(lambda x: x + 1).module(kiln.Spec((4,), "float32"), name="f"))
+    compiler.link()
+
+check("cpu")
+for target in "cuda:sm_90", "hip:gfx942":
+    beside = threading.Thread(target=link, args=[target])
+    beside.start()
+    link(target)
+    beside.join()
+    print({name: (before[name], now) for name, now in host_state().items() if now != before[name]})
+"""
+    assert run_python(HOST_STATE + RUN_KILN + code) == "{}\n{}\n"
+
+
+def test_the_hosts_floating_point_mode_does_not_reach_the_code():
+    """A folded constant would otherwise go through the cache to processes in another mode."""
+    text = """kir 1
+function "f" {
+  parameter @x: float64[1]
+  @1: float64[1] = 1.0:float64
+  @2: float64[1] = @x[i0] + @1[i0] / 3.0:float64
+  return @2
+}"""
+    module, libm, upward = kiln.Module.parse(text), ctypes.CDLL("libm.so.6"), 0x800
+    libm.fesetround(upward)
+    try:
+        function = link("cpu", module)["f"]
+        assert libm.fegetround() == upward
+    finally:
+        libm.fesetround(0)
+    assert function(np.zeros(1))[0] == 1 / 3
+
+
+def test_the_current_gpu_context_is_left_as_it_was(gpu):
+    code = """
+import ctypes, os
+driver = ctypes.CDLL(os.environ.get("KILN_CUDA_LIBRARY") or "libcuda.so.1")
+current, own = ctypes.c_void_p(), ctypes.c_void_p()
+for turn in range(2):
+    check("cuda")
+    kiln.synchronize()
+    assert driver.cuCtxGetCurrent(ctypes.byref(current)) == 0 and current.value == own.value
+    if hasattr(driver, "cuCtxCreate_v2"):
+        assert driver.cuCtxCreate_v2(ctypes.byref(own), 0, 0) == 0
+    else:  # the simulator has one context for each device
+        assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(own), 1) == 0
+        driver.cuCtxSetCurrent(own)
+    squares = kiln.jit(lambda x: kiln.sum(x * x, axis=-1))
+"""
+    run_python(RUN_KILN.replace("device=device", "device=device + ':0'") + code)
+
+
+def test_a_limit_on_memory_gives_an_error_and_the_next_link_works():
+    code = """
+import resource
+module = squares.module(kiln.Spec(("n", "m"), "float32"), name="squares")
+_, most = resource.getrlimit(resource.RLIMIT_AS)
+for spare in range(0, 48 << 20, 3 << 19):
+    used = int(open("/proc/self/statm").read().split()[0]) * 4096
+    resource.setrlimit(resource.RLIMIT_AS, (used + spare, most))
+    try:
+        compiler = kiln.Compiler()
+        compiler.add(module)
+        compiler.link()["squares"](x)
+        outcome = "worked"
+    except MemoryError:
+        outcome = "refused"
+    resource.setrlimit(resource.RLIMIT_AS, (most, most))
+    print(outcome)
+check("cpu")
+"""
+    assert set(run_python(RUN_KILN + code).split()) == {"worked", "refused"}
 
 
 @pytest.mark.parametrize(

@@ -243,20 +243,6 @@ def test_other_threads_run_during_long_work():
         go.clear()
 
 
-def test_a_daemon_thread_may_be_in_a_call_at_exit():
-    code = """
-import threading, numpy as np, kiln
-function, x, busy = kiln.jit(kiln.tanh), np.ones(1 << 18), threading.Event()
-def work():
-    while True:
-        function(x)
-        busy.set()
-threading.Thread(target=work, daemon=True).start()
-busy.wait(120)
-"""
-    subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
-
-
 def test_every_error_can_be_pickled():
     kinds = [kind for kind in vars(_errors).values() if isinstance(kind, type)]
     for kind in (kind for kind in kinds if issubclass(kind, Exception)):

@@ -5,6 +5,10 @@ list(FILTER sources EXCLUDE REGEX "_test\\.cc$")
 add_library(kiln_simulator SHARED ${sources})
 target_link_libraries(kiln_simulator PRIVATE kiln_options ${CMAKE_DL_LIBS})
 set_target_properties(kiln_simulator PROPERTIES CXX_VISIBILITY_PRESET default)
+# ThreadSanitizer cannot follow its fibers. Like a real driver, it is seen only through its lock.
+if(KILN_SANITIZE MATCHES thread)
+  set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -fno-sanitize=thread)
+endif()
 # Its calls to itself must not land in the real libraries, should the process have them.
 target_link_options(kiln_simulator PRIVATE LINKER:-Bsymbolic-functions)
 
