@@ -1,6 +1,7 @@
 #include "pybind/torch_operator.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <new>
 #include <utility>
@@ -62,7 +63,7 @@ Operator::Operator(Route route, std::string name, std::string overload,
       overload_(std::move(overload)),
       arguments_(std::move(arguments)),
       returns_(std::move(returns)) {
-  if (route_ == Route::kScaledProduct || route_ == Route::kItem) {
+  if (route_ == Route::kScaledProduct || route_ == Route::kItem || route_ == Route::kAttention) {
     shim_ = torch_->shims().Find(name_);
   }
 }
@@ -80,6 +81,8 @@ bool Operator::Call(std::span<const Pick> picks, Values values, Results& results
       return shim_ != nullptr && MultiplyAndScale(given, results);
     case Route::kItem:
       return shim_ != nullptr && ReadItem(given, results);
+    case Route::kAttention:
+      return shim_ != nullptr && Attend(given, results);
     case Route::kSame:
       results.push_back(TensorResult(given.tensors.front().release()));
       return true;
@@ -186,6 +189,38 @@ bool Operator::MultiplyAndScale(const Given& given, Results& results) const {
     return false;
   }
   results.push_back(TensorResult(result.release()));
+  return true;
+}
+
+bool Operator::Attend(Given& given, Results& results) const {
+  using Handle = TensorHandle;
+  const auto flag = [&](const OperatorArgument& argument) {
+    return static_cast<int32_t>(Box(argument, given));
+  };
+  const auto last = std::span(arguments_).last(4);  // dropout_p, is_causal, a debug flag, scale
+  const bool has_scale = last[3].form == Form::kSome;
+  double scale = has_scale ? given.FloatOf(last[3].items.front()) : 0;
+  std::array<Handle, 7> made = {};
+  std::array<int64_t, 2> lengths = {};
+  const auto call = [&]<typename... Own>(Own... own) {
+    using Shim =
+        int32_t (*)(Handle, Handle, Handle, Own..., double, int32_t, int32_t, double*, Handle*,
+                    Handle*, Handle*, Handle*, int64_t*, int64_t*, Handle*, Handle*, Handle*);
+    return reinterpret_cast<Shim>(shim_)(
+        given.TensorOf(arguments_[0]), given.TensorOf(arguments_[1]), given.TensorOf(arguments_[2]),
+        own..., given.FloatOf(last[0]), flag(last[1]), flag(last[2]), has_scale ? &scale : nullptr,
+        made.data(), &made[1], &made[2], &made[3], lengths.data(), &lengths[1], &made[4], &made[5],
+        &made[6]);
+  };
+  // cuDNN's also takes a bias, and whether to keep what its gradient needs.
+  const bool is_cudnn = name_.ends_with("cudnn_attention");
+  const bool has_bias = is_cudnn && arguments_[3].form == Form::kSome;
+  Handle bias = has_bias ? given.TensorOf(arguments_[3].items.front()) : nullptr;
+  if ((is_cudnn ? call(has_bias ? &bias : nullptr, flag(arguments_[4])) : call()) != 0)
+    return false;
+  for (Handle tensor : std::span(made).first(4)) results.push_back(TensorResult(tensor));
+  for (int64_t length : lengths) Unbox(Return::kInt, length, results);
+  for (Handle tensor : std::span(made).last(3)) results.push_back(TensorResult(tensor));
   return true;
 }
 

@@ -37,6 +37,8 @@ class Operator {
     // The dispatcher's C interface refuses a Scalar. These call the shim of that name instead.
     kScaledProduct,  // three tensors, beta and alpha, as in addmm
     kItem,           // the one element of a tensor of float32, float64, int64 or bool
+    // It also reads the types of results in reverse order, so it fails where those differ.
+    kAttention,  // flash attention or cuDNN's, which return four tensors, two ints, three tensors
     // These need nothing of PyTorch's.
     kSame,    // returns its tensor
     kAssert,  // fails if its number is 0
@@ -58,6 +60,7 @@ class Operator {
 
   bool Dispatch(Given& given, Results& results) const;
   bool MultiplyAndScale(const Given& given, Results& results) const;
+  bool Attend(Given& given, Results& results) const;
   bool ReadItem(const Given& given, Results& results) const;
   Boxed Box(const OperatorArgument& argument, Given& given) const;
   void Unbox(Return type, Boxed boxed, Results& results) const;

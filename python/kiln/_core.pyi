@@ -291,8 +291,9 @@ class Route(enum.Enum):
     DISPATCHER = 0
     SCALED_PRODUCT = 1
     ITEM = 2
-    SAME = 3
-    ASSERT = 4
+    ATTENTION = 3
+    SAME = 4
+    ASSERT = 5
 
 class Return(enum.Enum):
     TENSOR = 0

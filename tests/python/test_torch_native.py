@@ -58,6 +58,36 @@ def test_no_python_runs(name, device, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "CUDNN_ATTENTION", "EFFICIENT_ATTENTION"])
+@pytest.mark.parametrize("form", ["plain", "causal", "masked"])
+def test_attention_and_its_gradient_need_no_python(device, kernel, form, capfd):
+    if device == "cpu" and kernel != "FLASH_ATTENTION":
+        pytest.skip("the CPU has one kernel")
+    if (device, kernel, form) == ("cuda", "FLASH_ATTENTION", "masked"):
+        pytest.skip("flash attention takes no mask")
+
+    def attend(x, mask):
+        options = {"causal": {"is_causal": True, "scale": 0.3}, "masked": {"attn_mask": mask}}
+        return F.scaled_dot_product_attention(x, x * 2, x.flip(2), **options.get(form, {}))
+
+    def step(function):
+        y = function(x, mask)
+        return y, torch.autograd.grad(y, x, y)
+
+    x = torch.randn(2, 3, 64, 32, device=device, dtype=torch.bfloat16, requires_grad=True)
+    mask = torch.randn(2, 3, 64, 64, device=device, dtype=torch.bfloat16)
+    function = compiled(attend)
+    with (
+        torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, kernel)),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        step(function)
+        called, got = python_run_by(step, function)
+        torch.testing.assert_close(got, step(attend), atol=0.1, rtol=0.02)
+    assert called == []
+    assert capfd.readouterr().err == ""
+
+
 def test_changing_numbers_and_a_write_need_no_python(device):
     def store(cache, at, x, count):
         cache[at] = x.topk(count).values.sum(-1)

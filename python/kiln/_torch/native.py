@@ -25,6 +25,9 @@ _REPEATABLE_WRITES = overloads("""
 """)
 
 _SCALED_PRODUCTS = (aten.addmm.default, aten.baddbmm.default)
+_ATTENTIONS = overloads("""
+    _scaled_dot_product_flash_attention.default _scaled_dot_product_cudnn_attention.default
+""")
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ITEM_TYPES = (torch.float32, torch.float64, torch.int64, torch.bool)
 
@@ -163,6 +166,8 @@ def _through_dispatcher(
     returns = [_RETURNS.get(str(each.type)) for each in schema.returns]
     known = [each for each in returns if each is not None]
     _require(known == returns and (Return.TENSOR_LIST not in known or len(known) == 1))
+    # PyTorch's C interface converts each result by the type of its mirror image in the schema.
+    _require(known == known[::-1])
     given = [arguments.of_type(each.real_type, bound[each.name]) for each in schema.arguments]
     return _core.Operator(Route.DISPATCHER, schema.name, schema.overload_name, given, known)
 
@@ -182,9 +187,12 @@ def _through_shim(
     device = fakes[0].device
     _require(device.type in ("cpu", "cuda"))
     _require(all(fake.device == device and fake.dtype in _FLOATS for fake in fakes))
-    name = f"aoti_torch_{device.type}_{target._opname}_out"
+    name = f"aoti_torch_{device.type}_{target._opname}"
+    if target in _ATTENTIONS:
+        rest = [arguments.of_type(x.real_type, bound[x.name]) for x in target._schema.arguments[3:]]
+        return _core.Operator(Route.ATTENTION, name, "", [*tensors, *rest], [])
     factors = [arguments.real(value) for value in values[3:]]
-    return _core.Operator(Route.SCALED_PRODUCT, name, "", [*tensors, *factors], [])
+    return _core.Operator(Route.SCALED_PRODUCT, f"{name}_out", "", [*tensors, *factors], [])
 
 
 def _operator(
@@ -196,7 +204,7 @@ def _operator(
         return _core.Operator(Route.ASSERT, "", "", [arguments.real(args[0])], [])
     if not isinstance(target, torch._ops.OpOverload):
         raise UnsupportedError
-    has_shim = target in _SCALED_PRODUCTS or target is aten._local_scalar_dense.default
+    has_shim = target in (*_SCALED_PRODUCTS, *_ATTENTIONS, aten._local_scalar_dense.default)
     bound = _bind(target._schema, args, kwargs)
     return (_through_shim if has_shim else _through_dispatcher)(target, bound, arguments)
 
