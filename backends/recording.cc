@@ -103,6 +103,8 @@ class Recording::Capture : public KilnContext {
       if (status == KILN_OK) status = Stage(place, std::ranges::binary_search(written, place));
     }
     if (status == KILN_OK) status = call_.body(this, arguments_.data(), results_.data());
+    // Only the limit is sure to be met again.
+    if (status == KILN_OUT_OF_MEMORY && !is_over_limit_) status = KILN_DEVICE_ERROR;
     absl::Status outcome = ToStatus({status, message_});
     if (outcome.ok()) {
       outcome = NoteResults();
@@ -130,6 +132,7 @@ class Recording::Capture : public KilnContext {
     const int64_t bytes = MemorySpanOf(tensor).bytes;
     if (bytes > limit_ - live_bytes_) {
       message_ = absl::StrCat("its tensors take more than KILN_REPLAY_MEMORY, ", limit_, " bytes");
+      is_over_limit_ = true;
       return KILN_OUT_OF_MEMORY;
     }
     const KilnStatus status = memory_.Allocate(*call_.context, this, &value, purpose);
@@ -197,6 +200,7 @@ class Recording::Capture : public KilnContext {
   std::deque<std::vector<int64_t>> layouts_;
   std::unordered_map<void*, int64_t> sizes_;  // by owner
   int64_t live_bytes_ = 0;
+  bool is_over_limit_ = false;
   std::string message_;
 };
 

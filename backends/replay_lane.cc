@@ -23,11 +23,17 @@ constexpr uintptr_t kPerThreadStream = 2;
 
 std::atomic<int64_t> use_clock = 0;
 
+struct CaptureStream {
+  KilnDevice device;
+  void* stream = nullptr;
+  bool taken = false;
+};
+
 struct Registry {
   std::mutex mutex;
   std::vector<std::weak_ptr<ReplayLane>> lanes;
-  // By device. Libraries keep state for each stream that they have seen, so these are used again.
-  std::multimap<std::pair<int32_t, int32_t>, void*> capture_streams;
+  // Libraries keep state for each stream that they have seen, so these are used again.
+  std::vector<CaptureStream> capture_streams;
 };
 
 Registry& GetRegistry() {
@@ -46,26 +52,30 @@ std::vector<std::shared_ptr<ReplayLane>> LiveLanes() {
   return lanes;
 }
 
+bool IsSame(KilnDevice a, KilnDevice b) { return a.type == b.type && a.id == b.id; }
+
 runtime::Error TakeCaptureStream(KilnDevice device, void** stream) {
-  {
-    Registry& registry = GetRegistry();
-    const std::scoped_lock lock(registry.mutex);
-    if (const auto spare = registry.capture_streams.extract({device.type, device.id})) {
-      *stream = spare.mapped();
-      return {};
-    }
+  Registry& registry = GetRegistry();
+  const std::scoped_lock lock(registry.mutex);
+  std::vector<CaptureStream>& all = registry.capture_streams;
+  auto spare = std::ranges::find_if(
+      all, [&](const CaptureStream& each) { return !each.taken && IsSame(each.device, device); });
+  if (spare == all.end()) spare = all.insert(all.end(), {device});
+  if (spare->stream == nullptr) {
+    if (runtime::Error error = runtime::CreateStream(device, &spare->stream)) return error;
   }
-  return runtime::CreateStream(device, stream);
+  spare->taken = true;
+  *stream = spare->stream;
+  return {};
 }
 
-void ReturnCaptureStream(KilnDevice device, void* stream) {
+// It takes no memory, since a destructor calls it.
+void ReturnCaptureStream(void* stream) {
   if (stream == nullptr || runtime::ForkedAfterOpening()) return;
   Registry& registry = GetRegistry();
   const std::scoped_lock lock(registry.mutex);
-  registry.capture_streams.emplace(std::pair(device.type, device.id), stream);
+  for (CaptureStream& each : registry.capture_streams) each.taken &= each.stream != stream;
 }
-
-bool IsSame(KilnDevice a, KilnDevice b) { return a.type == b.type && a.id == b.id; }
 
 }  // namespace
 
@@ -111,7 +121,7 @@ ReplayLane::ReplayLane(const ReplayKind& kind, KilnDevice device, void* stream)
 // Each graph has waited for the launches.
 ReplayLane::~ReplayLane() {
   memory_.reset();
-  ReturnCaptureStream(device_, capture_stream_);
+  ReturnCaptureStream(capture_stream_);
   if (finished_ != nullptr) std::ignore = runtime::DestroyEvent(device_, finished_);
 }
 
@@ -176,7 +186,7 @@ void ReplayLane::Evict() {
   }
   memory_->NoteEviction();
   memory_.reset();
-  ReturnCaptureStream(device_, std::exchange(capture_stream_, nullptr));
+  ReturnCaptureStream(std::exchange(capture_stream_, nullptr));
 }
 
 }  // namespace kiln

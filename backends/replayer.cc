@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <new>
 #include <utility>
 
 #include "absl/hash/hash.h"
@@ -161,10 +162,14 @@ bool Replayer::MayCapture(size_t hash) {
          credit_ >= kCapturePrice;
 }
 
-void Replayer::NoteSuccess(size_t hash) {
+// The call has its results by now, so a lack of memory here must not fail it.
+bool Replayer::NoteSuccess(size_t hash) try {
   const std::scoped_lock lock(mutex_);
   if (histories_.size() >= kMostHistories && !histories_.contains(hash)) histories_.clear();
   histories_.try_emplace(hash);
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
 }
 
 void Replayer::NoteSetback(size_t hash, bool final, std::string_view why) {

@@ -58,7 +58,7 @@ class Replayer {
   bool ShouldStage(Parameter& parameter, const KilnTensor& tensor) const;
   void Describe(const ReplayCall& call, Key& key, Staged& staged);
   bool MayCapture(size_t hash);
-  void NoteSuccess(size_t hash);
+  bool NoteSuccess(size_t hash);
   std::shared_ptr<Recording> Capture(const ReplayCall& call, const Key& key, size_t hash,
                                      ArgumentPlaces staged);
   bool FitStaging(const ReplayCall& call, ArgumentPlaces staged, int64_t budget);

@@ -173,6 +173,8 @@ TEST_P(OutOfMemory, ALinkFailsCleanlyAndCanBeFinishedLater) {
 // Each round has a new program, so that on a GPU the call also loads it.
 TEST_P(OutOfMemory, ACallFailsCleanlyAndTheNextWorks) {
   Operand operand(Device());
+  EXPECT_FALSE(runtime::Synchronize());
+  const int64_t modules = kiln_simulator_live_modules();  // replay's own stays for good
   for (const int64_t size : {4L, 1L << 52}) {  // the refusal of the second has a long message
     const KilnStatus expected = size == 4 ? KILN_OK : KILN_MISMATCH;
     for (int64_t n = 1;; ++n) {
@@ -195,7 +197,7 @@ TEST_P(OutOfMemory, ACallFailsCleanlyAndTheNextWorks) {
     }
   }
   EXPECT_FALSE(runtime::Synchronize());
-  EXPECT_EQ(kiln_simulator_live_modules(), 0);
+  EXPECT_EQ(kiln_simulator_live_modules(), modules);
 }
 
 // The first call runs the ordinary way, the second records, and the third replays.
