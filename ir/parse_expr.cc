@@ -146,27 +146,35 @@ absl::StatusOr<Expr> ExprParser::Make(std::string_view place, Op op, DType type,
   return function_.pool->Intern(op, type, operands, payload, accuracy);
 }
 
-absl::StatusOr<Expr> ExprParser::ParseInfix(int precedence) {
-  if (precedence == kAtomPrecedence) {
-    if (++depth_ > kMaxTextNesting) {
-      return lexer_.ErrorAt(lexer_.Peek().text,
-                            absl::StrCat("expressions nest at most ", kMaxTextNesting,
-                                         " deep; name the parts, as in %0 = ..."));
-    }
-    absl::StatusOr<Expr> atom = ParseAtom();
-    --depth_;
-    return atom;
-  }
-  KILN_ASSIGN_OR_RETURN(Expr left, ParseInfix(precedence + 1));
+// Operators wait on a list of their own, so that each level of nesting takes little of the stack.
+absl::StatusOr<Expr> ExprParser::Parse() {
+  if (depth_ == kMaxTextNesting) return TooDeep();
+  std::vector<Pending> pending;
   while (true) {
-    const Infix* infix = InfixNamed(lexer_.Peek().text);
-    if (infix == nullptr || infix->precedence != precedence) return left;
-    const std::string_view place = lexer_.Take().text;
-    KILN_ASSIGN_OR_RETURN(const Expr right, ParseInfix(precedence + 1));
-    const Indices operands = {left, right};
-    const DType type = ResultType(infix->op, operands).value_or(left->dtype);
-    KILN_ASSIGN_OR_RETURN(left, Make(place, infix->op, type, operands));
+    ++depth_;
+    absl::StatusOr<Expr> right = ParseAtom();
+    --depth_;
+    const Infix* next = InfixNamed(lexer_.Peek().text);
+    while (right.ok() && !pending.empty() &&
+           (next == nullptr || pending.back().infix->precedence >= next->precedence)) {
+      right = Finish(pending.back(), *right);
+      pending.pop_back();
+    }
+    if (!right.ok() || next == nullptr) return right;
+    pending.push_back({*right, next, lexer_.Take().text});
   }
+}
+
+absl::StatusOr<Expr> ExprParser::Finish(const Pending& pending, Expr right) {
+  const Indices operands = {pending.left, right};
+  const Op op = pending.infix->op;
+  return Make(pending.place, op, ResultType(op, operands).value_or(pending.left->dtype), operands);
+}
+
+absl::Status ExprParser::TooDeep() const {
+  return lexer_.ErrorAt(lexer_.Peek().text,
+                        absl::StrCat("expressions nest at most ", kMaxTextNesting,
+                                     " deep; name the parts, as in %0 = ..."));
 }
 
 absl::StatusOr<Expr> ExprParser::ParseAtom() {

@@ -24,7 +24,7 @@ class ExprParser {
   // Text of a few bytes takes many in memory, so whatever repeats calls this as it goes.
   absl::Status CheckSize(size_t more_operations = 0) const;
 
-  absl::StatusOr<Expr> Parse() { return ParseInfix(1); }
+  absl::StatusOr<Expr> Parse();
   absl::StatusOr<Indices> ParseBracketed();  // [a, b]
   absl::StatusOr<int64_t> ParseInteger();
   absl::StatusOr<DType> ParseType();
@@ -41,8 +41,16 @@ class ExprParser {
   void Leave();
 
  private:
+  // An operator whose right operand is still to come.
+  struct Pending {
+    Expr left;
+    const Infix* infix;
+    std::string_view place;
+  };
+
   absl::StatusOr<Operand> TakeLabel();
-  absl::StatusOr<Expr> ParseInfix(int precedence);
+  absl::StatusOr<Expr> Finish(const Pending& pending, Expr right);
+  absl::Status TooDeep() const;
   absl::StatusOr<Expr> ParseAtom();
   absl::StatusOr<Expr> ParseConstant();
   absl::StatusOr<Expr> ParseLoad();

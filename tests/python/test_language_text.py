@@ -61,5 +61,6 @@ def test_bad_text(text, kind, message):
 
 
 def test_the_example_in_the_docs_reads_back():
-    example = (Path(__file__).parents[2] / "docs/kir.md").read_text().split("```\n")[1]
+    example = (Path(__file__).parents[2] / "docs/kir.md").read_text().split("```")[1]
+    example = example.removeprefix("kir\n")
     assert str(kiln.Module.parse(example)) == example

@@ -51,9 +51,10 @@ int main(void) {
 
 MULTIPLY = """
 import sys, numpy as np, kiln
-x = kiln.asarray(np.full((16, 16), 2, "float32"), device=sys.argv[1])
+rows = 16 if sys.argv[1] == "cpu" else 32  # a GPU multiplies fewer without its library
+x = kiln.asarray(np.full((rows, 16), 2, "float32"), device=sys.argv[1])
 try:
-    print(kiln.jit(lambda x: x @ x)(x).numpy()[1, 1], kiln.stats()["cache_hits"])
+    print(kiln.jit(lambda x: x @ x[:16])(x).numpy()[1, 1], kiln.stats()["cache_hits"])
 except kiln.Error as error:
     print(error)
 """
