@@ -27,8 +27,19 @@ def _recompute_log_probabilities(graph: torch.fx.Graph) -> None:
                 part.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
 
 
+def _make_detaches_aliases(graph: torch.fx.Graph) -> None:
+    """Autograd saves results through a detach, behind which the partitioner recomputes nothing."""
+    for node in graph.find_nodes(op="call_function", target=aten.detach.default):
+        with graph.inserting_before(node):
+            alias = graph.call_function(aten.alias.default, node.args)
+        alias.meta = node.meta
+        node.replace_all_uses_with(alias)
+        graph.erase_node(node)
+
+
 def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     _recompute_log_probabilities(joint.graph)
+    _make_detaches_aliases(joint.graph)
     # Otherwise, on a GPU, checkpointed random numbers get generators and seeds of their own.
     with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
         return min_cut_rematerialization_partition(joint, *args, **kwargs)
