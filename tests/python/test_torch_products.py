@@ -146,3 +146,20 @@ def test_odd_sizes_that_are_padded_give_eagers_gradients(real_gpu, dtype):
     made, wanted = torch.compile(loss, backend="kiln")(*inputs), loss(*inputs)
     assert_identical(made[:1], wanted[:1])
     assert_identical(torch.autograd.grad(made[1], inputs), torch.autograd.grad(wanted[1], inputs))
+
+
+def test_a_replayed_product_with_odd_rows_is_padded_and_right(where, tmp_path):
+    x, w = (
+        small(*shape, device=where, dtype=torch.bfloat16) for shape in ((64, 512), (32771, 512))
+    )
+
+    def backend(graph, inputs):
+        return kiln._torch.backend(
+            graph, inputs, mode="reduce-overhead", options={"dump": tmp_path}
+        )
+
+    compiled = torch.compile(torch.nn.functional.linear, backend=backend)
+    expected = (x.float() @ w.float().T).bfloat16()
+    for _ in range(3):
+        assert_identical([compiled(x, w)], [expected])
+    assert "32832" in next(tmp_path.rglob("*.kir")).read_text()

@@ -125,7 +125,9 @@ class CompiledGraph:
     def _link(self, *, exact: bool, first: bool) -> _core.TorchGraph:
         name = f"{self._role}_{self._request.number}{'' if first else '_general'}"
         started = time.perf_counter()
-        translation = Translator(self._graph, self._placement, name, exact=exact).run()
+        translation = Translator(
+            self._graph, self._placement, name, exact=exact, replays=self._request.replays
+        ).run()
         translated = time.perf_counter()
         compiler = _core.Compiler(self._placement.target)
         for callee in sorted({symbol_of(callout.name) for callout in translation.callouts}):

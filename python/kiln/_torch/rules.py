@@ -77,6 +77,7 @@ class Lowering:
     builder: _core.TorchBuilder
     symbols: Symbols
     result: Any
+    replays: bool  # so launches cost the host nothing, and memory is kept anyway
 
     @property
     def first(self) -> torch.Tensor:

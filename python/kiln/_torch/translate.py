@@ -57,8 +57,15 @@ class Translation:
 
 class Translator:
     def __init__(
-        self, graph: torch.fx.GraphModule, placement: Placement, name: str, *, exact: bool
+        self,
+        graph: torch.fx.GraphModule,
+        placement: Placement,
+        name: str,
+        *,
+        exact: bool,
+        replays: bool,
     ) -> None:
+        self._replays = replays
         self._graph = graph
         self._placement = placement
         self._builder = _core.TorchBuilder(name, exact)
@@ -218,7 +225,8 @@ class Translator:
         if all(fake is not None and is_empty(fake) for fake in fakes):
             made = [None] * len(fakes)
         else:
-            made = rule.lower(Lowering(self._builder, self._symbols, result), *args, **kwargs)
+            lowering = Lowering(self._builder, self._symbols, result, self._replays)
+            made = rule.lower(lowering, *args, **kwargs)
             made = [made] if isinstance(result, torch.Tensor) else made
         if node.target._schema.is_mutable:
             return args[0]
