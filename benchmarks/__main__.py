@@ -13,6 +13,7 @@ SUITES = {
     "gpu": ("gpu", "run"),
     "cpu-peers": ("peers", "run_cpu"),
     "gpu-peers": ("peers", "run_gpu"),
+    "operations": ("operations", "run"),
     "lengths": ("lengths", "run"),
     "products": ("products", "run"),
     "calls": ("calls", "run"),

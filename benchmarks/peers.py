@@ -5,6 +5,7 @@ which is PyTorch's own share. Each backend first compiles a small function, so t
 includes starting it up.
 """
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -21,7 +22,14 @@ from benchmarks.workloads import WORKLOADS, as_tuple
 SHARES = ("Kiln", "symbolic", "Inductor", "eager", "JAX")
 
 
-def _first_call(function, tensors, backend, dynamic=False):
+@contextlib.contextmanager
+def empty_caches():
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=empty, TRITON_CACHE_DIR=empty)
+        yield
+
+
+def first_call(function, tensors, backend, dynamic=False):
     torch.compiler.reset()
     compiled = torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)
     first, second = (seconds(lambda: compiled(*tensors)) for _ in range(2))
@@ -62,7 +70,7 @@ class Comparison:
         self.shares, self.waits = {}, {}
         small = [torch.randn(8, 40, device=device)]
         for backend in ("aot_eager", "kiln", "inductor"):
-            _first_call(lambda x: x.sin().amax(-1), small, backend)
+            first_call(lambda x: x.sin().amax(-1), small, backend)
 
     def columns(self):
         shares = dict.fromkeys(SHARES[: 4 + self.with_jax], ".0%")
@@ -73,10 +81,10 @@ class Comparison:
         inputs = WORKLOADS[name].inputs(self.shrink)
         tensors = [gpu.make_tensor(spec, self.device, dtype) for spec in inputs]
         function = TORCH_FORMS[name]
-        own = statistics.median(_first_call(function, tensors, "aot_eager")[1] for _ in range(3))
+        own = statistics.median(first_call(function, tensors, "aot_eager")[1] for _ in range(3))
         times, waits = [], []
         for backend, dynamic in (("kiln", False), ("kiln", True), ("inductor", False)):
-            compiled, wait = _first_call(function, tensors, backend, dynamic)
+            compiled, wait = first_call(function, tensors, backend, dynamic)
             results = as_tuple(compiled(*tensors))
             gpu.check_tensors(name, results, tensors)
             moved = sum(tensor.nbytes for tensor in (*tensors, *results))
@@ -108,8 +116,7 @@ def draw(shares, title, path):
 
 def _run(device, shrink, title, options):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=empty, TRITON_CACHE_DIR=empty)
+    with empty_caches():
         torch.manual_seed(0)
         comparison = Comparison(device, options.shrink or shrink)
         heading = (

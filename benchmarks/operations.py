@@ -1,0 +1,126 @@
+"""Operations beyond the 16 workloads, through `torch.compile` with Kiln and with Inductor.
+
+They show where a general rule falls short: odd sizes, short axes, gathers, other layouts.
+"""
+
+import functools
+import math
+
+import torch
+from torch.nn import functional
+
+from benchmarks import cpu, gpu
+from benchmarks.measure import Table, check, median_seconds
+from benchmarks.peers import empty_caches, first_call
+from benchmarks.workloads import as_tuple
+
+MATRIX = (16384, 4096)
+IMAGES = (64, 320, 64, 64)
+
+
+def _channels_last(x):
+    return x.permute(0, 3, 1, 2)
+
+
+def _batch_norm(x):
+    return functional.batch_norm(x, None, None, training=True).relu()
+
+
+def _stencil(x):
+    return x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:]
+
+
+def _lstm_cell(gates, state):
+    keep, add, new, show = gates.chunk(4, -1)
+    state = keep.sigmoid() * state + add.sigmoid() * new.tanh()
+    return state, show.sigmoid() * state.tanh()
+
+
+def _paired_rotation(x, cos, sin):
+    even, odd = x[..., ::2], x[..., 1::2]
+    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)
+
+
+def _divergence(p, q):
+    log_p, log_q = p.float().log_softmax(-1), q.float().log_softmax(-1)
+    return (log_p.exp() * (log_p - log_q)).sum(-1).to(p.dtype)
+
+
+def _softmax_gradient(grad, y):
+    return torch.ops.aten._softmax_backward_data(grad, y.sigmoid(), -1, y.dtype)
+
+
+def _lookup(table, scores):
+    return table[(scores.float().abs() * 99991).long() % table.shape[0]]
+
+
+# Each with the shapes of its inputs.
+OPERATIONS = {
+    "row normalise": (lambda x: x / x.square().sum(-1, keepdim=True).sqrt(), MATRIX),
+    "divide": (lambda x, y: x / (y.abs() + 1), MATRIX, MATRIX),
+    "mish": (functional.mish, MATRIX),
+    "LSTM cell": (_lstm_cell, MATRIX, (16384, 1024)),
+    "rotate pairs": (_paired_rotation, (128, 4096, 128), (4096, 64), (4096, 64)),
+    "concatenate": (lambda x, y: torch.cat([x, y * 2], -1), MATRIX, (16384, 1000)),
+    "pad": (lambda x: functional.pad(x, (1, 1, 1, 1)), IMAGES),
+    "roll": (lambda x: x.roll(3, -1), MATRIX),
+    "difference": (lambda x: x[:, 1:] - x[:, :-1], MATRIX),
+    "stencil": (_stencil, MATRIX),
+    "every other": (lambda x: x[:, ::2] * 2, MATRIX),
+    "upsample": (lambda x: functional.interpolate(x, scale_factor=2), (64, 320, 32, 32)),
+    "lookup": (_lookup, (50257, 1024), (65536,)),
+    "split heads": (lambda x: x.transpose(1, 2).contiguous(), (32, 2048, 16, 64)),
+    "to channels last": (lambda x: x.permute(0, 2, 3, 1).contiguous(), IMAGES),
+    "odd transpose": (lambda x: x.T.contiguous(), (16381, 4099)),
+    "pack pixels": (lambda x: x.permute(0, 2, 3, 1).contiguous(), (64, 3, 512, 512)),
+    "softmax of 10": (lambda x: x.softmax(-1), (1 << 22, 10)),
+    "softmax of 197": (lambda x: x.softmax(-1), (1536, 197, 197)),
+    "softmax of channels": (lambda x: x.softmax(1), (64, 21, 256, 256)),
+    "softmax of columns": (lambda x: x.softmax(1), (256, 256, 1024)),
+    "softmax gradient": (_softmax_gradient, MATRIX, MATRIX),
+    "divergence": (_divergence, (2048, 32000), (2048, 32000)),
+    "row maximum": (lambda x: x.max(-1).values, MATRIX),
+    "average of 7 x 7": (lambda x: x.mean((2, 3)), (512, 2048, 7, 7)),
+    "odd column sum": (lambda x: x.sum(0), (2048, 30521)),
+    "narrow column sum": (lambda x: x.sum(0), (1 << 21, 33)),
+    "column variance": (lambda x: torch.var_mean(x, 0), MATRIX),
+    "batch norm": (_batch_norm, IMAGES),
+    "the same, last": (lambda x: _batch_norm(_channels_last(x)), (64, 64, 64, 320)),
+    "group norm, last": (lambda x: functional.group_norm(_channels_last(x), 32), (64, 64, 64, 320)),
+}
+
+
+def _inputs(shapes, device):
+    """On a CPU, the leading extent of the large ones is divided, as for the workloads."""
+    dtype, shrink = (torch.bfloat16, 1) if device == "cuda" else (torch.float32, cpu.SHRINK)
+    for first, *rest in shapes:
+        is_large = first * math.prod(rest) > 1 << 20 or not rest
+        yield torch.randn(first // shrink if is_large else first, *rest, device=device, dtype=dtype)
+
+
+def measure(name, device, rate):
+    function, *shapes = OPERATIONS[name]
+    tensors = list(_inputs(shapes, device))
+    expected = as_tuple(function(*tensors))
+    moved = sum(tensor.nbytes for tensor in (*tensors, *expected))
+    time = gpu.device_seconds if device == "cuda" else median_seconds
+    times = []
+    for backend, dynamic in (("kiln", False), ("kiln", True), ("inductor", False)):
+        compiled, _ = first_call(function, tensors, backend, dynamic)
+        if backend == "kiln":
+            for result, eagers in zip(as_tuple(compiled(*tensors)), expected, strict=True):
+                check(
+                    name, result.float(), eagers.float(), str(eagers.dtype).removeprefix("torch.")
+                )
+        times.append(time(functools.partial(compiled, *tensors)))
+    return *(moved / each / rate for each in times), times[2] / times[0]
+
+
+def run(_options):
+    device = "cuda" if gpu.is_available() else "cpu"
+    rate = gpu.copy_rate() if device == "cuda" else cpu.copy_rate(torch.get_num_threads())
+    columns = dict.fromkeys(["Kiln", "symbolic", "Inductor"], ".0%") | {"speed-up": ".2f"}
+    table = Table(f"torch.compile on {device}. Share of the copy rate.", columns)
+    torch.manual_seed(0)
+    with empty_caches():
+        return table.fill(OPERATIONS, lambda name: measure(name, device, rate))
