@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "ir/overloaded.h"
 #include "ir/print.h"
+#include "passes/estimate.h"
 #include "passes/products.h"
 
 namespace kiln {
@@ -16,6 +18,11 @@ namespace {
 constexpr size_t kSiblingsTried = 4;
 constexpr size_t kSiblingDistance = 64;
 
+// A GPU gets through a pointwise kernel of this many elements in less time than it takes to launch.
+constexpr int64_t kLaunchBoundElements = 1 << 19;
+// Larger bundles of such kernels would seldom recur, and so each be compiled anew.
+constexpr int kMaxBundledNodes = 200;
+
 // Takes the nodes in order and merges each with the groups that it depends on or shares inputs
 // with. Units always stand in a valid order, so that a merge needs no search for cycles: it is
 // allowed if the later one can move up to the earlier, or the earlier down to the later.
@@ -25,15 +32,11 @@ class Fuser {
     units_.reserve(graph.nodes.size());
   }
 
-  std::vector<FusedNode> Run() {
+  std::vector<FusedNode> Run(const Target& target) {
     for (const GraphNode& node : graph_.nodes) Add(node);
-    std::vector<size_t> order;
-    for (size_t u = 0; u < units_.size(); ++u) {
-      if (Find(u) == u) order.push_back(u);
-    }
-    std::ranges::sort(order, {}, [&](size_t u) { return units_[u].place; });
+    if (target.is_gpu()) BundleSmallGroups();
     std::vector<FusedNode> nodes;
-    for (size_t u : order) {
+    for (size_t u : UnitsInOrder()) {
       if (auto* group = std::get_if<Group>(&units_[u].node)) {
         Forward(*group, [&](TensorId tensor) { return IsNeededOutside(tensor, u); });
         if (group->members.empty()) continue;
@@ -62,6 +65,34 @@ class Fuser {
       unit = units_[unit].merged_into = units_[units_[unit].merged_into].merged_into;
     }
     return unit;
+  }
+
+  std::vector<size_t> UnitsInOrder() {
+    std::vector<size_t> order;
+    for (size_t u = 0; u < units_.size(); ++u) {
+      if (Find(u) == u) order.push_back(u);
+    }
+    std::ranges::sort(order, {}, [&](size_t u) { return units_[u].place; });
+    return order;
+  }
+
+  // Saves launches, where no traffic is left to save. It comes last so as to prevent no other
+  // merge.
+  void BundleSmallGroups() {
+    absl::flat_hash_map<Expr, size_t> latest;  // by the number of elements
+    for (size_t unit : UnitsInOrder()) {
+      const auto* group = std::get_if<Group>(&units_[unit].node);
+      if (group == nullptr || group->reduces()) continue;
+      const Expr elements = Product(graph_.pool(), group->kept);
+      if (Likely(elements) > kLaunchBoundElements) continue;
+      size_t& last = latest.try_emplace(elements, unit).first->second;
+      const Unit& other = units_[Find(last)];
+      if (units_[unit].place - other.place <= kSiblingDistance &&
+          group->nodes + std::get<Group>(other.node).nodes <= kMaxBundledNodes) {
+        TryMerge(Find(last), unit, Saving::kLaunch);
+      }
+      last = unit;
+    }
   }
 
   History& HistoryOf(TensorId tensor) {
@@ -142,10 +173,10 @@ class Fuser {
     for (size_t& candidate : candidates) candidate = Find(candidate);
     std::ranges::sort(candidates, std::greater(), [&](size_t u) { return units_[u].place; });
     candidates.erase(std::unique(candidates.begin(), candidates.end()), candidates.end());
-    for (size_t candidate : candidates) TryMerge(Find(unit), Find(candidate));
+    for (size_t candidate : candidates) TryMerge(Find(unit), Find(candidate), Saving::kTraffic);
   }
 
-  void TryMerge(size_t a, size_t b) {
+  void TryMerge(size_t a, size_t b, Saving saving) {
     if (a == b) return;
     if (units_[a].place > units_[b].place) std::swap(a, b);
     Unit& earlier = units_[a];
@@ -162,7 +193,7 @@ class Fuser {
     };
     const bool moves_up = none_between(later.before);
     if (!moves_up && !none_between(earlier.after)) return;
-    std::optional<Group> merged = Merge(graph_, *first, *second);
+    std::optional<Group> merged = Merge(graph_, *first, *second, saving);
     if (!merged) return;
     earlier.node = *std::move(merged);
     if (!moves_up) earlier.place = later.place;
@@ -209,7 +240,9 @@ void Print(ExprPrinter& printer, const Group& group) {
 
 }  // namespace
 
-std::vector<FusedNode> Fuse(const Graph& graph) { return Fuser(graph).Run(); }
+std::vector<FusedNode> Fuse(const Graph& graph, const Target& target) {
+  return Fuser(graph).Run(target);
+}
 
 std::string ToString(const std::vector<FusedNode>& nodes) {
   std::string text;

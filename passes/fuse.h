@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "ir/target.h"
 #include "passes/graph.h"
 #include "passes/group.h"
 
@@ -13,7 +14,7 @@ namespace kiln {
 using FusedNode = std::variant<Group, View, Call, Require>;
 
 // The groups hold only what must be stored, and never load what they store themselves.
-std::vector<FusedNode> Fuse(const Graph& graph);
+std::vector<FusedNode> Fuse(const Graph& graph, const Target& target);
 
 std::string ToString(const std::vector<FusedNode>& nodes);
 

@@ -136,7 +136,7 @@ Group MakeGroup(const Nest& nest, size_t position) {
   return group;
 }
 
-std::optional<Group> Merge(const Graph& graph, const Group& a, const Group& b) {
+std::optional<Group> Merge(const Graph& graph, const Group& a, const Group& b, Saving saving) {
   if (!FitsOneKernel(graph, a, b)) return std::nullopt;
   // The host keeps its axes. One that reduces must; otherwise the larger has more to rewrite.
   const bool a_hosts = a.reduces() != b.reduces() ? a.reduces() : a.nodes >= b.nodes;
@@ -144,7 +144,7 @@ std::optional<Group> Merge(const Graph& graph, const Group& a, const Group& b) {
   const Group& guest = a_hosts ? b : a;
   for (const AxisMatch& match : MatchAxes(graph, host, guest)) {
     const std::vector<Member> guests = Mapped(guest, match, host.reduces());
-    if (!SavesTraffic(host, guests)) continue;
+    if (saving == Saving::kTraffic && !SavesTraffic(host, guests)) continue;
     Group merged{host.kept, host.reduced, {}, host.nodes + guest.nodes};
     std::ranges::merge(host.members, guests, std::back_inserter(merged.members), {},
                        &Member::position, &Member::position);

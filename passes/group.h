@@ -42,8 +42,10 @@ Group MakeGroup(const Nest& nest, size_t position);
 // Whether their sizes together are within the limits of a kernel.
 bool FitsOneKernel(const Graph& graph, const Group& a, const Group& b);
 
-// Both as one group, if a template can run that and it saves memory traffic.
-std::optional<Group> Merge(const Graph& graph, const Group& a, const Group& b);
+enum class Saving : uint8_t { kTraffic, kLaunch };
+
+// Both as one group, if a template can run that and it saves what is asked for.
+std::optional<Group> Merge(const Graph& graph, const Group& a, const Group& b, Saving saving);
 
 // Replaces loads of what members store by the stored values, then drops the members for which
 // `is_needed` is false and those that a later one overwrites.

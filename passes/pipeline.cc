@@ -73,7 +73,7 @@ absl::StatusOr<Steps> PlanSteps(HostFunction& host, const std::vector<Statement>
   InlineCheapStages(graph);
   StageOverlappingWrites(graph);
   PassViewsToCalls(graph);
-  std::vector<FusedNode> nodes = Fuse(graph);
+  std::vector<FusedNode> nodes = Fuse(graph, target);
   if (fused_text != nullptr) *fused_text = ToString(nodes);
   if (target.is_gpu()) PairColumnSums(graph, nodes);
   const std::vector<MemorySteps> memory = PlanMemory(graph, nodes);
