@@ -108,6 +108,13 @@ std::string IndexDivisionForm(Expr node, int bits) {
   return wants_quotient ? quotient : StrCat("$0 - ", as_unsigned, "$1 * ", quotient);
 }
 
+std::string ByReciprocalForm(Expr node, const std::string& reciprocal) {
+  const std::string quotient =
+      node[0]->facts.min >= 0 ? StrCat("kiln_divide($0, ", reciprocal, ")")
+                              : StrCat("(kiln_divide($0 ^ $0 >> 31, ", reciprocal, ") ^ $0 >> 31)");
+  return node->op == Op::kFloorDiv ? quotient : StrCat("$0 - (u32)$1 * ", quotient);
+}
+
 // Plain signed arithmetic then tells the compiler so.
 bool NeverOverflows(Expr node, int bits) {
   const int64_t limit = bits == 32 ? INT32_MAX : Facts::kUnbounded - 1;
@@ -151,8 +158,11 @@ ValueParts ByParts(const GpuWriter& writer, Expr node) {
   const bool narrow = writer.IsNarrow(node) || std::ranges::any_of(node->operands, [&](Expr e) {
                         return writer.IsNarrow(e);
                       });
+  const bool divides = narrow && (node->op == Op::kFloorDiv || node->op == Op::kMod);
   std::string form;
-  if (IsFloat(type)) {
+  if (const Expr reciprocal = divides ? writer.ReciprocalOf(node[1]) : Expr()) {
+    form = ByReciprocalForm(node, writer.Part(reciprocal, 0));
+  } else if (IsFloat(type)) {
     form = IsHalf(type) ? PairForm(node) : FloatForm(node);
   } else {
     form = IntegerForm(node, ByteSize(type) == 8 && !narrow ? 64 : 32);

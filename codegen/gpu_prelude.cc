@@ -219,6 +219,11 @@ constexpr const char* kPortable = R"(
 KILN_FLOOR_DIV(i32, u32, 32)
 KILN_FLOOR_DIV(i64, u64, 64)
 
+// n * reciprocal >> 63. That is n / d for n < 2^31, if the reciprocal is 2^63 / d + 1.
+KILN_DEVICE u32 kiln_divide(u32 n, u64 reciprocal) {
+  return (n * (reciprocal >> 32) + (n * (reciprocal & 0xffffffffu) >> 32)) >> 31;
+}
+
 KILN_DEVICE u64 kiln_power(u64 base, u64 exponent) {
   u64 power = 1;
   for (; exponent; exponent >>= 1, base *= base) power *= exponent & 1 ? base : 1;

@@ -18,8 +18,7 @@ std::string BufferName(size_t buffer) { return StrCat("b", buffer); }
 
 class KernelEmitter {
  public:
-  explicit KernelEmitter(const LoopFunction& kernel)
-      : kernel_(kernel), writer_(kernel.narrow_indices) {}
+  explicit KernelEmitter(const LoopFunction& kernel) : kernel_(kernel), writer_(kernel) {}
 
   absl::StatusOr<std::string> Run(const std::string& name) {
     if (!kernel_.schedule.empty()) writer_.Line("// ", kernel_.schedule);

@@ -134,6 +134,11 @@ const char* GpuWriter::TypeOf(Expr expr) const {
   return IsNarrow(expr) ? "i32" : MemoryType(expr->dtype);
 }
 
+Expr GpuWriter::ReciprocalOf(Expr divisor) const {
+  const auto found = std::ranges::find(kernel_.reciprocals, divisor, &std::pair<Expr, Expr>::first);
+  return found == kernel_.reciprocals.end() ? Expr() : found->second;
+}
+
 const std::string& GpuWriter::Part(Expr expr, int part) const {
   const ValueParts& parts = values_[expr];
   return parts[parts.size() == 1 ? 0 : part];

@@ -11,7 +11,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "codegen/scoped_values.h"
-#include "ir/expr.h"
+#include "ir/loop.h"
 
 namespace kiln {
 
@@ -43,17 +43,20 @@ ValueParts Permute(DType type, const ValueParts& parts, int lanes,
 
 class GpuWriter {
  public:
-  explicit GpuWriter(bool narrow_indices) : narrow_indices_(narrow_indices) {}
+  explicit GpuWriter(const LoopFunction& kernel) : kernel_(kernel) {}
 
   ScopedValues<ValueParts>& values() { return values_; }
   const std::string& text() const { return text_; }
 
   // Uniform indices keep 64 bits, since one may be a number rather than a position.
   bool IsNarrow(Expr expr) const {
-    return narrow_indices_ && expr->dtype == DType::kIndex && !expr->uniform;
+    return kernel_.narrow_indices && expr->dtype == DType::kIndex && !expr->uniform;
   }
 
   const char* TypeOf(Expr expr) const;
+
+  // Null if it has none. See LoopFunction::reciprocals.
+  Expr ReciprocalOf(Expr divisor) const;
 
   // A part of an evaluated expression; a single value stands for every part.
   const std::string& Part(Expr expr, int part) const;
@@ -75,7 +78,7 @@ class GpuWriter {
   std::string NewName() { return absl::StrCat("v", names_++); }
 
  private:
-  bool narrow_indices_;
+  const LoopFunction& kernel_;
   ScopedValues<ValueParts> values_;
   std::string text_;
   size_t depth_ = 0;

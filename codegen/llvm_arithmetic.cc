@@ -68,6 +68,21 @@ Value* GatherLanes(llvm::IRBuilderBase& builder, Expr transpose, llvm::ArrayRef<
   return result;
 }
 
+// vector * reciprocal >> 63, from the products of 32-bit halves that x86 has for vectors.
+Value* TimesReciprocal(llvm::IRBuilderBase& builder, Value* vector, Value* reciprocal) {
+  auto* type = llvm::cast<llvm::VectorType>(vector->getType());
+  llvm::Type* wide = llvm::VectorType::getExtendedElementVectorType(type);
+  auto times = [&](Value* half) {
+    half = builder.CreateTrunc(half, builder.getInt32Ty());
+    return builder.CreateMul(
+        builder.CreateZExt(vector, wide),
+        builder.CreateZExt(builder.CreateVectorSplat(type->getElementCount(), half), wide));
+  };
+  Value* low = builder.CreateLShr(times(reciprocal), 32);
+  Value* sum = builder.CreateAdd(times(builder.CreateLShr(reciprocal, 32)), low);
+  return builder.CreateTrunc(builder.CreateLShr(sum, 31), type);
+}
+
 }  // namespace
 
 llvm::Type* LlvmType(llvm::LLVMContext& context, DType type) {
@@ -282,12 +297,16 @@ Value* LlvmArithmetic::DivideIndices(Expr node, Value* a, Value* b) const {
     divisor =
         builder_.CreateBinaryIntrinsic(intrinsic::umax, divisor, llvm::ConstantInt::get(type, 1));
   }
-  if (left.min >= 0 && right.min >= 0) {
-    return wants_quotient ? builder_.CreateUDiv(a, divisor) : builder_.CreateURem(a, divisor);
-  }
-  Value* sign = builder_.CreateAShr(dividend, type->getScalarSizeInBits() - 1);
-  Value* quotient =
-      builder_.CreateXor(builder_.CreateUDiv(builder_.CreateXor(dividend, sign), divisor), sign);
+  const auto reciprocal = node->lanes > 1 ? reciprocals_.find(node[1]) : reciprocals_.end();
+  const bool multiplies = reciprocal != reciprocals_.end();
+  const bool is_natural = left.min >= 0 && right.min >= 0;
+  if (is_natural && !multiplies && !wants_quotient) return builder_.CreateURem(a, divisor);
+  Value* sign =
+      is_natural ? nullptr : builder_.CreateAShr(dividend, type->getScalarSizeInBits() - 1);
+  if (sign != nullptr) dividend = builder_.CreateXor(dividend, sign);
+  Value* quotient = multiplies ? TimesReciprocal(builder_, dividend, reciprocal->second)
+                               : builder_.CreateUDiv(dividend, divisor);
+  if (sign != nullptr) quotient = builder_.CreateXor(quotient, sign);
   return wants_quotient ? quotient : builder_.CreateSub(a, builder_.CreateMul(quotient, b));
 }
 

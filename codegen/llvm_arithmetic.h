@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "absl/container/flat_hash_map.h"
 #include "ir/expr.h"
 
 namespace llvm {
@@ -24,6 +25,9 @@ class LlvmArithmetic {
   // `value`, which is that of `expr`, with the type that `lanes` lanes of it have.
   llvm::Value* Broadcast(Expr expr, llvm::Value* value, int lanes, Op user = Op::kSelect) const;
 
+  // See LoopFunction::reciprocals.
+  void SetReciprocal(Expr divisor, llvm::Value* reciprocal) { reciprocals_[divisor] = reciprocal; }
+
   // `node` from the values of its operands; null if it is not such an operation, or not legal.
   llvm::Value* Emit(Expr node, std::span<llvm::Value* const> operands) const;
 
@@ -39,6 +43,7 @@ class LlvmArithmetic {
 
   llvm::IRBuilderBase& builder_;
   bool narrow_indices_;
+  absl::flat_hash_map<Expr, llvm::Value*> reciprocals_;
 };
 
 }  // namespace kiln

@@ -52,6 +52,9 @@ class KernelEmitter {
                                  ? builder_.CreateIsNotNull(next(builder_.getInt8Ty()))
                                  : next(arithmetic_.TypeOf(scalar->dtype, 1)));
     }
+    for (const auto& [divisor, reciprocal] : kernel_.reciprocals) {
+      arithmetic_.SetReciprocal(divisor, values_[reciprocal]);
+    }
     if (kernel_.checks_indices) fault_ = next(builder_.getPtrTy());
   }
 

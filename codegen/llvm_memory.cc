@@ -43,7 +43,8 @@ LlvmMemory::LlvmMemory(llvm::IRBuilderBase& builder, const LlvmArithmetic& arith
 }
 
 Value* LlvmMemory::Load(const Buffer& buffer, Value* data, const LaneAccess& access) {
-  Value* value = LoadFrom(Locate(buffer.dtype, data, access, /*stores=*/false), buffer);
+  const Place place = Locate(buffer.dtype, data, access, /*stores=*/false);
+  Value* value = access.scattered ? Gather(place) : LoadFrom(place, buffer);
   if (access.step == -1) value = builder_.CreateVectorReverse(value);
   if (buffer.dtype == DType::kBool) return builder_.CreateIsNotNull(value);
   if (buffer.dtype != DType::kIndex) return value;
@@ -110,6 +111,16 @@ Value* LlvmMemory::LaneAddress(const Place& place, int lane) {
                             builder_.CreateMul(place.step, builder_.getInt64(lane)));
 }
 
+// Lanes that are off read the decoy, which takes no branch.
+Value* LlvmMemory::Gather(const Place& place) {
+  Value* addresses = builder_.CreateGEP(place.type->getScalarType(), place.address, place.offsets);
+  if (place.mask != nullptr) {
+    Value* zeros = builder_.CreateVectorSplat(LanesOf(place.type), Decoy(/*stores=*/false));
+    addresses = builder_.CreateSelect(place.mask, addresses, zeros);
+  }
+  return builder_.CreateMaskedGather(place.type, addresses, kUnaligned);
+}
+
 Value* LlvmMemory::LoadFrom(const Place& place, const Buffer& buffer) {
   llvm::Type* element = place.type->getScalarType();
   auto load = [&](llvm::Type* type, Value* address) {
@@ -123,10 +134,6 @@ Value* LlvmMemory::LoadFrom(const Place& place, const Buffer& buffer) {
                                                     MaskOf(place, /*stores=*/false),
                                                     llvm::Constant::getNullValue(place.type)),
                           buffer);
-  }
-  if (place.offsets != nullptr) {
-    Value* addresses = builder_.CreateGEP(element, place.address, place.offsets);
-    return builder_.CreateMaskedGather(place.type, addresses, kUnaligned);
   }
   if (place.step == nullptr) return load(place.type, place.address);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "absl/container/inlined_vector.h"
 #include "ir/fold.h"
@@ -83,6 +84,33 @@ Expr MakeSelect(Expr condition, Expr a, Expr b) {
     return Cast(DType::kInt64, MakeSelect(condition, AsIndex(a), AsIndex(b)));
   }
   return a->pool->Intern(Op::kSelect, a->dtype, std::array{condition, a, b});
+}
+
+struct Fraction {
+  Expr numerator;
+  int64_t denominator;  // a power of two
+};
+
+// What a float is exactly, if it is a position with at most `steps` constants added or multiplied.
+std::optional<Fraction> AsFraction(Expr value, int steps) {
+  if (!IsFloat(value->dtype) || IsHalf(value->dtype)) return std::nullopt;
+  std::optional<Fraction> result;
+  if (value->op == Op::kCast && value[0]->dtype == DType::kIndex) result = {value[0], 1};
+  if (steps > 0 && (value->op == Op::kAdd || value->op == Op::kMul)) {
+    const std::optional<double> constant = FloatOf(value[1]);
+    const std::optional<Fraction> rest = constant ? AsFraction(value[0], steps - 1) : std::nullopt;
+    for (int64_t scale = 1; rest && !result && scale <= 64; scale *= 2) {
+      const double scaled = *constant * static_cast<double>(scale);
+      if (scaled != std::trunc(scaled) || std::abs(scaled) > 0x1p16) continue;
+      const auto whole = static_cast<int64_t>(scaled);
+      result = {value->op == Op::kMul ? rest->numerator * whole
+                                      : (rest->numerator * scale) + (whole * rest->denominator),
+                rest->denominator * scale};
+    }
+  }
+  const bool is_exact =
+      result && result->numerator->facts.min >= 0 && result->numerator->facts.max <= 1 << 24;
+  return is_exact ? result : std::nullopt;
 }
 
 // Whether the cast `value` keeps every value of its operand.
@@ -200,6 +228,10 @@ Expr Cast(DType type, Expr value) {
   if (value->op == Op::kCast && IsLossless(value)) value = value[0];
   if (value->dtype == type) return value;
   if (const Expr folded = FoldCast(type, value)) return folded;
+  // Resizing an image computes its sources so. As indices they make a plain load.
+  if (const auto exact = type == DType::kInt64 ? AsFraction(value, 3) : std::nullopt) {
+    return Cast(type, FloorDiv(exact->numerator, exact->denominator));
+  }
   return value->pool->Intern(Op::kCast, type, {&value, 1});
 }
 

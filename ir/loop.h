@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -101,6 +102,9 @@ struct LoopFunction {
   std::shared_ptr<ExprPool> pool = std::make_shared<ExprPool>();
   std::vector<Buffer> buffers;  // parameters first
   std::vector<Expr> scalars;    // symbols: kIndex, kBool, or a 32- or 64-bit type
+  // For some of the scalars that narrow indices are divided by, another: 2^63 / divisor + 1, as a
+  // uint64. Below 2^31, n / divisor is then n * reciprocal >> 63.
+  std::vector<std::pair<Expr, Expr>> reciprocals;
   Expr block;                   // a variable: the block's number in a one-dimensional grid
   Expr thread;                  // a variable, GPUs only: the thread's number in the block
   int max_threads = 1;          // no launch has larger blocks; always whole warps on a GPU

@@ -26,6 +26,10 @@ class LoopPrinter {
           " aligned ", buffer.alignment, buffer.written ? " written" : ""));
     }
     for (Expr scalar : function.scalars) printer_.Line(absl::StrCat("scalar ", Declared(scalar)));
+    for (const auto& [divisor, reciprocal] : function.reciprocals) {
+      printer_.Line(
+          absl::StrCat(printer_.Text(reciprocal), " divides by ", printer_.Text(divisor)));
+    }
     printer_.SetName(function.block, "block");
     printer_.Line(Declared(function.block));
     if (function.thread) {

@@ -22,6 +22,12 @@ bool NeverRounds(Op op) {
 // Whether an exact result must be correctly rounded, unlike that of a math function.
 bool IsArithmetic(Op op) { return op <= Op::kSqrt && op != Op::kPow; }
 
+// A quotient of two bfloat16s is at least 2^-17 of itself away from a tie, unless it is a subnormal
+// tie, where float32 too has fewer digits. So one that is within 2 ulp rounds to the same.
+bool RoundsFromApproximation(Op op, DType type) {
+  return op == Op::kDiv && type == DType::kBFloat16;
+}
+
 class Legalizer {
  public:
   explicit Legalizer(const Target& target) : target_(target), halves_(target) {}
@@ -60,8 +66,8 @@ class Legalizer {
     absl::InlinedVector<Expr, 3> wide;
     for (Expr operand : operands) wide.push_back(halves_.Widen(operand));
     if (op == Op::kNextAfter) return NextAfter(operands, wide);
-    const Expr result =
-        LowerFloat(op, wide, IsArithmetic(op) ? Accuracy::kExact : Accuracy::kCoarse);
+    const bool exact = IsArithmetic(op) && !RoundsFromApproximation(op, type);
+    const Expr result = LowerFloat(op, wide, exact ? Accuracy::kExact : Accuracy::kCoarse);
     if (result->dtype == DType::kBool) return result;
     return NeverRounds(op) ? halves_.Narrow(type, result) : halves_.Round(type, result);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "ir/build.h"
 #include "ir/traverse.h"
 
@@ -43,6 +44,28 @@ std::vector<int> KeepUsedBuffers(std::vector<Buffer> buffers, const std::vector<
     if (buffers[b].space == Space::kParameter) lowered.buffers.push_back(static_cast<int>(b));
   }
   return numbers;
+}
+
+// A GPU has no instruction for division, and a CPU none for vectors.
+void AddReciprocals(Lowered& lowered) {
+  LoopFunction& function = lowered.function;
+  std::vector<Expr> roots;
+  ForEachExpr(std::as_const(function.body), [&](Expr root) { roots.push_back(root); });
+  absl::flat_hash_set<Expr> divisors;
+  for (Expr node : PostOrder(roots)) {
+    const bool divides = node->op == Op::kFloorDiv || node->op == Op::kMod;
+    if (divides && node->dtype == DType::kIndex && !node->uniform && node[1]->facts.min >= 0 &&
+        (function.thread || node->lanes > 1)) {
+      divisors.insert(node[1]);
+    }
+  }
+  for (size_t s = 0, count = function.scalars.size(); s < count; ++s) {
+    if (!divisors.contains(function.scalars[s])) continue;
+    const Expr divisor = Cast(DType::kUInt64, lowered.scalars[s]);
+    lowered.scalars.push_back(Apply(Op::kTruncDiv, {IntegerLike(divisor, INT64_MIN), divisor}) + 1);
+    function.scalars.push_back(function.pool->NewSymbol(DType::kUInt64, {}, {}));
+    function.reciprocals.emplace_back(function.scalars[s], function.scalars.back());
+  }
 }
 
 }  // namespace
@@ -166,6 +189,7 @@ Lowered LoopBuilder::Finish() && {
       return Load(node->dtype, numbers[node->payload], operands[0], operands.subspan(1));
     });
   });
+  if (function.narrow_indices) AddReciprocals(lowered);
   return lowered;
 }
 

@@ -32,7 +32,9 @@ def _full(to: Lowering, *arguments: object, **options: object) -> int:
 
 
 def _progression(to: Lowering, start: object, step: object) -> int:
-    dtype = torch.float64 if to.dtype.is_floating_point else torch.int64
+    # Whole numbers that a float64 would hold exactly need not pass through one, which is slow.
+    is_whole = step == 1 and type(start) is int and abs(start) < 2**32
+    dtype = torch.float64 if to.dtype.is_floating_point and not is_whole else torch.int64
     steps = to.cast(to.builder.iota(to.shape[0]), dtype)
     scaled = to.apply("multiply", steps, to.scalar(step, dtype))
     return to.apply("add", scaled, to.scalar(start, dtype))
