@@ -15,12 +15,16 @@ namespace {
 // Accesses that are not whole vectors are worse off than with one lane, where neighbouring threads
 // would at least touch neighbouring elements.
 constexpr double kEnoughShare = 0.6;
+// The same for few lanes, where all stores are whole: one store beside one or two loads.
+constexpr double kEnoughWithStores = 0.33;
 // Peeling gives each of up to 2 * (lanes - 1) end elements a thread, so rows must be long enough to
 // have as many.
 constexpr int64_t kMinPeeledVectors = 12;
 // Eight lanes of float32 are as much as a thread should hold of one value.
 constexpr int kMaxLanes = 8;
 constexpr int kMaxVectorBytes = 32;
+// Where a lane takes many registers, more threads gain more than wider accesses do.
+constexpr int kFewLanes = 4;
 
 // The extents that must be multiples of the lanes, peeling aside.
 Indices VectorExtents(const Kernel& kernel, const Shape& shape) {
@@ -161,6 +165,22 @@ bool IsAlignedAlready(const Kernel& kernel, const Shape& shape, const Target& ta
   return one_run && plain.lanes == WidestLanes(kernel, shape, target) && plain.share >= kAlmostAll;
 }
 
+// With these lanes, if `is_enough` holds for the share that moves in whole vectors.
+std::optional<Vectorization> TryLanes(const Kernel& kernel, const Shape& shape, int lanes,
+                                      absl::FunctionRef<bool(double share, Expr head)> is_enough) {
+  const auto is_whole = [&](Expr extent) { return extent->facts.MultipleOf(lanes); };
+  const bool may_peel = shape.kind == Template::kRow && kernel.reduced.size() == 1 &&
+                        Likely(kernel.RowLength()) >= kMinPeeledVectors * lanes;
+  for (const bool peel : {false, true}) {
+    if (!(peel ? may_peel : std::ranges::all_of(VectorExtents(kernel, shape), is_whole))) continue;
+    const Expr head = peel ? UnalignedHead(kernel, lanes) : kernel.pool->Index(0);
+    if (!head) continue;
+    const double share = ShareInVectors(kernel, shape, lanes, head);
+    if (is_enough(share, head)) return Vectorization{lanes, peel, share};
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 // The narrowest of the main buffers fills an access, unless that makes the widest too wide.
@@ -173,7 +193,8 @@ int WidestLanes(const Kernel& kernel, const Shape& shape, const Target& target) 
     narrowest = std::min(narrowest, ByteSize(kernel.buffers[access.buffer].dtype));
     widest = std::max(widest, ByteSize(kernel.buffers[access.buffer].dtype));
   }
-  const int most = shape.kind == Template::kPointwise && widest == 1 ? 2 * kMaxLanes : kMaxLanes;
+  int most = shape.kind == Template::kPointwise && widest == 1 ? 2 * kMaxLanes : kMaxLanes;
+  if (narrowest > 1 && (shape.kind == Template::kColumn || kernel.copies > 1)) most = kFewLanes;
   return std::min({target.vector_bytes / narrowest, kMaxVectorBytes / widest, most});
 }
 
@@ -192,28 +213,28 @@ double DenseShare(const Kernel& kernel, const Target& target) {
 
 Expr UnalignedHead(const Kernel& kernel, int lanes) {
   const Expr axis = kernel.ReducedAxes().back();
-  const Expr base = std::ranges::max(AccessesOf(kernel), {}, &Access::weight).offset - axis;
+  const auto claim = [](const Access& access) { return std::pair(access.weight, !access.load); };
+  const Expr base = std::ranges::max(AccessesOf(kernel), {}, claim).offset - axis;
   if (DependsOn(base, axis) || base->reads_memory) return {};
   return (CeilDiv(base, lanes) * lanes) - base;
 }
 
 Vectorization ChooseVectorization(const Kernel& kernel, const Shape& shape, const Target& target) {
-  const Indices extents = VectorExtents(kernel, shape);
-  for (int lanes = WidestLanes(kernel, shape, target); lanes > 1; lanes /= 2) {
-    if (std::ranges::all_of(extents, [&](Expr e) { return e->facts.MultipleOf(lanes); })) {
-      const double share = ShareInVectors(kernel, shape, lanes, kernel.pool->Index(0));
-      if (share >= kEnoughShare) return {lanes, false, share};
-    }
-    if (shape.kind != Template::kRow || kernel.reduced.size() > 1 ||
-        Likely(kernel.RowLength()) < kMinPeeledVectors * lanes) {
-      continue;
-    }
-    if (const Expr head = UnalignedHead(kernel, lanes)) {
-      const double share = ShareInVectors(kernel, shape, lanes, head);
-      if (share >= kEnoughShare) return {lanes, true, share};
-    }
+  const int widest = WidestLanes(kernel, shape, target);
+  for (int lanes = widest; lanes > 1; lanes /= 2) {
+    const auto most = [](double share, Expr) { return share >= kEnoughShare; };
+    if (const auto chosen = TryLanes(kernel, shape, lanes, most)) return *chosen;
   }
-  return {};
+  // The cache gathers the scraps that a few lanes load, and those lanes share their arithmetic.
+  const int lanes = std::min(widest, kFewLanes);
+  if (lanes == 1 || (shape.kind != Template::kPointwise && shape.kind != Template::kRow)) return {};
+  Shape stores = shape;
+  std::erase_if(stores.accesses,
+                [](const Access& access) { return static_cast<bool>(access.load); });
+  const auto all_stores = [&](double share, Expr head) {
+    return share >= kEnoughWithStores && ShareInVectors(kernel, stores, lanes, head) >= kAlmostAll;
+  };
+  return TryLanes(kernel, shape, lanes, all_stores).value_or(Vectorization());
 }
 
 Expr AssumeAligned(Kernel& kernel, const Target& target) {

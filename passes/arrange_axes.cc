@@ -58,13 +58,14 @@ bool SplitOneAxis(Kernel& kernel) {
 }
 
 // The mean logarithm of the strides along `axis`. A pointwise kernel follows its stores, since the
-// transpose template can rearrange loads.
+// transpose template can rearrange loads. Reduced axes follow the loads, which every pass makes.
 double Slowness(const Kernel& kernel, const std::vector<Access>& accesses, Expr axis) {
+  const bool is_reduced = axis->op == Op::kAxis && axis->payload >= std::ssize(kernel.kept);
   double total = 0;
   double weight = 0;
   for (const Access& access : accesses) {
     const Expr stride = StrideAlong(access.offset, axis);
-    if ((access.load && !kernel.reduces()) || !stride || Likely(stride) == 0) continue;
+    if ((access.load ? !kernel.reduces() : is_reduced) || !stride || Likely(stride) == 0) continue;
     total += (access.weight + 1) * std::log2(std::abs(static_cast<double>(Likely(stride))));
     weight += access.weight + 1;
   }

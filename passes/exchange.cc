@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "ir/build.h"
+#include "ir/traverse.h"
 
 namespace kiln {
 namespace {
@@ -78,30 +79,66 @@ std::vector<Expr> Exchange::FromCluster(const std::vector<Expr>& values) {
 }
 
 Expr Exchange::DownColumns(Reducer plain, Expr value) {
-  ExprPool& pool = builder_.pool();
-  const Expr always = pool.Bool(true);
-  const int lanes = schedule_.vector;
-  const int64_t across = schedule_.rows_per_block->payload;
   const int64_t down = schedule_.threads_per_row->payload;
-  const Expr column = (Mod(builder_.thread(), across) * lanes) + pool.Lane(lanes);
-  const Expr row = FloorDiv(builder_.thread(), across);
-  // In each round, threads whose rows differ in one digit read each other's values.
-  for (int64_t digit = 1; digit < down; digit *= kColumnRadix) {
-    const auto [array, is_new] = column_arrays_.try_emplace(value->dtype, 0);
-    if (is_new) array->second = builder_.AddLocal(value->dtype, across * down * lanes);
-    if (!is_new) builder_.Barrier();
-    builder_.Store(array->second, (row * (across * lanes)) + column, value, always);
-    builder_.Barrier();
-    const int64_t radix = std::min(kColumnRadix, down / digit);
-    const Expr first = (FloorDiv(row, digit * radix) * (digit * radix)) + Mod(row, digit);
-    std::vector<Expr> values;
-    for (int64_t r = 0; r < radix; ++r) {
-      values.push_back(builder_.Read(array->second,
-                                     ((first + (r * digit)) * (across * lanes)) + column, always));
+  if (down == 1) return value;
+  const Expr always = builder_.pool().Bool(true);
+  const Expr thread = builder_.thread();
+  const int lanes = schedule_.vector;
+  const Expr lane = builder_.pool().Lane(lanes);
+  const int64_t across = schedule_.rows_per_block->payload;
+  const auto [found, is_new] = column_arrays_.try_emplace(value->dtype, 0);
+  if (is_new) found->second = builder_.AddLocal(value->dtype, across * down * lanes);
+  if (!is_new) builder_.Barrier();
+  const int array = found->second;
+  builder_.Store(array, (thread * lanes) + lane, value, always);
+  builder_.Barrier();
+  // Each round folds the array onto its beginning, with one element to a thread.
+  for (int64_t rows = down; rows > 1;) {
+    const int64_t radix = std::min(kColumnRadix, rows);
+    rows /= radix;
+    const int64_t left = rows * across * lanes;
+    for (int64_t first = 0; first < left; first += across * down) {
+      builder_.If(Less(thread + first, left), [&] {
+        std::vector<Expr> values;
+        for (int64_t r = 0; r < radix; ++r) {
+          values.push_back(builder_.Read(array, thread + first + (r * left), always));
+        }
+        builder_.Store(array, thread + first, FoldPairwise(plain, values), always);
+      });
     }
-    value = FoldPairwise(plain, values);
+    builder_.Barrier();
   }
-  return value;
+  return builder_.Read(array, (Mod(thread, across) * lanes) + lane, always);
+}
+
+void Exchange::StoreSideBySide(const StoreRun& run) {
+  const Store& first = run[0];
+  const int lanes = first.offset->lanes;
+  const int64_t count = std::ssize(run);
+  const int64_t threads = schedule_.rows_per_block->payload;
+  const int64_t pitch = (count | 1) * lanes;  // an odd number of vectors spreads over all banks
+  const int64_t bytes = threads * pitch * ByteSize(first.value->dtype);
+  if (count == 1 || first.guard->lanes > 1 || staged_bytes_ + bytes > kSharedBytes) {
+    EmitStores(builder_, run);
+    return;
+  }
+  staged_bytes_ += bytes;
+  const Expr always = builder_.pool().Bool(true);
+  const Expr lane = builder_.pool().Lane(lanes);
+  const Expr thread = builder_.thread();
+  const int stage = builder_.AddLocal(first.value->dtype, threads * pitch);
+  for (int64_t v = 0; v < count; ++v) {
+    builder_.Store(stage, (thread * pitch) + (v * lanes) + lane, run[v].value, always);
+  }
+  builder_.Barrier();
+  for (int64_t v = 0; v < count; ++v) {
+    const Expr owner = FloorDiv(thread + (v * threads), count);
+    const Expr within = Mod(thread + (v * threads), count) * lanes;
+    ExprMap as_owner = {{thread, owner}};
+    builder_.Store(first.buffer, Substitute(first.offset, as_owner) + within,
+                   builder_.Read(stage, (owner * pitch) + within + lane, always),
+                   Substitute(first.guard, as_owner));
+  }
 }
 
 }  // namespace kiln

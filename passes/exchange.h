@@ -1,11 +1,12 @@
-// Combining values across the threads of a GPU. Every thread that takes part gets the same result,
-// and the order of combining is fixed.
+// Passing values between the threads of a GPU. Where they are combined, every thread that takes
+// part gets the same result, and the order is fixed.
 #pragma once
 
 #include "absl/container/flat_hash_map.h"
 #include "ir/reducer.h"
 #include "ir/target.h"
 #include "passes/loop_builder.h"
+#include "passes/point.h"
 #include "passes/schedule.h"
 
 namespace kiln {
@@ -26,12 +27,17 @@ class Exchange {
   // A vector, across the threads that share its columns.
   Expr DownColumns(Reducer plain, Expr value);
 
+  // Stores a run for each thread of a pointwise block, in such a way that neighbouring threads
+  // store neighbouring vectors. On its own, each would fill half a sector at a time.
+  void StoreSideBySide(const StoreRun& run);
+
  private:
   Expr AcrossWarps(Reducer plain, Expr value);
 
   LoopBuilder& builder_;
   const Schedule& schedule_;
   int warp_;
+  int64_t staged_bytes_ = 0;
   absl::flat_hash_map<DType, int> column_arrays_;
 };
 

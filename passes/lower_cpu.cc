@@ -84,8 +84,9 @@ class CpuLowering {
     Indices grid = Units();
     const Expr first = builder_.block() * schedule_.rows_per_block;
     const Expr count = Min(schedule_.rows_per_block, Product(pool_, grid) - first);
-    // A unit may take less time than a division by a symbolic size. So a loop of its own walks along
-    // the last axis that is likely to be long, and the others are worked out once for each line.
+    // A unit may take less time than a division by a symbolic size. So a loop of its own walks
+    // along the last axis that is likely to be long, and the others are worked out once for each
+    // line.
     size_t along = grid.size() - 1;
     while (along > 0 && Likely(grid[along]) == 1) --along;
     const bool is_fixed =
@@ -255,8 +256,8 @@ class CpuLowering {
     const int cost = std::max(WorkOf(sweep.Roots()).cost, 1);
     const int64_t longest = schedule_.resident ? Likely(inner) : inner->facts.max;
     int unroll = accumulates ? schedule_.unroll : 1;
-    while (unroll > 1 && (unroll * cost > kUnrolledCost ||
-                          longest < int64_t{2} * unroll * schedule_.vector)) {
+    while (unroll > 1 &&
+           (unroll * cost > kUnrolledCost || longest < int64_t{2} * unroll * schedule_.vector)) {
       unroll /= 2;
     }
 

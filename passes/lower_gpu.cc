@@ -88,7 +88,10 @@ class GpuLowering {
                           builder_.thread();
       points.push_back(nowhere.WithFlat(axes, (vector * lanes_) + lane_, Less(vector, vectors)));
     }
-    EmitAccesses(builder_, sweep, points);
+    EmitLoads(builder_, sweep, points);
+    for (Point& point : points) {
+      for (const StoreRun& run : StoresAt(sweep, point)) exchange_.StoreSideBySide(run);
+    }
     const Expr in_tail =
         And(Equal(builder_.block(), 0), Less(builder_.thread(), Mod(kernel_.Rows(), lanes_)));
     builder_.If(in_tail, [&] {
@@ -302,15 +305,16 @@ class GpuLowering {
         }
         return Step(sweep, top, chunks);
       };
-      const States own =
+      States own =
           schedule_.resident
               ? CombineStates(sweep, step(pool_.Index(0)))
               : builder_.For(CeilDiv(kernel_.RowLength(), down * schedule_.unroll),
                              Identities(sweep), lanes_, [&](Expr number, const States& carried) {
                                std::vector<States> states = step(number);
-                               states.push_back(carried);
+                               states.push_back(WithSharedCounts(sweep, carried));
                                return CombineStates(sweep, states);
                              });
+      own = WithSharedCounts(sweep, own);
       BindResults(sweep,
                   CombineStates(sweep, {&own, 1},
                                 [&](Reducer plain, std::span<const Expr> values) {

@@ -42,29 +42,6 @@ void BindInterleavedLoads(LoopBuilder& builder, const std::vector<Expr>& loads, 
   }
 }
 
-void EmitStores(LoopBuilder& builder, const std::vector<Output>& outputs, Point& point) {
-  std::vector<VectorAccess> accesses;
-  std::vector<Expr> values;
-  for (const Output& output : outputs) {
-    accesses.push_back({output.buffer, point(output.offset), point.mask(), true});
-    values.push_back(point(output.value));
-  }
-  for (const InterleavedSet& set : FindInterleaved(accesses)) {
-    const VectorAccess first = accesses[set.members[0]];
-    std::vector<Expr> mixed;
-    for (size_t member : set.members) mixed.push_back(values[member]);
-    mixed = Interleave(mixed, first.offset->lanes);
-    const std::vector<VectorAccess> whole = WholeVectors(set, first);
-    for (size_t m = 0; m < whole.size(); ++m) {
-      accesses[set.members[m]] = whole[m];
-      values[set.members[m]] = mixed[m];
-    }
-  }
-  for (size_t a = 0; a < accesses.size(); ++a) {
-    builder.Store(accesses[a].buffer, accesses[a].offset, values[a], accesses[a].guard);
-  }
-}
-
 }  // namespace
 
 Point Point::With(const Indices& axes, const Indices& indices, Expr mask) const {
@@ -110,7 +87,7 @@ void HoistInvariants(LoopBuilder& builder, Point& point, std::span<const Expr> r
   for (Expr invariant : invariants) builder.Evaluate(point(invariant));
 }
 
-void EmitAccesses(LoopBuilder& builder, const Sweep& sweep, std::span<Point> points) {
+void EmitLoads(LoopBuilder& builder, const Sweep& sweep, std::span<Point> points) {
   const std::vector<Expr> loads = WorkOf(sweep.Roots()).loads;
   for (Point& point : points) {
     for (const Output& parked : sweep.recalled) {
@@ -119,7 +96,39 @@ void EmitAccesses(LoopBuilder& builder, const Sweep& sweep, std::span<Point> poi
     BindInterleavedLoads(builder, loads, point);
     for (Expr load : loads) builder.Evaluate(point(load));
   }
-  for (Point& point : points) EmitStores(builder, sweep.outputs, point);
+}
+
+std::vector<StoreRun> StoresAt(const Sweep& sweep, Point& point) {
+  std::vector<VectorAccess> accesses;
+  std::vector<StoreRun> runs;
+  for (const Output& output : sweep.outputs) {
+    accesses.push_back({output.buffer, point(output.offset), point.mask(), true});
+    runs.push_back({{output.buffer, accesses.back().offset, point(output.value), point.mask()}});
+  }
+  for (const InterleavedSet& set : FindInterleaved(accesses)) {
+    const VectorAccess& first = accesses[set.members[0]];
+    std::vector<Expr> values;
+    for (size_t member : set.members) values.push_back(std::exchange(runs[member], {})[0].value);
+    values = Interleave(values, first.offset->lanes);
+    StoreRun& run = runs[set.members[0]];
+    for (const VectorAccess& whole : WholeVectors(set, first)) {
+      run.push_back({whole.buffer, whole.offset, values[run.size()], whole.guard});
+    }
+  }
+  std::erase_if(runs, [](const StoreRun& run) { return run.empty(); });
+  return runs;
+}
+
+void EmitStores(LoopBuilder& builder, const StoreRun& run) {
+  for (const Store& store : run)
+    builder.Store(store.buffer, store.offset, store.value, store.guard);
+}
+
+void EmitAccesses(LoopBuilder& builder, const Sweep& sweep, std::span<Point> points) {
+  EmitLoads(builder, sweep, points);
+  for (Point& point : points) {
+    for (const StoreRun& run : StoresAt(sweep, point)) EmitStores(builder, run);
+  }
 }
 
 void EmitRowOutputs(LoopBuilder& builder, const Sweeps& sweeps, Point& row, Expr is_writer) {
@@ -158,6 +167,17 @@ States CombineStates(const Sweep& sweep, std::span<const States> states, Fold fo
       combined.push_back(part);
   }
   return combined;
+}
+
+States WithSharedCounts(const Sweep& sweep, States states) {
+  size_t next = 0;
+  for (const Reduction& reduction : sweep.reductions) {
+    if (reduction.reducer == Reducer::kMoments && reduction.element[0]->uniform) {
+      states[next] = ExtractLane(states[next], 0);
+    }
+    next += reduction.element.size();
+  }
+  return states;
 }
 
 void BindResults(const Sweep& sweep, const States& states, Point& point) {

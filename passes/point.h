@@ -43,6 +43,12 @@ void HoistInvariants(LoopBuilder& builder, Point& point, std::span<const Expr> r
 // values of what is updated in place.
 void EmitAccesses(LoopBuilder& builder, const Sweep& sweep, std::span<Point> points);
 
+// The same in steps. A run is one store, or the consecutive vectors of an interleaved set.
+using StoreRun = std::vector<Store>;
+void EmitLoads(LoopBuilder& builder, const Sweep& sweep, std::span<Point> points);
+std::vector<StoreRun> StoresAt(const Sweep& sweep, Point& point);
+void EmitStores(LoopBuilder& builder, const StoreRun& run);
+
 void EmitRowOutputs(LoopBuilder& builder, const Sweeps& sweeps, Point& row, Expr is_writer);
 
 // The states of a sweep's reductions, one after another, as a loop carries them.
@@ -55,6 +61,9 @@ States ElementsAt(const Sweep& sweep, Point& point, Expr mask);
 
 // Combines reduction by reduction.
 States CombineStates(const Sweep& sweep, std::span<const States> states, Fold fold = FoldPairwise);
+
+// For lanes that have all met equally many elements: one count of them serves all.
+States WithSharedCounts(const Sweep& sweep, States states);
 
 // Makes `states` the sweep's results at `point`.
 void BindResults(const Sweep& sweep, const States& states, Point& point);

@@ -93,7 +93,8 @@ std::optional<Choice> SplitByPosition(const Kernel& kernel, const Shape& shape, 
   if (kernel.reduced.size() < 2 || Likely(kernel.RowLength()) / kMinRuns < Likely(run)) {
     return std::nullopt;
   }
-  const Access main = std::ranges::max(shape.accesses, {}, &Access::weight);
+  const Access main =
+      std::ranges::max(shape.accesses, {}, [](const Access& a) { return a.load ? a.weight : 0; });
   const Expr is_short = Less(run * ByteSize(kernel.buffers[main.buffer].dtype), run_bytes);
   if (StrideAlong(main.offset, kernel.ReducedAxes().back()) != kernel.pool->Index(1) ||
       StrideAlong(main.offset, kernel.KeptAxes().back()) != run || Likely(is_short) == 0) {

@@ -15,6 +15,8 @@ namespace kiln {
 // The most threads in a GPU's block. Two such fit a processor, so one loads while the other
 // computes.
 inline constexpr int kLargeBlock = 512;
+// The shared memory that a block's large arrays may take, of the 48 KiB that every GPU has.
+inline constexpr int kSharedBytes = 40 << 10;
 
 enum class Template : uint8_t {
   kPointwise,
@@ -37,7 +39,7 @@ struct Schedule {
   int cluster = 1;  // blocks that share a row
   // On a GPU: one step covers a row, so it stays in registers. On a CPU: a row is one run.
   bool resident = false;
-  bool peel = false;      // a row's unaligned ends go one element to a thread
+  bool peel = false;  // a row's unaligned ends go one element to a thread
   // If set, the reduction is cut into about this many parts, which later launches combine. The
   // other fields but `kind` are then unused.
   Expr parts{};

@@ -1,6 +1,7 @@
 // The schedules of GPUs.
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "ir/build.h"
 #include "passes/alignment.h"
@@ -23,15 +24,19 @@ constexpr int kBytesPerBlock = 2048;
 constexpr int kBusyThreads = 1024;
 // Values of a row that a thread holds: more would cost occupancy, then spill.
 constexpr int kHeldValues = 32;
+// The same down a column, where holding them saves reading them again.
+constexpr int kHeldColumnValues = 64;
+constexpr int kMaxColumnUnroll = 16;
 // Loads that a thread should have in flight to cover the latency of memory.
 constexpr int kBytesInFlight = 32;
 // Unrolling past this many nodes costs compile time and buys nothing: such code waits for
 // arithmetic.
 constexpr int kMaxUnrolledNodes = 400;
+// A kernel of so few nodes may be unrolled as far as a transpose's large tile needs.
+constexpr int kLightNodes = 24;
 // A block gets through a shorter row in less time than a second launch takes.
 constexpr int64_t kSplitRowLength = 32768;
 constexpr int64_t kSplitColumnLength = 512;
-constexpr int kSharedBytes = 40 << 10;
 // Columns of this many elements in all are read from the cache, where short runs cost no more.
 constexpr double kCachedElements = 1 << 21;
 // Rows of shorter runs waste more of each memory transaction than a second reading costs. Runs that
@@ -40,6 +45,22 @@ constexpr int kShortRunBytes = 64;
 constexpr int kShortOddRunBytes = 512;
 // With fewer rows, a second kernel finds them in the cache and needs no partial sums.
 constexpr int64_t kWalkedRows = 4096;
+// How far apart along an axis two loads of a stencil may be.
+constexpr int64_t kMaxShift = 8;
+
+// Whether `b` loads what `a` does a few positions away, and so finds it in the cache.
+bool IsShifted(const Access& a, const Access& b, const Indices& axes) {
+  if (a.buffer != b.buffer || !(b.offset - a.offset)->uniform) return false;
+  int64_t gap = Likely(b.offset - a.offset);
+  for (Expr axis : axes) {
+    const Expr stride = axis->op == Op::kAxis ? StrideAlong(a.offset, axis) : Expr();
+    if (!stride || Likely(stride) == 0) continue;
+    const double steps = std::round(static_cast<double>(gap) / static_cast<double>(Likely(stride)));
+    if (std::abs(steps) > static_cast<double>(std::min(kMaxShift, Likely(axis[0]) / 2))) break;
+    gap -= static_cast<int64_t>(steps) * Likely(stride);
+  }
+  return gap == 0;
+}
 
 int64_t PowerOfTwoAbove(int64_t value) {
   return static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(value, 1)));
@@ -56,9 +77,13 @@ class GpuScheduler {
         vectors_(ChooseVectorization(kernel, shape_, target)),
         busy_threads_(int64_t{kBusyThreads} * target.processors) {
     const double heaviest = std::ranges::max(shape_.accesses, {}, &Access::weight).weight;
+    const Indices axes = kernel.Axes();
+    const Access* last = nullptr;
     for (const Access& access : shape_.accesses) {
       if (!access.load || access.weight < heaviest / 8) continue;
       ++main_loads_;
+      if (last != nullptr && IsShifted(*last, access, axes)) continue;
+      last = &access;
       load_bytes_ += vectors_.lanes * ByteSize(kernel.buffers[access.buffer].dtype);
     }
   }
@@ -128,7 +153,7 @@ class GpuScheduler {
 
   Schedule Pointwise() const {
     Schedule schedule = Base();
-    schedule.unroll = UnrollFor(kBytesInFlight, 4);
+    schedule.unroll = UnrollFor(kBytesInFlight, schedule.vector == 1 ? 8 : 4);
     const int64_t most_vectors = kernel_.Rows()->facts.max / schedule.vector;
     while (schedule.unroll > 1 && most_vectors / schedule.unroll < busy_threads_)
       schedule.unroll /= 2;
@@ -140,13 +165,21 @@ class GpuScheduler {
     Schedule schedule = Base();
     // Eight vectors to a side make 128-byte runs in memory and spread over all banks of the tile.
     int widest = 1;
+    int bytes = 0;
     for (Expr load : TransposedLoads(kernel_, shape_.across)) {
       widest = std::max(widest, ByteSize(load->dtype));
+      bytes += ByteSize(load->dtype);
     }
     schedule.vector = std::min(schedule.vector, target_.vector_bytes / widest);
-    const bool roomy =
-        std::min(Likely(kernel_.kept.back()), Likely(kernel_.kept[shape_.across])) > 32;
-    schedule.tile = std::max(widest <= 2 && roomy ? 64 : 32, 8 * schedule.vector);
+    const int64_t side = std::min(Likely(kernel_.kept.back()), Likely(kernel_.kept[shape_.across]));
+    schedule.tile = std::max(widest <= 2 && side > 32 ? 64 : 32, 8 * schedule.vector);
+    // Runs that are not aligned waste a sector at each end, and longer runs have fewer ends.
+    const int doubled = 2 * schedule.tile;
+    if (schedule.vector == 1 && side > int64_t{3} * doubled / 2 && shape_.nodes <= kLightNodes &&
+        doubled * doubled * bytes <= kSharedBytes &&
+        LikelyProduct(kernel_.kept) > 2 * kCachedElements) {
+      schedule.tile = doubled;
+    }
     const int vectors = schedule.tile * schedule.tile / schedule.vector;
     const int threads = std::clamp(vectors / 8, std::min(kUsualBlock, vectors / 2), kLargeBlock);
     schedule.unroll = vectors / threads;
@@ -298,13 +331,15 @@ class GpuScheduler {
     const bool cached =
         !kernel_.length &&
         LikelyProduct(kernel_.kept) * LikelyProduct(kernel_.reduced) <= kCachedElements;
-    const int64_t least_across =
-        std::min<int64_t>((schedule.vector >= 4 ? 8 : 32) / (cached ? 4 : 1),
-                          PowerOfTwoAbove(Likely(kernel_.kept.back()) / schedule.vector));
+    const int loads = std::max(main_loads_, 1);
+    const int64_t least_across = std::min<int64_t>(
+        std::clamp(128 * loads / std::max(load_bytes_, 1), 8, 32) / (cached ? 4 : 1),
+        PowerOfTwoAbove(Likely(kernel_.kept.back()) / schedule.vector));
     const int64_t to_fill = PowerOfTwoAbove(busy_threads_ / std::max<int64_t>(Likely(vectors), 1));
     const int64_t narrow =
         kUsualBlock / PowerOfTwoAbove(Likely(kernel_.kept.back()) / schedule.vector);
-    const int64_t to_hold = shape_.rereads ? PowerOfTwoAbove(Likely(length) / 4) : 1;
+    const int held = std::clamp(kHeldColumnValues / (schedule.vector * loads), 1, kMaxColumnUnroll);
+    const int64_t to_hold = shape_.rereads ? PowerOfTwoAbove(((Likely(length) - 1) / held) + 1) : 1;
     int64_t down = std::min({std::max({to_fill, narrow, to_hold}), kUsualBlock / least_across,
                              PowerOfTwoAbove(length->facts.max / 4)});
     if (!IntegerOf(vectors) || !IntegerOf(length))
@@ -312,16 +347,18 @@ class GpuScheduler {
     schedule.threads_per_row = pool_.Index(down);
     schedule.rows_per_block = pool_.Index(kUsualBlock / down);
     const int64_t steps = CeilDiv(length, down)->facts.max;
-    const int unroll = UnrollFor(2 * kBytesInFlight, schedule.vector == 1 ? 8 : 4);
+    const bool holds =
+        shape_.rereads && steps <= held && held * shape_.nodes <= 2 * kMaxUnrolledNodes;
+    const int unroll = holds ? held : UnrollFor(2 * kBytesInFlight, kMaxColumnUnroll);
     schedule.unroll = static_cast<int>(std::clamp<int64_t>(steps, 1, unroll));
     schedule.resident = steps <= unroll;
 
     const Expr wants_split = And(Less(vectors * down, busy_threads_ / 2),
                                  LessEqual(kSplitColumnLength * down / 8, length));
-    const Expr parts =
-        Min(FloorDiv(pool_.Index(busy_threads_ * (unroll * load_bytes_ < kBytesInFlight ? 2 : 1)),
-                     Max(vectors, 1) * std::max<int64_t>(narrow, 8)),
-            FloorDiv(length, 8 * std::max<int64_t>(narrow, 8)));
+    const Expr parts = Min(
+        FloorDiv(pool_.Index(busy_threads_ * (unroll * load_bytes_ < 2 * kBytesInFlight ? 2 : 1)),
+                 Max(vectors, 1) * std::max<int64_t>(narrow, 8)),
+        FloorDiv(length, 8 * std::max<int64_t>(narrow, 8)));
     return WithSplit(shape_, schedule, wants_split, parts, breadth_);
   }
 
@@ -333,7 +370,7 @@ class GpuScheduler {
   Vectorization vectors_;
   int64_t busy_threads_;
   int main_loads_ = 0;
-  int load_bytes_ = 0;  // of one vector of each
+  int load_bytes_ = 0;  // that one vector of each brings from memory
 };
 
 }  // namespace

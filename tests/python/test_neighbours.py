@@ -86,7 +86,12 @@ def test_an_interpreter_that_is_not_position_independent():
     if not interpreter.exists() or interpreter.read_bytes()[16] != 2:  # ET_EXEC
         pytest.skip(f"needs a {interpreter} at a fixed address")
     uses_libm = "np.testing.assert_allclose(kiln.sin(np.arange(3.0)), np.sin(np.arange(3.0)))"
-    run(interpreter, "-c", KILN + uses_libm, PYTHONPATH=os.pathsep.join([str(PACKAGE.parent), *sys.path]))
+    run(
+        interpreter,
+        "-c",
+        KILN + uses_libm,
+        PYTHONPATH=os.pathsep.join([str(PACKAGE.parent), *sys.path]),
+    )
 
 
 def system_library(pattern):

@@ -231,3 +231,54 @@ def test_rows_made_of_short_runs(device, shape, dynamic):
 def test_short_runs_are_read_as_columns(device, tmp_path):
     x = normal(2, 4500, 6, 10)
     assert "column" in templates(lambda x: x.sum((1, 3)), device, tmp_path, x)
+
+
+@pytest.mark.parametrize("start", [0, -(2**30), 2**31 - 2**25])
+def test_positions_divide_exactly_by_a_symbolic_size(device, start):
+    def function(x, y):
+        divided = (lambda i: (i * 997 + start) // y.shape[0], lambda i: (i + start) % y.shape[0])
+        return [kiln.compute(x.shape, each) for each in divided]
+
+    compiled, x = kiln.jit(function, dynamic=True), kiln.asarray(normal(5003), device=device)
+    for divisor in (7, 2, 3, 641, 997, 4096, 65537, 2**30 + 1, 2**31 - 2**25):
+        y = kiln.asarray(np.empty((divisor, 0), np.int8), device=device)
+        quotients, remainders = (result.numpy() for result in compiled(x, y))
+        np.testing.assert_array_equal(quotients, (np.arange(5003) * 997 + start) // divisor)
+        np.testing.assert_array_equal(remainders, (np.arange(5003) + start) % divisor)
+
+
+@pytest.mark.parametrize("count", [40, (1 << 24) + 9])
+def test_positions_that_pass_through_floats(count):
+    def function(x):
+        at = np.arange(count).astype(np.float32)
+        pairs = ((0, 0.5), (0.5, 0.25), (0, 1 / 3), (-2.5, 0.5), (0.5, 1.5))
+        return [((at + shift) * scale).astype(np.int64)[-40:] + x for shift, scale in pairs]
+
+    x = np.zeros((), np.int64)
+    np.testing.assert_array_equal(run(function, "cpu", x), function(x))
+
+
+@pytest.mark.parametrize("shift", [(0, 1), (1, 0), (3, 2)])
+def test_loads_and_stores_that_disagree_on_alignment(device, shift):
+    def function(x, rows, flat):
+        part = x[:, shift[0] :][:, :1001]
+        rows[:, shift[1] :][:, :1001] = part - part.max(-1, keepdims=True)
+        flat[:, shift[1] :][:, :1000] = part[:, :1000]
+        return rows + 0, flat + 0
+
+    arrays = [normal(70, width).astype(np.float16) for width in (1008, 1005, 1008)]
+    for result, expected in zip(run(function, device, *arrays), function(*arrays), strict=True):
+        np.testing.assert_array_equal(result, expected)
+
+
+def test_small_unrelated_results_share_a_launch(gpu, tmp_path):
+    def function(x, y, z):
+        return x + 1, y.T * 2, np.repeat(z, 3, axis=0), z - 1
+
+    arrays = normal(6, 40), normal(20, 12), normal(2, 40)
+    for result, expected in zip(run(function, gpu, *arrays), function(*arrays), strict=True):
+        np.testing.assert_array_equal(result, expected)
+    compiler = kiln.Compiler(gpu)
+    compiler.add(kiln.jit(function).module(*(kiln.Spec(x.shape, "float32") for x in arrays)))
+    compiler.link().dump(tmp_path)
+    assert (tmp_path / "fused.txt").read_text().count("group") == 2
