@@ -210,6 +210,7 @@ void BindOperator(nb::module_& module) {
       .value("TENSOR", Form::kTensor)
       .value("INT", Form::kInt)
       .value("FLOAT", Form::kFloat)
+      .value("UNDEFINED", Form::kUndefined)
       .value("TEXT", Form::kText)
       .value("LIST", Form::kList)
       .value("SOME", Form::kSome);

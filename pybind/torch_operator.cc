@@ -117,6 +117,9 @@ Boxed Operator::Box(const OperatorArgument& argument, Given& given) const {
     case Form::kTensor:
       made = given.tensors[argument.number].release();
       break;
+    case Form::kUndefined:
+      Expect(shims.new_undefined(&made));
+      break;
     case Form::kText:
       Expect(shims.new_text(argument.text.data(), argument.text.size(), &made));
       break;

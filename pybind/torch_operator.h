@@ -19,6 +19,7 @@ struct OperatorArgument {
     kTensor,  // these three: the pick whose place in the call's list is `number`
     kInt,
     kFloat,
+    kUndefined,  // a tensor that is none, where the schema allows no optional
     kText,
     kList,
     kSome,  // an optional that holds the one item

@@ -25,6 +25,7 @@ void FindFunctions(TorchShims& shims) {
     if (function == nullptr) RaiseMissing(name);
   };
   need(shims.share, "aoti_torch_new_tensor_handle");
+  need(shims.new_undefined, "aoti_torch_new_uninitialized_tensor");
   need(shims.release, "aoti_torch_delete_tensor_object");
   need(shims.reinterpret, "aoti_torch__reinterpret_tensor");
   need(shims.empty_strided, "aoti_torch_empty_strided");

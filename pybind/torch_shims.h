@@ -31,6 +31,7 @@ struct TorchShims {
   std::optional<int32_t> CodeOf(const std::string& name) const;
 
   int32_t (*share)(TensorHandle tensor, TensorHandle* same);
+  int32_t (*new_undefined)(TensorHandle* tensor);
   int32_t (*release)(TensorHandle tensor);
   int32_t (*reinterpret)(TensorHandle tensor, int64_t rank, const int64_t* shape,
                          const int64_t* strides, int64_t offset, TensorHandle* view);

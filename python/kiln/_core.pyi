@@ -283,9 +283,10 @@ class Form(enum.Enum):
     TENSOR = 1
     INT = 2
     FLOAT = 3
-    TEXT = 4
-    LIST = 5
-    SOME = 6
+    UNDEFINED = 4
+    TEXT = 5
+    LIST = 6
+    SOME = 7
 
 class Route(enum.Enum):
     DISPATCHER = 0

@@ -115,7 +115,7 @@ class _Arguments:
             items = [self.of_type(declared.getElementType(), item) for item in value]
             return _argument(Form.LIST, items=items)
         if kind == "TensorType":
-            return self.tensor(value)
+            return _argument(Form.UNDEFINED) if value is None else self.tensor(value)
         if kind in ("IntType", "SymIntType"):
             return self.integer(value)
         if kind == "BoolType":
