@@ -8,6 +8,7 @@
 #include <tuple>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "ir/status.h"
 #include "pybind/gil.h"
 #include "runtime/gpu_driver.h"
@@ -16,11 +17,15 @@
 namespace kiln::python {
 namespace {
 
-// While PyTorch captures a graph with random numbers, it lets no other thread draw any.
+// While PyTorch captures a graph with random numbers, it lets no other thread draw any. When it
+// replays one, it advances the generator without its lock.
 std::shared_mutex& RandomNumbersMutex() {
   static auto* const mutex = new std::shared_mutex;
   return *mutex;
 }
+
+// Whether this thread is in an ordinary run that holds the mutex. Calls within that must not wait.
+thread_local bool is_drawing = false;
 
 // Runs Python code from a thread without the GIL.
 template <typename Work>
@@ -109,6 +114,7 @@ class RandomGraph : public Executable {
 
   // It launches on PyTorch's current stream, which is the call's.
   runtime::Error Launch(void* /*stream*/) override {
+    const std::scoped_lock lock(RandomNumbersMutex());
     const absl::Status status = InPython([&] { replay.object(); });
     if (status.ok()) return {};
     return {KILN_DEVICE_ERROR, std::string(status.message())};
@@ -185,7 +191,7 @@ KilnStatus TorchReplay::Call(KilnContext& context, Values arguments, std::span<K
                              Arena& arena, std::exception_ptr& failure) {
   std::pmr::vector<KilnValue> revealed(arguments.begin(), arguments.end(), &arena);
   std::vector<int64_t> baked;
-  if (calls_aten_ && !Reveal(context.device, revealed, arena, baked)) {
+  if (is_drawing || (calls_aten_ && !Reveal(context.device, revealed, arena, baked))) {
     return Run(&context, arguments.data(), results.data());
   }
   const auto body = [&](KilnContext* in, const KilnValue* given, KilnValue* to) -> KilnStatus {
@@ -236,7 +242,9 @@ bool TorchReplay::Reveal(KilnDevice device, std::span<KilnValue> arguments, Aren
 KilnStatus TorchReplay::Run(KilnContext* context, const KilnValue* arguments,
                             KilnValue* results) const {
   std::shared_lock lock(RandomNumbersMutex(), std::defer_lock);
-  if (draws_random_numbers_ && runtime::Recorder::Current() == nullptr) lock.lock();
+  if (draws_random_numbers_ && !is_drawing && runtime::Recorder::Current() == nullptr) lock.lock();
+  const absl::Cleanup restore = [was = is_drawing] { is_drawing = was; };
+  is_drawing |= lock.owns_lock();
   const Signature& signature = entry_.signature;
   return entry_.address(context, arguments, static_cast<int32_t>(signature.parameters.size()),
                         results, static_cast<int32_t>(signature.results.size()));

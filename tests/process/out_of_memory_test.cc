@@ -200,7 +200,7 @@ TEST_P(OutOfMemory, ACallFailsCleanlyAndTheNextWorks) {
   EXPECT_EQ(kiln_simulator_live_modules(), modules);
 }
 
-// The first call runs the ordinary way, the second records, and the third replays.
+// The first call runs the ordinary way, and the second records and replays.
 TEST(OutOfMemoryInReplay, LeavesNoCaptureUnderwayAndNothingOnTheDevice) {
   const simulator::UseSimulator simulator;
   const std::array modules = {ParseModule(kDouble).value(), ParseModule(kCaller).value()};
@@ -219,7 +219,7 @@ TEST(OutOfMemoryInReplay, LeavesNoCaptureUnderwayAndNothingOnTheDevice) {
       heap::RunOutAt(n);
       KilnStatus status = KILN_OK;
       try {
-        for (int i = 0; i < 3 && status == KILN_OK; ++i) status = call();
+        for (int i = 0; i < 2 && status == KILN_OK; ++i) status = call();
       } catch (const std::bad_alloc&) {
         status = KILN_OUT_OF_MEMORY;
       }

@@ -193,14 +193,14 @@ def test_a_replay_calls_no_python(replays, monkeypatch):
     monkeypatch.setattr(moody, "behave", calls.append, raising=False)
     runner, (x,) = replayed(lambda x: steps(moody(x + torch.rand_like(x)))), inputs(1)
     files = set()
-    for _ in range(3):
+    for _ in range(4):  # PyTorch watches the first call of a custom operator
         runner(x)
     sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename).name))
     try:
         runner(x)
     finally:
         sys.setprofile(None)
-    assert (len(calls), replays.count) == (2, 3)
+    assert (len(calls), replays.count) == (3, 3)
     assert not files & {"replay.py", "graphs.py"}
 
 
@@ -282,9 +282,21 @@ def test_threads_draw_different_random_numbers(replays):
     (x,) = inputs(1)
     runner(x)
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(runner, [x] * 200))
-    assert len(torch.stack(results).unique(dim=0)) == 200
+        results = list(pool.map(runner, [x] * 2000))
+    assert len(torch.stack(results).unique(dim=0)) == 2000
     assert replays.count > 0
+
+
+def test_a_custom_operator_may_draw_through_another_replayed_function(replays, monkeypatch):
+    inner, drawn = replayed(lambda x: steps(torch.rand_like(x))), []
+    outer = replayed(lambda x: steps(moody(x + torch.rand_like(x))))
+    (x,) = inputs(1)
+    for _ in range(3):
+        inner(x)
+    monkeypatch.setattr(moody, "behave", lambda _: drawn.append(inner(x)), raising=False)
+    for _ in range(2):
+        outer(x)
+    assert not torch.equal(*drawn)
 
 
 def test_a_call_in_the_callers_own_capture(replays):
