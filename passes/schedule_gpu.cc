@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ir/build.h"
+#include "ir/traverse.h"
 #include "passes/alignment.h"
 #include "passes/estimate.h"
 #include "passes/schedule.h"
@@ -321,44 +322,70 @@ class GpuScheduler {
     return static_cast<int>(std::bit_floor<unsigned>(kSharedBytes / std::max(bytes, 1)));
   }
 
+  int HeldDownColumn(int lanes) const {
+    return std::clamp(kHeldColumnValues / (lanes * std::max(main_loads_, 1)), 1, kMaxColumnUnroll);
+  }
+
+  // The threads that a block has left over once it covers all of the last axis.
+  int64_t SpareThreads(int lanes) const {
+    return kUsualBlock / PowerOfTwoAbove(Likely(kernel_.kept.back()) / lanes);
+  }
+
+  // Side by side, threads should cover 128 bytes or all of the last axis. The rest of the block
+  // goes down the columns, as far as it takes to fill the device or to hold a column.
+  int64_t ThreadsDown(int lanes) const {
+    const Expr length = kernel_.RowLength();
+    const Expr vectors = FloorDiv(kernel_.Rows(), lanes);
+    const bool cached =
+        !kernel_.length &&
+        LikelyProduct(kernel_.kept) * LikelyProduct(kernel_.reduced) <= kCachedElements;
+    const int in_line = std::clamp(128 * main_loads_ / std::max(load_bytes_, 1), 8, 32);
+    const int64_t least_across = std::min<int64_t>(
+        in_line / (cached ? 4 : 1), PowerOfTwoAbove(Likely(kernel_.kept.back()) / lanes));
+    const int64_t to_fill = PowerOfTwoAbove(busy_threads_ / std::max<int64_t>(Likely(vectors), 1));
+    const int64_t to_hold =
+        shape_.rereads ? PowerOfTwoAbove(((Likely(length) - 1) / HeldDownColumn(lanes)) + 1) : 1;
+    const int64_t down =
+        std::min({std::max({to_fill, SpareThreads(lanes), to_hold}), kUsualBlock / least_across,
+                  PowerOfTwoAbove(length->facts.max / 4)});
+    if (IntegerOf(vectors) && IntegerOf(length)) return down;
+    return std::max(down, std::min<int64_t>(8, PowerOfTwoAbove(Likely(length) / 8)));
+  }
+
+  int ColumnUnroll(Expr steps, int lanes) const {
+    const int held = HeldDownColumn(lanes);
+    if (shape_.rereads && steps->facts.max <= held &&
+        held * shape_.nodes <= 2 * kMaxUnrolledNodes) {
+      return held;
+    }
+    // A state of several parts leaves fewer registers for loads.
+    const bool is_plain = std::ranges::none_of(PostOrder(kernel_.Roots()), [](Expr node) {
+      return node->op == Op::kReduce && node->operands.size() > 1;
+    });
+    const int unroll = UnrollFor((is_plain ? 2 : 1) * kBytesInFlight, kMaxColumnUnroll);
+    return static_cast<int>(std::min<int64_t>(unroll, std::max<int64_t>(Likely(steps), 2)));
+  }
+
   std::vector<Choice> Columns() const {
     Schedule schedule = Base();
     schedule.vector = std::min(schedule.vector, LanesThatFitSharedMemory());
     const Expr length = kernel_.RowLength();
     const Expr vectors = FloorDiv(kernel_.Rows(), schedule.vector);
-    // Side by side, threads should cover 128 bytes or all of the last axis. The rest of the block
-    // goes down the columns, as far as it takes to fill the device.
-    const bool cached =
-        !kernel_.length &&
-        LikelyProduct(kernel_.kept) * LikelyProduct(kernel_.reduced) <= kCachedElements;
-    const int loads = std::max(main_loads_, 1);
-    const int64_t least_across = std::min<int64_t>(
-        std::clamp(128 * loads / std::max(load_bytes_, 1), 8, 32) / (cached ? 4 : 1),
-        PowerOfTwoAbove(Likely(kernel_.kept.back()) / schedule.vector));
-    const int64_t to_fill = PowerOfTwoAbove(busy_threads_ / std::max<int64_t>(Likely(vectors), 1));
-    const int64_t narrow =
-        kUsualBlock / PowerOfTwoAbove(Likely(kernel_.kept.back()) / schedule.vector);
-    const int held = std::clamp(kHeldColumnValues / (schedule.vector * loads), 1, kMaxColumnUnroll);
-    const int64_t to_hold = shape_.rereads ? PowerOfTwoAbove(((Likely(length) - 1) / held) + 1) : 1;
-    int64_t down = std::min({std::max({to_fill, narrow, to_hold}), kUsualBlock / least_across,
-                             PowerOfTwoAbove(length->facts.max / 4)});
-    if (!IntegerOf(vectors) || !IntegerOf(length))
-      down = std::max(down, std::min<int64_t>(8, PowerOfTwoAbove(Likely(length) / 4)));
+    const int64_t down = ThreadsDown(schedule.vector);
     schedule.threads_per_row = pool_.Index(down);
     schedule.rows_per_block = pool_.Index(kUsualBlock / down);
-    const int64_t steps = CeilDiv(length, down)->facts.max;
-    const bool holds =
-        shape_.rereads && steps <= held && held * shape_.nodes <= 2 * kMaxUnrolledNodes;
-    const int unroll = holds ? held : UnrollFor(2 * kBytesInFlight, kMaxColumnUnroll);
-    schedule.unroll = static_cast<int>(std::clamp<int64_t>(steps, 1, unroll));
-    schedule.resident = steps <= unroll;
+    const Expr steps = CeilDiv(length, down);
+    const int unroll = ColumnUnroll(steps, schedule.vector);
+    schedule.unroll = static_cast<int>(std::clamp<int64_t>(steps->facts.max, 1, unroll));
+    schedule.resident = steps->facts.max <= unroll;
 
+    const int64_t narrow = SpareThreads(schedule.vector);
     const Expr wants_split = And(Less(vectors * down, busy_threads_ / 2),
                                  LessEqual(kSplitColumnLength * down / 8, length));
-    const Expr parts = Min(
-        FloorDiv(pool_.Index(busy_threads_ * (unroll * load_bytes_ < 2 * kBytesInFlight ? 2 : 1)),
-                 Max(vectors, 1) * std::max<int64_t>(narrow, 8)),
-        FloorDiv(length, 8 * std::max<int64_t>(narrow, 8)));
+    const Expr parts =
+        Min(FloorDiv(pool_.Index(busy_threads_ * (unroll * load_bytes_ < kBytesInFlight ? 2 : 1)),
+                     Max(vectors, 1) * std::max<int64_t>(narrow, 8)),
+            FloorDiv(length, 8 * std::max<int64_t>(narrow, 8)));
     return WithSplit(shape_, schedule, wants_split, parts, breadth_);
   }
 

@@ -87,9 +87,10 @@ std::optional<size_t> ShortContiguousAxis(const Kernel& kernel, const Shape& sha
 }
 
 // As it would be scheduled, sizes that are likely whole vectors included.
-Vectorization LikelyVectorization(Kernel kernel, const Target& target) {
-  AssumeAligned(kernel, target);
-  return ChooseVectorization(kernel, ShapeOf(kernel), target);
+Vectorization LikelyVectorization(const Kernel& kernel, const Target& target) {
+  Kernel aligned = kernel;
+  const Kernel& likely = Likely(AssumeAligned(aligned, target)) != 0 ? aligned : kernel;
+  return ChooseVectorization(likely, ShapeOf(likely), target);
 }
 
 bool IsAtFullSpeed(const Kernel& kernel, const Shape& shape, const Target& target) {

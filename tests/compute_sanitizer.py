@@ -34,6 +34,8 @@ def check(tool, name, seconds):
     """Prints one line, and after a failure the whole output. True if nothing was found."""
     # Kiln asks the driver questions whose answer may be an error.
     options = ["--report-api-errors", "no"] if tool == "memcheck" else []
+    if (tool, name) == ("racecheck", "products"):  # cuBLASLt's own kernels would take many minutes
+        options += ["--kernel-name", "kns=kiln"]
     limit = ["timeout", "--foreground", str(seconds)] if seconds else []
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not cpu"]
     started = time.monotonic()

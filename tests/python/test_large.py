@@ -62,9 +62,9 @@ def test_520_tensor_arguments(device):
     np.testing.assert_array_equal(joined.numpy(), np.concatenate(arrays))
 
 
-def test_every_quotient_of_two_bfloat16s_rounds_correctly(real_gpu):
+def test_every_quotient_of_two_bfloat16s_rounds_correctly(torch):
     """The kernel takes an approximation, which only the real instruction can vouch for."""
-    values = torch.arange(1 << 16, device=real_gpu).to(torch.int16).view(torch.bfloat16)
+    values = torch.arange(1 << 16, device="cuda").to(torch.int16).view(torch.bfloat16)
     divide = kiln.jit(lambda a, b: a[:, None] / b)
     for part in values.chunk(16):
         got, expected = divide(part, values), (part[:, None].float() / values.float()).bfloat16()

@@ -282,3 +282,9 @@ def test_small_unrelated_results_share_a_launch(gpu, tmp_path):
     compiler.add(kiln.jit(function).module(*(kiln.Spec(x.shape, "float32") for x in arrays)))
     compiler.link().dump(tmp_path)
     assert (tmp_path / "fused.txt").read_text().count("group") == 2
+
+
+def test_short_symbolic_rows_are_unrolled_at_their_first_length(simulator):
+    x = kiln.asarray(normal(12000, 7), device="cuda")
+    kiln.jit(lambda x: kiln.softmax(x, axis=-1), dynamic=True)(x)
+    assert ["pointwise" in launch.kernel for launch in simulator.take_launches()] == [True]
