@@ -2,14 +2,13 @@
 
 import statistics
 import timeit
-import types
 
 import numpy as np
 
 import kiln
 from benchmarks import gpu
 from benchmarks.compiling import link
-from benchmarks.measure import Table, check
+from benchmarks.measure import Table, check, copy_of
 
 SIZE = 64
 
@@ -55,13 +54,8 @@ def _measure_compiled(torch, x, y):
 
     for device in ("cpu", "cuda") if gpu.is_available() else ("cpu",):
         x, y = x.to(device), y.to(device)
-        # Dynamo keeps what it compiled with a function's code, so each backend gets a copy.
-        functions = [
-            torch.compile(
-                types.FunctionType(_multiply_add.__code__.replace(), globals()), backend=backend
-            )
-            for backend in (nothing, "inductor", "kiln")
-        ]
+        backends = (nothing, "inductor", "kiln")
+        functions = [torch.compile(copy_of(_multiply_add), backend=each) for each in backends]
         functions[0](x, y)
         for function in functions[1:]:
             check(device, function(x, y), _multiply_add(x, y), "float32")

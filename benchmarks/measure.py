@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import types
 
 import kiln
 
@@ -40,6 +41,18 @@ def median_seconds(work, budget=0.5):
     while len(times) < 5 or time.perf_counter() < end:
         times.append(seconds(work))
     return statistics.median(times)
+
+
+def seconds_in_turns(works, turns=9):
+    """The median seconds of each. They take short turns, so that a busy spell touches all alike."""
+    rounds = [[median_seconds(work, budget=0.05) for work in works] for _ in range(turns)]
+    return list(map(statistics.median, zip(*rounds, strict=True)))
+
+
+def copy_of(function):
+    """Dynamo keeps what it compiled with a function's code, so each backend gets a copy."""
+    code, scope = function.__code__.replace(), function.__globals__
+    return types.FunctionType(code, scope, None, function.__defaults__, function.__closure__)
 
 
 class Table:

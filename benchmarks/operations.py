@@ -3,15 +3,14 @@
 They show where a general rule falls short: odd sizes, short axes, gathers, other layouts.
 """
 
-import functools
 import math
 
 import torch
 from torch.nn import functional
 
 from benchmarks import cpu, gpu
-from benchmarks.measure import Table, check, median_seconds
-from benchmarks.peers import empty_caches, first_call
+from benchmarks.measure import Table, check
+from benchmarks.peers import empty_caches, first_call, seconds_of_each
 from benchmarks.workloads import as_tuple
 
 MATRIX = (16384, 4096)
@@ -58,7 +57,7 @@ def _lookup(table, scores):
 OPERATIONS = {
     "row normalise": (lambda x: x / x.square().sum(-1, keepdim=True).sqrt(), MATRIX),
     "divide": (lambda x, y: x / (y.abs() + 1), MATRIX, MATRIX),
-    "mish": (functional.mish, MATRIX),
+    "mish": (lambda x: functional.mish(x), MATRIX),
     "LSTM cell": (_lstm_cell, MATRIX, (16384, 1024)),
     "rotate pairs": (_paired_rotation, (128, 4096, 128), (4096, 64), (4096, 64)),
     "concatenate": (lambda x, y: torch.cat([x, y * 2], -1), MATRIX, (16384, 1000)),
@@ -103,16 +102,13 @@ def measure(name, device, rate):
     tensors = list(_inputs(shapes, device))
     expected = as_tuple(function(*tensors))
     moved = sum(tensor.nbytes for tensor in (*tensors, *expected))
-    time = gpu.device_seconds if device == "cuda" else median_seconds
-    times = []
-    for backend, dynamic in (("kiln", False), ("kiln", True), ("inductor", False)):
-        compiled, _ = first_call(function, tensors, backend, dynamic)
-        if backend == "kiln":
-            for result, eagers in zip(as_tuple(compiled(*tensors)), expected, strict=True):
-                check(
-                    name, result.float(), eagers.float(), str(eagers.dtype).removeprefix("torch.")
-                )
-        times.append(time(functools.partial(compiled, *tensors)))
+    torch.compiler.reset()
+    forms = (("kiln", False), ("kiln", True), ("inductor", False))
+    functions = [first_call(function, tensors, *form)[0] for form in forms]
+    for compiled in functions[:2]:
+        for result, eagers in zip(as_tuple(compiled(*tensors)), expected, strict=True):
+            check(name, result.float(), eagers.float(), str(eagers.dtype).removeprefix("torch."))
+    times = seconds_of_each(functions, tensors)
     return *(moved / each / rate for each in times), times[2] / times[0]
 
 

@@ -15,7 +15,7 @@ import tempfile
 import torch
 
 from benchmarks import cpu, gpu
-from benchmarks.measure import Table, median_seconds, seconds
+from benchmarks.measure import Table, copy_of, median_seconds, seconds, seconds_in_turns
 from benchmarks.torch_forms import TORCH_FORMS
 from benchmarks.workloads import WORKLOADS, as_tuple
 
@@ -30,10 +30,14 @@ def empty_caches():
 
 
 def first_call(function, tensors, backend, dynamic=False):
-    torch.compiler.reset()
-    compiled = torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)
+    compiled = torch.compile(copy_of(function), backend=backend, dynamic=dynamic, fullgraph=True)
     first, second = (seconds(lambda: compiled(*tensors)) for _ in range(2))
     return compiled, first - second
+
+
+def seconds_of_each(functions, tensors):
+    calls = [functools.partial(function, *tensors) for function in functions]
+    return list(map(gpu.device_seconds, calls)) if tensors[0].is_cuda else seconds_in_turns(calls)
 
 
 @functools.cache
@@ -65,7 +69,6 @@ class Comparison:
     def __init__(self, device, shrink):
         self.device, self.shrink = device, shrink
         self.with_jax = device == "cuda" and importlib.util.find_spec("jax") is not None
-        self.time = gpu.device_seconds if device == "cuda" else median_seconds
         self.rate = gpu.copy_rate() if device == "cuda" else cpu.copy_rate(torch.get_num_threads())
         self.shares, self.waits = {}, {}
         small = [torch.randn(8, 40, device=device)]
@@ -81,17 +84,18 @@ class Comparison:
         inputs = WORKLOADS[name].inputs(self.shrink)
         tensors = [gpu.make_tensor(spec, self.device, dtype) for spec in inputs]
         function = TORCH_FORMS[name]
+        torch.compiler.reset()
         own = statistics.median(first_call(function, tensors, "aot_eager")[1] for _ in range(3))
-        times, waits = [], []
+        functions, waits = [], []
         for backend, dynamic in (("kiln", False), ("kiln", True), ("inductor", False)):
             compiled, wait = first_call(function, tensors, backend, dynamic)
             results = as_tuple(compiled(*tensors))
             gpu.check_tensors(name, results, tensors)
             moved = sum(tensor.nbytes for tensor in (*tensors, *results))
             del results
-            times.append(self.time(functools.partial(compiled, *tensors)))
+            functions.append(compiled)
             waits.append(wait - own)
-        times.append(self.time(functools.partial(function, *tensors)))
+        times = seconds_of_each([*functions, function], tensors)
         if self.with_jax:
             times.append(_jax_seconds(name, tensors))
         self.shares[name] = [moved / time / self.rate for time in times]
