@@ -74,9 +74,17 @@ class CpuLowering {
   Indices Units() const {
     if (schedule_.kind == Template::kRow) return kernel_.kept;
     if (schedule_.kind == Template::kTranspose) return {CountTiles(kernel_, schedule_)};
-    Indices grid = WithoutLast(kernel_.kept, inner_rank_);
+    Indices grid = Swapped(WithoutLast(kernel_.kept, inner_rank_));
     grid.push_back(CeilDiv(InnerExtent(), schedule_.tile));
     return grid;
+  }
+
+  // Something for each outer axis, in the order in which they are walked.
+  Indices Swapped(Indices outer) const {
+    if (schedule_.kind == Template::kPointwise && !outer.empty()) {
+      std::swap(outer[schedule_.across], outer.back());
+    }
+    return outer;
   }
 
   // Visits the places of this task's units.
@@ -112,7 +120,7 @@ class CpuLowering {
   Segment SegmentAt(const Indices& place) const {
     const Indices axes = kernel_.KeptAxes();
     const Expr start = place.back() * schedule_.tile;
-    return {Point(pool_).With(WithoutLast(axes, inner_rank_), place),
+    return {Point(pool_).With(Swapped(WithoutLast(axes, inner_rank_)), place),
             {axes.end() - static_cast<ptrdiff_t>(inner_rank_), axes.end()},
             start,
             Min(InnerExtent() - start, schedule_.tile)};

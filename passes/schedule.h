@@ -35,7 +35,7 @@ struct Schedule {
   // On a GPU: the rows of a block, or its vectors of kept positions. On a CPU: rows in a task.
   Expr rows_per_block{};
   int tile = 0;     // a transpose's side; on a CPU, the most that a task takes of the last axis
-  int across = 0;   // the axis along which a transpose loads
+  int across = 0;   // the axis along which a transpose loads, or a CPU steps from run to run
   int cluster = 1;  // blocks that share a row
   // On a GPU: one step covers a row, so it stays in registers. On a CPU: a row is one run.
   bool resident = false;

@@ -5,6 +5,7 @@
 #include "ir/build.h"
 #include "passes/estimate.h"
 #include "passes/schedule.h"
+#include "passes/strides.h"
 #include "passes/sweeps.h"
 
 namespace kiln {
@@ -22,6 +23,8 @@ constexpr int64_t kLongRow = 1 << 17;
 constexpr int64_t kShortRow = 1024;
 // Shorter runs of memory are over before the processor has begun to fetch ahead.
 constexpr int kShortRunBytes = 256;
+// As many runs of memory as a core follows at once.
+constexpr int64_t kMaxStreams = 32;
 // The accumulators of a column task stay in the first-level cache.
 constexpr int kAccumulatorBytes = 16 << 10;
 constexpr int kMaxColumns = 2048;
@@ -54,12 +57,35 @@ Expr RowsPerTask(const Shape& shape, Expr row_elements) {
   return Max(FloorDiv(IntegerLike(row_elements, TaskElements(shape)), Max(row_elements, 1)), 1);
 }
 
+// The outer axis to walk first. That is the last, unless the heaviest load would then jump from
+// page to page for each short run, while another axis has few enough positions to be streams of
+// stores.
+int FirstOuterAxis(const Kernel& kernel, const Shape& shape, size_t inner_rank) {
+  const Indices axes = kernel.KeptAxes();
+  const int last = static_cast<int>(axes.size() - inner_rank) - 1;
+  const Access main =
+      std::ranges::max(shape.accesses, {}, [](const Access& a) { return a.load ? a.weight : 0; });
+  const auto run = static_cast<int64_t>(LikelyProduct(std::span(kernel.kept).last(inner_rank)));
+  if (last < 1 || run * ByteSize(kernel.buffers[main.buffer].dtype) > 4 * kShortRunBytes)
+    return last;
+  for (int d = 0; d < last; ++d) {
+    const Expr stride = StrideAlong(main.offset, axes[d]);
+    const int64_t count = Likely(kernel.kept[d]);
+    if (stride && Likely(stride) == run && count <= kMaxStreams &&
+        count < Likely(kernel.kept[last]))
+      return d;
+  }
+  return last;
+}
+
 Schedule Pointwise(const Kernel& kernel, const Shape& shape, const Target& target) {
-  const Expr inner = Product(*kernel.pool, InnerExtents(kernel, target));
+  const std::span<const Expr> extents = InnerExtents(kernel, target);
+  const Expr inner = Product(*kernel.pool, extents);
   return {.kind = Template::kPointwise,
           .vector = LanesFor(kernel, shape, target, inner),
           .rows_per_block = RowsPerTask(shape, inner),
-          .tile = static_cast<int>(TaskElements(shape))};
+          .tile = static_cast<int>(TaskElements(shape)),
+          .across = FirstOuterAxis(kernel, shape, extents.size())};
 }
 
 Schedule Transpose(const Kernel& kernel, const Shape& shape, const Target& target) {

@@ -288,3 +288,12 @@ def test_short_symbolic_rows_are_unrolled_at_their_first_length(simulator):
     x = kiln.asarray(normal(12000, 7), device="cuda")
     kiln.jit(lambda x: kiln.softmax(x, axis=-1), dynamic=True)(x)
     assert ["pointwise" in launch.kernel for launch in simulator.take_launches()] == [True]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_runs_that_change_places(dynamic):
+    x = normal(3, 70, 5, 2, 19)
+    orders = [(0, 2, 1, 3, 4), (3, 0, 2, 1, 4), (2, 3, 1, 0, 4)]
+    results = run(lambda x: [x.transpose(o).copy() for o in orders], "cpu", x, dynamic=dynamic)
+    for result, order in zip(results, orders, strict=True):
+        np.testing.assert_array_equal(result, x.transpose(order))

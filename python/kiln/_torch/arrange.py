@@ -76,6 +76,17 @@ def _flip(to: Lowering, x: Tensor, dims: Sequence[int]) -> int:
     return flipped
 
 
+@rule("roll")
+def _roll(to: Lowering, x: Tensor, shifts: Sequence[int | Number], dims: Sequence[int] = ()) -> int:
+    if not dims or x.rank == 0:
+        flat = to.reshape(x.id, to.symbols.sizes([to.first.numel()]))
+        return to.reshape(to.builder.roll(flat, to.size(shifts[0]), 0), to.shape)
+    rolled = x.id
+    for shift, dim in zip(shifts, dims, strict=True):
+        rolled = to.builder.roll(rolled, to.size(shift), axis_of(x, dim))
+    return rolled
+
+
 @rule("repeat")
 def _repeat(to: Lowering, x: Tensor, counts: Sequence[int | Number]) -> int:
     require(len(counts) <= 8, "more than 8 axes")

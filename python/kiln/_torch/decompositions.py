@@ -42,7 +42,7 @@ _LOSSES = """
 _ARRANGEMENTS = """
     alias_copy block_diag channel_shuffle diag_embed diagonal_copy expand_copy eye im2col
     narrow_copy permute_copy pixel_shuffle pixel_unshuffle reflection_pad1d
-    reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d roll
+    reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
     rot90 select_backward slice_backward split_with_sizes_copy squeeze_copy stack t_copy
     transpose_copy tril triu unbind_copy unfold_copy unsqueeze_copy view_copy
 """
