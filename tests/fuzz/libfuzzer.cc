@@ -31,7 +31,8 @@ std::string OptionOf(std::span<char*> arguments, std::string_view prefix) {
 
 absl::Status AddSeeds(const fs::path& folder, const fs::path& corpus) {
   absl::Status status = MakeDirectory(corpus);
-  for (const fs::path file : fs::recursive_directory_iterator(folder)) {
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+    const fs::path& file = entry.path();
     if (file.extension() != ".kir") continue;
     const std::string seed = target->seed(ReadFile(file, kMaxFileBytes).value());
     if (!seed.empty()) status.Update(WriteFile(corpus / file.stem(), seed, FileKind::kCacheEntry));
