@@ -16,6 +16,7 @@
 #include "llvm/Support/ErrorHandling.h"
 #include "tests/backends/caller.h"
 #include "tests/backends/plans.h"
+#include "tests/simulator/leaks.h"
 
 namespace kiln {
 namespace {
@@ -133,6 +134,7 @@ TEST(Engine, AChildForkedDuringALinkCanLink) {
 }
 
 TEST(CompileWithLlvm, SurvivesLlvmsErrors) {
+  const simulator::LeaksAllowed abandoned;  // a compile that LLVM gave up cannot be destroyed
   const auto compile = [](absl::FunctionRef<void(llvm::Module&)> fill) {
     return CompileWithLlvm(&HostTarget(), CodeForm::kObject, [&](llvm::Module& module) {
       fill(module);

@@ -18,6 +18,13 @@
 #include "runtime/cpu_quota.h"
 #include "runtime/memory.h"
 #include "runtime/threads.h"
+#include "tests/simulator/leaks.h"
+
+#ifdef KILN_CHECKS_LEAKS
+// A forked child has lost the threads that held the parent's memory.
+static const pid_t kFirstProcess = getpid();
+extern "C" int __lsan_is_turned_off() { return getpid() != kFirstProcess; }
+#endif
 
 namespace kiln::runtime {
 namespace {

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "tests/simulator/leaks.h"
 #include "tests/simulator/use.h"
 
 namespace kiln::runtime {
@@ -30,6 +31,7 @@ class LibrarySearch : public testing::Test {
 
   // The path found, or the error.
   std::string Find() const {
+    const simulator::LeaksAllowed statics;  // of a sample that is opened and closed again
     Library library;
     const Error error = OpenLibrary(spec_, &library);
     return error ? error.message : library.path;

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <deque>
 #include <filesystem>
 #include <fstream>
 
@@ -97,7 +98,9 @@ int cuModuleLoadData(Module** module, const char* image) {
     }
     void* library = LoadLibrary(image + sizeof(header), header.library_bytes);
     if (library == nullptr) return Fail(kInvalidImage, dlerror());
-    *module = new Module{.device = &device, .library = library};
+    // They stay after unloading, so that a stale handle is an error and no crash.
+    static auto* const modules = new std::deque<Module>;
+    *module = &modules->emplace_back(Module{.device = &device, .library = library});
     ++GetDriver().live_modules;
     return kSuccess;
   });
