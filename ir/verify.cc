@@ -79,10 +79,13 @@ class Verifier {
     if (extents.size() > kMaxRank) {
       return ValueError("rank ", extents.size(), " is above the limit of ", kMaxRank);
     }
+    Indices simple;
     for (const Expr extent : extents) {
       KILN_RETURN_IF_ERROR(CheckUniform(extent, DType::kIndex, "an extent"));
+      // Text keeps `7 - 9` as it was written, which hides its sign.
+      simple.push_back(extent->operands.empty() ? extent : Import(scratch_, extent, simplified_));
     }
-    return VerifySize(extents);
+    return VerifySize(simple);
   }
 
   absl::Status CheckId(TensorId id) const {
@@ -297,6 +300,8 @@ class Verifier {
   std::vector<Origin> origins_;
   absl::flat_hash_set<Expr> bound_;
   absl::flat_hash_set<Expr> checked_;  // uniform expressions, which many statements share
+  ExprPool scratch_;
+  ExprMap simplified_;
 };
 
 }  // namespace

@@ -52,6 +52,7 @@ def test_written_text_runs(device):
         ("kir 1\nfunction f", ValueError, "line 2, column 10"),
         ("kir 1\n".encode("utf-16"), ValueError, "UTF-16"),
         ("kir 1\n\ud800", ValueError, "line 2, column 1: unexpected character"),
+        ('kir 1\nfunction "f" {\nparameter @x: bool[7 - 9]\nreturn\n}', ValueError, "negative"),
         (None, TypeError, "str or bytes"),
     ],
 )
