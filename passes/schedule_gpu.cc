@@ -339,7 +339,8 @@ class GpuScheduler {
     const bool cached =
         !kernel_.length &&
         LikelyProduct(kernel_.kept) * LikelyProduct(kernel_.reduced) <= kCachedElements;
-    const int in_line = std::clamp(128 * main_loads_ / std::max(load_bytes_, 1), 8, 32);
+    const int64_t in_line =
+        PowerOfTwoAbove(std::clamp(128 * main_loads_ / std::max(load_bytes_, 1), 8, 32));
     const int64_t least_across = std::min<int64_t>(
         in_line / (cached ? 4 : 1), PowerOfTwoAbove(Likely(kernel_.kept.back()) / lanes));
     const int64_t to_fill = PowerOfTwoAbove(busy_threads_ / std::max<int64_t>(Likely(vectors), 1));

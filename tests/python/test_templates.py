@@ -297,3 +297,10 @@ def test_runs_that_change_places(dynamic):
     results = run(lambda x: [x.transpose(o).copy() for o in orders], "cpu", x, dynamic=dynamic)
     for result, order in zip(results, orders, strict=True):
         np.testing.assert_array_equal(result, x.transpose(order))
+
+
+@pytest.mark.parametrize("types", [("f8", "u4"), ("f4", "i1"), ("f2", "f8", "i2")])
+def test_columns_of_mixed_types(device, types):
+    arrays = [(abs(normal(300, 33)) * 9).astype(dtype) for dtype in types]
+    (least,) = run(lambda *xs: [sum(xs).min(0)], device, *arrays)
+    np.testing.assert_array_equal(least, sum(arrays).min(0))
