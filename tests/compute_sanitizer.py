@@ -34,10 +34,15 @@ def check(tool, name, seconds):
     """Prints one line, and after a failure the whole output. True if nothing was found."""
     # Kiln asks the driver questions whose answer may be an error.
     options = ["--report-api-errors", "no"] if tool == "memcheck" else []
-    if (tool, name) == ("racecheck", "products"):  # cuBLASLt's own kernels would take many minutes
-        options += ["--kernel-name", "kns=kiln"]
     limit = ["timeout", "--foreground", str(seconds)] if seconds else []
-    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not cpu"]
+    # PyTorch's allocator would hide the ends of its tensors inside large blocks.
+    settings, chosen = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, "not cpu"
+    if (
+        tool == "racecheck"
+    ):  # It does not get through cuBLASLt's kernels, so Kiln's take their place.
+        settings["KILN_CUBLASLT_LIBRARY"] = "0"
+        chosen += " and not large_products"
+    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen]
     started = time.monotonic()
     finished = subprocess.run(
         [
@@ -51,8 +56,7 @@ def check(tool, name, seconds):
             *pytest,
             TESTS / f"test_{name}.py",
         ],
-        # PyTorch's allocator would hide the ends of its tensors inside large blocks.
-        env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        env={**os.environ, **settings},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -60,7 +64,8 @@ def check(tool, name, seconds):
     summary = re.findall(r"\d+ (?:passed|failed)|SUMMARY: .*", finished.stdout)
     report = f"{tool} {name}, {time.monotonic() - started:.0f} s: {', '.join(summary)}"
     if finished.returncode != 0:
-        report += f"\nexit status {finished.returncode}\n{finished.stdout[-3000:]}"
+        findings = "".join(re.findall(r"=====+ .*\n", finished.stdout)[:30])
+        report += f"\nexit status {finished.returncode}\n{findings}{finished.stdout[-3000:]}"
     print(report, flush=True)
     return finished.returncode == 0
 

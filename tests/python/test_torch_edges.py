@@ -252,3 +252,11 @@ def test_the_gradient_of_a_partial_overwrite(device):
 
     arguments = ramp(device, 4, 6), ramp(device, 4, 3), ramp(device, 4)
     check(lambda *xs: torch.func.grad(loss, argnums=(0, 1))(*xs), once(*arguments))
+
+
+def test_running_sums_of_integers(device):
+    def running(x):
+        return x.cumsum(0), (x > 0).cumsum(-1), x.T.cumsum(1, dtype=torch.int8), x[:1].cumsum(0)
+
+    check(running, once(ramp(device, 9, 37, dtype=torch.int32)))
+    check(lambda x: x.cumsum(0) + 1, once(ramp(device, 5000).long()), falls_back=["cumsum"])

@@ -29,7 +29,9 @@ def test_lowered(name, device):
     outcome = opinfo.check_entry(name, dtype, device, limit=4)
     assert (outcome.failures, outcome.untraced) == ([], 0)
     assert outcome.compared > 0
-    assert outcome.fallbacks == set()
+    # One sample of it asks for a result on the CPU.
+    allowed = {"aten.full_like.default"} if (name, device) == ("full_like", "cuda") else set()
+    assert outcome.fallbacks == allowed
 
 
 def test_a_batch_norm_whose_statistics_pytorch_mistypes():

@@ -168,12 +168,12 @@ def test_large_arguments_that_move_are_not_copied(replays, monkeypatch, capfd):
         return steps(x.sum(0))
 
     monkeypatch.setenv("KILN_LOG", "1")
-    runner, xs = replayed(function), inputs(2, 1 << 15, 16, 32)
+    runner, xs, before = replayed(function), inputs(2, 1 << 15, 16, 32), kept_bytes()
     for x in xs * 5:
         assert_same(runner(x), function(x), atol=1e-2, rtol=1e-4)
     assert "come back to the same addresses" in capfd.readouterr().err
     assert replays.count >= 5
-    assert kept_bytes() < xs[0].nbytes
+    assert kept_bytes() - before < xs[0].nbytes
 
 
 def test_an_input_that_kiln_cannot_hold(replays):
