@@ -14,6 +14,12 @@ Expr FactorOfLane(Expr term) {
   return term[1]->op == Op::kLane && term[0]->lanes == 1 ? term[0] : Expr();
 }
 
+// A constant that the emitters can compute with and not overflow. Larger ones stay expressions.
+std::optional<int64_t> SmallConstant(Expr value) {
+  const std::optional<int64_t> known = value ? IntegerOf(value) : std::nullopt;
+  return known && *known > -Facts::kMaxSize && *known < Facts::kMaxSize ? known : std::nullopt;
+}
+
 }  // namespace
 
 // The normal form of an index ends with its constant and then with what varies by lane.
@@ -30,16 +36,16 @@ LaneAccess::LaneAccess(Expr offset, Expr guard)
     } else if (!factor) {
       base = {};
       scattered = offset;
-    } else if (const std::optional<int64_t> known = IntegerOf(factor)) {
+    } else if (const std::optional<int64_t> known = SmallConstant(factor)) {
       step = *known;
     } else {
       stride = factor;
     }
   }
-  if (base && IntegerOf(base)) {
+  if (SmallConstant(base)) {
     constant = base->payload;
     base = {};
-  } else if (base && base->op == Op::kAdd && IntegerOf(base[1])) {
+  } else if (base && base->op == Op::kAdd && SmallConstant(base[1])) {
     constant = base[1]->payload;
     base = base[0];
   }
