@@ -18,6 +18,13 @@ namespace {
 // without the lane, so no order of locks can deadlock.
 constexpr std::chrono::milliseconds kLongestWait(2);
 
+template <typename Mutex>
+std::unique_lock<Mutex> LockSoon(Mutex& mutex) {
+  std::unique_lock lock(mutex, std::try_to_lock);
+  if (!lock) std::ignore = lock.try_lock_for(kLongestWait);
+  return lock;
+}
+
 // This handle stands for another stream in each thread.
 constexpr uintptr_t kPerThreadStream = 2;
 
@@ -94,12 +101,12 @@ absl::StatusOr<std::shared_ptr<ReplayLane>> ReplayLane::For(const ReplayKind& ki
                                                             KilnDevice device, void* stream) {
   for (const std::shared_ptr<ReplayLane>& lane : LiveLanes()) {
     if (lane->kind_ == &kind && IsSame(lane->device_, device) && !lane->evicted_ &&
-        (kind.one_at_a_time || lane->stream_ == stream)) {
+        (kind.shared_state != nullptr || lane->stream_ == stream)) {
       return lane;
     }
   }
   auto lane = std::make_shared<ReplayLane>(kind, device, stream);
-  KILN_RETURN_IF_ERROR(ToStatus(runtime::CreateEvent(device, &lane->finished_, /*timed=*/false)));
+  KILN_RETURN_IF_ERROR(ToStatus(runtime::CreateEvent(device, &lane->finished_)));
   KILN_RETURN_IF_ERROR(ToStatus(TakeCaptureStream(device, &lane->capture_stream_)));
   lane->memory_ = kind.make_memory(device, lane->capture_stream_);
   Registry& registry = GetRegistry();
@@ -125,10 +132,19 @@ ReplayLane::~ReplayLane() {
   if (finished_ != nullptr) std::ignore = runtime::DestroyEvent(device_, finished_);
 }
 
-std::unique_lock<std::timed_mutex> ReplayLane::TakeTurn() {
-  std::unique_lock turn(turn_, std::try_to_lock);
-  if (!turn) std::ignore = turn.try_lock_for(kLongestWait);
-  if (turn && evicted_) turn.unlock();
+std::unique_lock<std::timed_mutex> ReplayLane::Lock() {
+  std::unique_lock lock = LockSoon(mutex_);
+  if (lock && evicted_) lock.unlock();
+  return lock;
+}
+
+std::optional<ReplayLane::Turn> ReplayLane::TakeTurn() {
+  Turn turn = {.lane = Lock()};
+  if (!turn.lane) return std::nullopt;
+  if (kind_->shared_state != nullptr) {
+    turn.shared_state = LockSoon(*kind_->shared_state);
+    if (!turn.shared_state) return std::nullopt;
+  }
   return turn;
 }
 
@@ -163,7 +179,7 @@ bool ReplayLane::Trim(int64_t limit) {
   }
   for (const auto& [last_use, lane] : others) {
     if (total <= limit || bytes() > limit) break;
-    if (const auto turn = lane->TakeTurn()) {
+    if (const auto lock = lane->Lock()) {
       total -= lane->bytes();
       lane->Evict();
     }

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <shared_mutex>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -53,8 +55,13 @@ class ReplayLane : public std::enable_shared_from_this<ReplayLane> {
   // An evicted lane has neither memory nor executables.
   bool evicted() const { return evicted_; }
 
-  // The lock is not held if the lane is evicted, or stays busy for longer than a replay takes.
-  std::unique_lock<std::timed_mutex> TakeTurn();
+  struct Turn {
+    std::unique_lock<std::timed_mutex> lane;
+    std::unique_lock<std::shared_timed_mutex> shared_state;
+  };
+  // Nothing if the lane is evicted, or if it or its kind's state stays busy for longer than a
+  // replay takes.
+  std::optional<Turn> TakeTurn();
 
   // The rest needs the turn.
 
@@ -74,6 +81,7 @@ class ReplayLane : public std::enable_shared_from_this<ReplayLane> {
 
  private:
   int64_t bytes() const { return evicted_ ? 0 : memory_bytes_ + graph_bytes_; }
+  std::unique_lock<std::timed_mutex> Lock();
   void AwaitLaunches() const;
   void Evict();
 
@@ -83,7 +91,7 @@ class ReplayLane : public std::enable_shared_from_this<ReplayLane> {
   void* capture_stream_ = nullptr;
   void* finished_ = nullptr;  // an event after the last replay
 
-  std::timed_mutex turn_;
+  std::timed_mutex mutex_;
   void* last_stream_;
   std::unique_ptr<ReplayMemory> memory_;
   std::vector<std::weak_ptr<Graph>> graphs_;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <shared_mutex>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -57,8 +58,9 @@ class ReplayMemory {
 // Functions with one of these, by its address, share memory.
 struct ReplayKind {
   std::unique_ptr<ReplayMemory> (*make_memory)(KilnDevice device, void* stream);
-  // Whether its graphs share state, so that even those of different streams must take turns.
-  bool one_at_a_time = false;
+  // Set if its graphs share state, so that even those of different streams must take turns. A
+  // capture or a replay holds it alone; an ordinary run that uses the state shares it.
+  std::shared_timed_mutex* shared_state = nullptr;
 };
 
 // For functions whose callees allocate only through the context. The memory is the driver's.

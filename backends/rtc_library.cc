@@ -133,15 +133,13 @@ runtime::LibrarySpec RtcSpec(DeviceKind kind) {
     return runtime::RocmLibrary("hipRTC", runtime::Setting::kHiprtcLibrary,
                                 {"libhiprtc.so.7", "libhiprtc.so.6"});
   }
-  return {.title = "NVRTC",
-          .setting = runtime::Setting::kNvrtcLibrary,
-          .names = {"libnvrtc.so.13", "libnvrtc.so.12"},
-          .package_folders = {"nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"},
-          .root_variables = {"CUDA_PATH", "CUDA_HOME"},
-          .usual_folders = {"/usr/local/cuda/lib64", "/opt/cuda/lib64"},
-          .advice =
-              "Install it with `pip install nvidia-cuda-nvrtc`, or for a CUDA 12 driver "
-              "`pip install nvidia-cuda-nvrtc-cu12`."};
+  return runtime::InCudaToolkit(
+      {.title = "NVRTC",
+       .setting = runtime::Setting::kNvrtcLibrary,
+       .names = {"libnvrtc.so.13", "libnvrtc.so.12"},
+       .package_folders = {"nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"},
+       .advice = "Install it with `pip install nvidia-cuda-nvrtc`, or for a CUDA 12 driver "
+                 "`pip install nvidia-cuda-nvrtc-cu12`."});
 }
 
 absl::Status StartRtc(DeviceKind kind, RtcLibrary& library) {

@@ -19,8 +19,8 @@ namespace {
 
 // While PyTorch captures a graph with random numbers, it lets no other thread draw any. When it
 // replays one, it advances the generator without its lock.
-std::shared_mutex& RandomNumbersMutex() {
-  static auto* const mutex = new std::shared_mutex;
+std::shared_timed_mutex& RandomNumbersMutex() {
+  static auto* const mutex = new std::shared_timed_mutex;
   return *mutex;
 }
 
@@ -114,7 +114,6 @@ class RandomGraph : public Executable {
 
   // It launches on PyTorch's current stream, which is the call's.
   runtime::Error Launch(void* /*stream*/) override {
-    const std::scoped_lock lock(RandomNumbersMutex());
     const absl::Status status = InPython([&] { replay.object(); });
     if (status.ok()) return {};
     return {KILN_DEVICE_ERROR, std::string(status.message())};
@@ -129,7 +128,6 @@ class RandomMemory : public TorchMemory {
 
   absl::StatusOr<std::unique_ptr<Executable>> Record(
       absl::FunctionRef<absl::Status()> work) override {
-    const auto lock = WithoutGil([] { return std::unique_lock(RandomNumbersMutex()); });
     auto graph = std::make_unique<RandomGraph>(device());
     KILN_RETURN_IF_ERROR(InPython([&] { pool().attr("begin_graph")(); }));
     absl::Status status = work();
@@ -152,7 +150,7 @@ std::unique_ptr<ReplayMemory> MakeMemory(KilnDevice device, void* stream) {
 const ReplayKind& KindFor(const TorchReplayPlan& plan) {
   static constexpr ReplayKind kAten = {MakeMemory<TorchMemory>};
   // All graphs read the generator's seed and offset from the same two tensors.
-  static constexpr ReplayKind kRandom = {MakeMemory<RandomMemory>, /*one_at_a_time=*/true};
+  static const ReplayKind kRandom = {MakeMemory<RandomMemory>, &RandomNumbersMutex()};
   if (plan.draws_random_numbers) return kRandom;
   return plan.calls_aten ? kAten : PlainReplay();
 }

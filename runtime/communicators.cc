@@ -7,6 +7,7 @@
 #include "kiln/gpu.h"
 #include "runtime/exceptions.h"
 #include "runtime/gpu_driver.h"
+#include "runtime/gpu_vendor.h"
 
 namespace kiln::runtime {
 namespace {
@@ -27,13 +28,12 @@ Table& GetTable() {
 
 LibrarySpec SpecOf(int32_t device_type) {
   if (device_type == KILN_ROCM) return RocmLibrary("RCCL", Setting::kRcclLibrary, {"librccl.so.1"});
-  return {.title = "NCCL",
-          .setting = Setting::kNcclLibrary,
-          .names = {"libnccl.so.2"},
-          .package_folders = {"nvidia/nccl/lib"},
-          .root_variables = {"CUDA_PATH", "CUDA_HOME"},
-          .usual_folders = {"/usr/local/cuda/lib64", "/opt/cuda/lib64"},
-          .advice = "Install it with `pip install nvidia-nccl-cu13`, or `nvidia-nccl-cu12`."};
+  return InCudaToolkit(
+      {.title = "NCCL",
+       .setting = Setting::kNcclLibrary,
+       .names = {"libnccl.so.2"},
+       .package_folders = {"nvidia/nccl/lib"},
+       .advice = "Install it with `pip install nvidia-nccl-cu13`, or `nvidia-nccl-cu12`."});
 }
 
 Error GetApi(int32_t device_type, const CollectiveApi** found) {

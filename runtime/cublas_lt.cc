@@ -14,6 +14,7 @@
 
 #include "runtime/cublas_lt_api.h"
 #include "runtime/gpu_driver.h"
+#include "runtime/gpu_vendor.h"
 
 namespace kiln::runtime {
 namespace {
@@ -73,22 +74,20 @@ struct CublasLt {
 };
 
 Error Open(CublasLt& library) {
-  const LibrarySpec spec = {
-      .title = "cuBLASLt",
-      .setting = Setting::kCublasLtLibrary,
-      .names = {"libcublasLt.so.13", "libcublasLt.so.12"},
-      .package_folders = {"nvidia/cu13/lib", "nvidia/cublas/lib"},
-      .root_variables = {"CUDA_PATH", "CUDA_HOME"},
-      .usual_folders = {"/usr/local/cuda/lib64", "/opt/cuda/lib64"},
-      .advice = "Install it with `pip install nvidia-cublas`, or `nvidia-cublas-cu12`.",
-      .lacks = [](const Library& file) -> const char* {
+  const LibrarySpec spec = InCudaToolkit(
+      {.title = "cuBLASLt",
+       .setting = Setting::kCublasLtLibrary,
+       .names = {"libcublasLt.so.13", "libcublasLt.so.12"},
+       .package_folders = {"nvidia/cu13/lib", "nvidia/cublas/lib"},
+       .advice = "Install it with `pip install nvidia-cublas`, or `nvidia-cublas-cu12`.",
+       .lacks = [](const Library& file) -> const char* {
 #define KILN_LOOK_FOR(member, symbol, ...) \
   if (file.Symbol(#symbol) == nullptr) return #symbol;
-        KILN_CUBLAS_LT_CALLS(KILN_LOOK_FOR)
-        KILN_LOOK_FOR(status_name, cublasLtGetStatusName)
+         KILN_CUBLAS_LT_CALLS(KILN_LOOK_FOR)
+         KILN_LOOK_FOR(status_name, cublasLtGetStatusName)
 #undef KILN_LOOK_FOR
-        return nullptr;
-      }};
+         return nullptr;
+       }});
   Library file;
   if (Error error = OpenOptionalLibrary(spec, &file, &library.description)) return error;
   library.found = file.handle != nullptr;
@@ -354,8 +353,8 @@ bool GainsFromWholeVectors(const Gemm& gemm) {
          });
 }
 
-// The fast kernels need each contiguous extent to be whole vectors; on an H100 the others take up
-// to seven times as long. So this cuts the odd ends off `gemm`, as products of their own.
+// The fast kernels need each contiguous extent to be whole vectors, and the others take several
+// times as long. So this cuts the odd ends off `gemm`, as products of their own.
 std::span<const Gemm> CutOffOddEnds(Gemm& gemm, std::array<Gemm, 3>& ends) {
   if (!GainsFromWholeVectors(gemm)) return {};
   const int64_t lanes = kMaxAlignment / BytesOf(gemm.type);

@@ -193,17 +193,8 @@ Error CopyFromGpu(KilnDevice device, void* stream, void* to, const void* from, s
   return SynchronizeStream(device, stream);
 }
 
-Error CopyWithinGpu(KilnDevice device, void* stream, void* to, const void* from, size_t bytes) {
-  if (bytes == 0) return {};
-  return CallOnGpu(device, &GpuApi::copy_on_device, to, from, bytes, stream);
-}
-
 Error CreateStream(KilnDevice device, void** stream) {
   return CallOnGpu(device, &GpuApi::create_stream, stream, kNonBlockingStream);
-}
-
-Error DestroyStream(KilnDevice device, void* stream) {
-  return CallOnGpu(device, &GpuApi::destroy_stream, stream);
 }
 
 Error SynchronizeStream(KilnDevice device, void* stream) {
@@ -222,8 +213,8 @@ Error OrderStreams(KilnDevice device, void* working, void* waiting) {
   });
 }
 
-Error CreateEvent(KilnDevice device, void** event, bool timed) {
-  return CallOnGpu(device, &GpuApi::create_event, event, timed ? 0U : kUntimedEvent);
+Error CreateEvent(KilnDevice device, void** event) {
+  return CallOnGpu(device, &GpuApi::create_event, event, kUntimedEvent);
 }
 
 Error DestroyEvent(KilnDevice device, void* event) {
@@ -240,16 +231,6 @@ Error WaitForEvent(KilnDevice device, void* event, void* waiting) {
 
 Error SynchronizeEvent(KilnDevice device, void* event) {
   return CallOnGpu(device, &GpuApi::synchronize_event, event);
-}
-
-Error SecondsBetween(KilnDevice device, void* start, void* end, double* seconds) {
-  if (Error error = SynchronizeEvent(device, end)) return error;
-  float milliseconds = 0;
-  if (Error error = CallOnGpu(device, &GpuApi::elapsed_time, &milliseconds, start, end)) {
-    return error;
-  }
-  *seconds = milliseconds / 1e3;
-  return {};
 }
 
 }  // namespace kiln::runtime

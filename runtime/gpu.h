@@ -44,23 +44,19 @@ Error GpuUnreserve(KilnDevice device, void* data);
 // These run in the order of `stream`. The first two return when the host memory is done with.
 Error CopyToGpu(KilnDevice device, void* stream, void* to, const void* from, size_t bytes);
 Error CopyFromGpu(KilnDevice device, void* stream, void* to, const void* from, size_t bytes);
-Error CopyWithinGpu(KilnDevice device, void* stream, void* to, const void* from, size_t bytes);
 
 // The stream does not wait for the default stream.
 Error CreateStream(KilnDevice device, void** stream);
-Error DestroyStream(KilnDevice device, void* stream);
 Error SynchronizeStream(KilnDevice device, void* stream);
 
 // Makes later work in `waiting` wait for the work now in `working`. The host does not wait.
 Error OrderStreams(KilnDevice device, void* working, void* waiting);
 
-Error CreateEvent(KilnDevice device, void** event, bool timed = true);
+Error CreateEvent(KilnDevice device, void** event);
 Error DestroyEvent(KilnDevice device, void* event);
 Error RecordEvent(KilnDevice device, void* event, void* stream);
 // The first makes later work in `waiting` wait for the event, and the second the host.
 Error WaitForEvent(KilnDevice device, void* event, void* waiting);
 Error SynchronizeEvent(KilnDevice device, void* event);
-// Waits for `end`.
-Error SecondsBetween(KilnDevice device, void* start, void* end, double* seconds);
 
 }  // namespace kiln::runtime

@@ -128,6 +128,12 @@ std::string DescribeAmdDeviceNodes(const std::string& dev) {
              : "there is no " + render + not_given;
 }
 
+LibrarySpec InCudaToolkit(LibrarySpec spec) {
+  spec.root_variables = {"CUDA_PATH", "CUDA_HOME"};
+  spec.usual_folders = {"/usr/local/cuda/lib64", "/opt/cuda/lib64"};
+  return spec;
+}
+
 LibrarySpec RocmLibrary(const char* title, Setting setting, std::vector<std::string> names) {
   // PyTorch's ROCm wheels name their copies without a version.
   names.push_back(names.back().substr(0, names.back().rfind('.')));

@@ -52,8 +52,6 @@ using UserObjectDestructor = void (*)(void*);
   X(copy_to_device, "cuMemcpyHtoDAsync_v2", "hipMemcpyHtoDAsync", void*, const void*, size_t,      \
     void*)                                                                                         \
   X(copy_to_host, "cuMemcpyDtoHAsync_v2", "hipMemcpyDtoHAsync", void*, const void*, size_t, void*) \
-  X(copy_on_device, "cuMemcpyDtoDAsync_v2", "hipMemcpyDtoDAsync", void*, const void*, size_t,      \
-    void*)                                                                                         \
   X(create_stream, "cuStreamCreate", "hipStreamCreateWithFlags", void**, unsigned)                 \
   X(destroy_stream, "cuStreamDestroy_v2", "hipStreamDestroy", void*)                               \
   X(synchronize_stream, "cuStreamSynchronize", "hipStreamSynchronize", void*)                      \
@@ -62,7 +60,6 @@ using UserObjectDestructor = void (*)(void*);
   X(destroy_event, "cuEventDestroy_v2", "hipEventDestroy", void*)                                  \
   X(record_event, "cuEventRecord", "hipEventRecord", void*, void*)                                 \
   X(synchronize_event, "cuEventSynchronize", "hipEventSynchronize", void*)                         \
-  X(elapsed_time, "cuEventElapsedTime", "hipEventElapsedTime", float*, void*, void*)               \
   X(load_module, "cuModuleLoadData", "hipModuleLoadData", void**, const void*)                     \
   X(unload_module, "cuModuleUnload", "hipModuleUnload", void*)                                     \
   X(get_function, "cuModuleGetFunction", "hipModuleGetFunction", void**, void*, const char*)       \
@@ -119,6 +116,9 @@ struct GpuVendor {
 
 // Whether this user can reach an AMD GPU through the device nodes below `dev`, and if not, why.
 std::string DescribeAmdDeviceNodes(const std::string& dev);
+
+// Adds the places where a library of the CUDA toolkit may be.
+LibrarySpec InCudaToolkit(LibrarySpec spec);
 
 // A library of ROCm, which is found where the user installed it.
 LibrarySpec RocmLibrary(const char* title, Setting setting, std::vector<std::string> names);

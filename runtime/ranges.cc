@@ -42,13 +42,11 @@ std::unique_ptr<Markers> OpenMarkers() {
     markers->story = "off; KILN_RANGES=1 turns them on";
     return markers;
   }
-  markers->Open({.title = "NVTX",
-                 .setting = Setting::kNvtxLibrary,
-                 .names = {"libnvtx3interop.so.1", "libnvToolsExt.so.1"},
-                 .package_folders = {"nvidia/cu13/lib", "nvidia/nvtx/lib"},
-                 .root_variables = {"CUDA_PATH", "CUDA_HOME"},
-                 .usual_folders = {"/usr/local/cuda/lib64", "/opt/cuda/lib64"},
-                 .advice = "Install it with `pip install nvidia-nvtx`."},
+  markers->Open(InCudaToolkit({.title = "NVTX",
+                               .setting = Setting::kNvtxLibrary,
+                               .names = {"libnvtx3interop.so.1", "libnvToolsExt.so.1"},
+                               .package_folders = {"nvidia/cu13/lib", "nvidia/nvtx/lib"},
+                               .advice = "Install it with `pip install nvidia-nvtx`."}),
                 "nvtxRangePushA", "nvtxRangePop");
   markers->Open(RocmLibrary("roctx", Setting::kRoctxLibrary,
                             {"librocprofiler-sdk-roctx.so.1", "libroctx64.so.4"}),

@@ -299,6 +299,23 @@ def test_a_custom_operator_may_draw_through_another_replayed_function(replays, m
     assert not torch.equal(*drawn)
 
 
+def test_a_function_that_draws_may_wait_for_another_thread_that_draws(replays, monkeypatch):
+    inner, drawn = replayed(lambda x: steps(torch.rand_like(x))), []
+    outer = replayed(lambda x: steps(moody(x + torch.rand_like(x))))
+    (x,) = inputs(1)
+    with ThreadPoolExecutor(1) as pool:
+
+        def draw_elsewhere(_x):
+            drawn.append(pool.submit(inner, x).result(timeout=60))
+
+        for _ in range(3):
+            draw_elsewhere(x)
+        monkeypatch.setattr(moody, "behave", draw_elsewhere, raising=False)
+        outer(x)
+    assert len(torch.stack(drawn).unique(dim=0)) == 4
+    assert replays.count == 2
+
+
 def test_a_call_in_the_callers_own_capture(replays):
     runner = replayed(steps)
     (x,) = inputs(1)

@@ -77,11 +77,9 @@ TEST_F(GpuRuntime, DescribesDevices) {
 TEST_F(GpuRuntime, CopiesWithAndWithoutMemoryPools) {
   for (const KilnDevice device : {kGpu, kOldGpu}) {
     const Words first(ContextOn(device), 2);
-    const Words second(ContextOn(device), 2);
     const uint32_t words[] = {3, 4};
     EXPECT_FALSE(CopyToGpu(device, nullptr, first.data(), words, 8));
-    EXPECT_FALSE(CopyWithinGpu(device, nullptr, second.data(), first.data(), 8));
-    EXPECT_THAT(second.Read(), ElementsAre(3, 4));
+    EXPECT_THAT(first.Read(), ElementsAre(3, 4));
     const Words empty(ContextOn(device), 0);
     void* data = nullptr;
     EXPECT_EQ(GpuAllocate(device, nullptr, size_t{1} << 50, &data).status, KILN_OUT_OF_MEMORY);
@@ -89,23 +87,10 @@ TEST_F(GpuRuntime, CopiesWithAndWithoutMemoryPools) {
   EXPECT_EQ(kiln_simulator_live_allocations(), 0);
 }
 
-TEST_F(GpuRuntime, OrdersAndTimesStreams) {
+TEST_F(GpuRuntime, OrdersStreams) {
   EXPECT_FALSE(OrderStreams(kGpu, stream_, nullptr));
   EXPECT_FALSE(OrderStreams(kGpu, stream_, stream_));
   EXPECT_EQ(kiln_simulator_take_waits(), Number(stream_) + " 0\n");
-
-  void* events[2] = {};
-  for (void*& event : events) {
-    ASSERT_FALSE(CreateEvent(kGpu, &event));
-    ASSERT_FALSE(RecordEvent(kGpu, event, stream_));
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  }
-  double seconds = 0;
-  EXPECT_FALSE(SecondsBetween(kGpu, events[0], events[1], &seconds));
-  EXPECT_GE(seconds, 0.002);
-  for (void* event : events) EXPECT_FALSE(DestroyEvent(kGpu, event));
-  EXPECT_FALSE(DestroyStream(kGpu, stream_));
-  EXPECT_TRUE(SynchronizeStream(kGpu, stream_));
 }
 
 TEST_F(GpuRuntime, LoadsOnEachDeviceAtItsFirstLaunch) {

@@ -284,10 +284,6 @@ int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, void* stream)
   return Copy(to, from, bytes, stream, /*to_device=*/false, /*from_device=*/true);
 }
 
-int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, void* stream) {
-  return Copy(to, from, bytes, stream, /*to_device=*/true, /*from_device=*/true);
-}
-
 }  // extern "C"
 
 }  // namespace kiln::simulator

@@ -1,7 +1,5 @@
 // The driver's streams and events.
 
-#include <chrono>
-
 #include "tests/simulator/driver.h"
 
 namespace kiln::simulator {
@@ -9,7 +7,6 @@ namespace {
 
 struct Event {
   void* stream = nullptr;
-  std::chrono::steady_clock::time_point time;
   uint64_t capture = 0;  // the id of the one that it was recorded in
 };
 
@@ -70,20 +67,13 @@ int cuEventDestroy_v2(Event* event) {
 
 int cuEventRecord(Event* event, void* stream) {
   return EnterStream(stream, [&](Device& /*device*/, Graph* graph) {
-    *event = {stream, std::chrono::steady_clock::now(), graph != nullptr ? graph->id : 0};
+    *event = {stream, graph != nullptr ? graph->id : 0};
     return kSuccess;
   });
 }
 
 int cuEventSynchronize(Event* /*event*/) {
   return Enter([] { return RefuseInCapture(/*allowed_when_relaxed=*/true); });
-}
-
-int cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
-  return Enter([&] {
-    *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count();
-    return kSuccess;
-  });
 }
 
 }  // extern "C"
