@@ -69,6 +69,8 @@ absl::StatusOr<Image> BuildImage(const Parts& parts, const Targets& targets, Pha
     RecordPhase(phases, "host_compile", stopwatch.Lap());
     return absl::OkStatus();
   });
+  // NVRTC loses some kilobytes with each thread that has used it, so it gets this one if it fits.
+  if (device_kernels > 0 && HasUsualStack()) std::swap(jobs[0], jobs[1]);
   KILN_RETURN_IF_ERROR(RunJobs(jobs));
   if (device_kernels > 0) RecordPhase(phases, "device_compile", device_seconds);
   process_counters.kernels += image.kernel_count;

@@ -1,5 +1,7 @@
 #include "backends/jobs.h"
 
+#include <pthread.h>
+
 #include <exception>
 #include <new>
 #include <system_error>
@@ -53,6 +55,20 @@ absl::Status RunJobs(std::span<const Job> jobs) {
   threads.clear();
   for (const absl::Status& status : statuses) KILN_RETURN_IF_ERROR(status);
   return absl::OkStatus();
+}
+
+bool HasUsualStack() {
+  constexpr size_t kUsualBytes = size_t{6} << 20;
+  // For the main thread, asking reads /proc/self/maps.
+  thread_local const bool kIsUsual = [] {
+    pthread_attr_t attributes;
+    if (pthread_getattr_np(pthread_self(), &attributes) != 0) return false;
+    size_t bytes = 0;
+    pthread_attr_getstacksize(&attributes, &bytes);
+    pthread_attr_destroy(&attributes);
+    return bytes >= kUsualBytes;
+  }();
+  return kIsUsual;
 }
 
 }  // namespace kiln

@@ -15,4 +15,7 @@ using Job = std::function<absl::Status()>;
 // other threads' kernels.
 absl::Status RunJobs(std::span<const Job> jobs);
 
+// Whether this thread's stack is about as large as a new thread's would be.
+bool HasUsualStack();
+
 }  // namespace kiln

@@ -67,6 +67,19 @@ def test_dropped_programs_leave_nothing_behind(make):
     assert len(os.listdir("/proc/self/fd")) <= files
 
 
+def test_device_compiles_leave_nothing_on_the_host(real_nvrtc):
+    """NVRTC would lose 5 KiB for each, if each had a new thread."""
+    warm, count = (30, 1000) if SOAK else (15, 60)
+    for number in range(warm):
+        link("cuda:sm_90", adding(number))
+    kib = resident_kib()
+    for number in range(warm, warm + count):
+        link("cuda:sm_90", adding(number))
+    kib = resident_kib() - kib
+    print(f"{count} device compiles: {kib:+} KiB")
+    assert kib < 150 + count
+
+
 def test_a_live_program_takes_at_most_one_mapping():
     count = 20_000 if SOAK else 200
     kib, mapped = resident_kib(), mappings()
