@@ -130,12 +130,11 @@ Expr Silu(Elements x) {
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
 Expr GeluTanh(Elements x) {
-  constexpr double kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  constexpr double kCubic = kLinear * 0.044715;
   const Accuracy accuracy = WorkingAccuracy(x[0]->dtype);
   const Expr wide = Widened(x[0]);
   const Expr slope = Apply(
-      Op::kFma, {wide * wide, ConstantLike(wide, kCubic), ConstantLike(wide, kLinear)}, accuracy);
+      Op::kFma, {wide * wide, ConstantLike(wide, kGeluCubic), ConstantLike(wide, kGeluLinear)},
+      accuracy);
   return Cast(x[0]->dtype, wide * Apply(Op::kSigmoid, {wide * slope}, accuracy));
 }
 

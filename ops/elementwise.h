@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numbers>
 #include <span>
 #include <string_view>
 
@@ -21,6 +22,10 @@ enum class Domain : uint8_t {
   kQuotient,  // floats; others become float64
   kTruth,     // bools; others are compared with zero
 };
+
+// The approximate GELU is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
+inline constexpr double kGeluLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+inline constexpr double kGeluCubic = kGeluLinear * 0.044715;
 
 struct ElementwiseFunction {
   const char* name;  // the Array API's, where it has one

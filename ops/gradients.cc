@@ -33,13 +33,11 @@ Expr GatedSlope(Expr u, Expr growth, Accuracy accuracy) {
 }
 
 Expr GeluTanhSlope(Expr x, Accuracy accuracy) {
-  constexpr double kLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-  constexpr double kCubic = kLinear * 0.044715;
   const auto cubic = [&](double coefficient) {
-    return x * Apply(Op::kFma, {x * x, ConstantLike(x, coefficient), ConstantLike(x, kLinear)},
+    return x * Apply(Op::kFma, {x * x, ConstantLike(x, coefficient), ConstantLike(x, kGeluLinear)},
                      accuracy);
   };
-  return GatedSlope(cubic(kCubic), cubic(3 * kCubic), accuracy);
+  return GatedSlope(cubic(kGeluCubic), cubic(3 * kGeluCubic), accuracy);
 }
 
 struct Slope {

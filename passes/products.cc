@@ -9,6 +9,7 @@
 #include "ir/reducer.h"
 #include "ir/traverse.h"
 #include "passes/estimate.h"
+#include "passes/product_form.h"
 #include "passes/strides.h"
 
 namespace kiln {
@@ -49,57 +50,11 @@ uint32_t MaskOf(std::span<const Expr> axes) {
   return mask;
 }
 
-Expr Uncast(Expr value) { return value->op == Op::kCast ? value[0] : value; }
-
-// The one reduction in `value`, if it is a sum of products that may be fused.
-Expr SumOfProductsIn(Expr value) {
-  Expr sum;
-  for (const Expr node : PostOrder({&value, 1}, [](Expr e) { return !e->has_reduce; })) {
-    if (node->op != Op::kReduce) continue;
-    if (sum) return {};
-    sum = node;
-  }
-  const bool fits = sum && ReducerOf(sum) == Reducer::kSum && sum[0]->op == Op::kMul &&
-                    sum[0]->accuracy != Accuracy::kExact && ByteSize(sum->dtype) >= 4;
-  return fits ? sum : Expr();
-}
-
-// What is added to `sum`, if `value` is only that addition.
-Expr BiasIn(Expr value, Expr sum) {
-  const Expr total = Uncast(value);
-  return total->op == Op::kAdd && total[0] == sum ? Uncast(total[1]) : Expr();
-}
-
-// Where a load finds its elements: `offset` plus each axis times its stride.
-struct Access {
-  TensorId tensor;
-  Expr offset;
-  Indices strides;
-};
-
-std::optional<Access> AccessOf(const Graph& graph, Expr load, const Indices& axes,
-                               bool as_declared) {
-  if (load->op != Op::kLoad || !IsTrue(load[0])) return std::nullopt;
-  const TensorId id = SourceOf(load);
-  Indices layout = StridesOf(graph.pool(), graph.tensor(id));
-  for (size_t d = 0; d < layout.size() && !as_declared; ++d) {
-    layout[d] = StrideOf(graph.pool(), id, static_cast<int>(d));
-  }
-  Access access = {id, Offset(graph.pool(), IndicesOf(load), layout), {}};
-  for (const Expr axis : axes) {
-    const Expr stride = axis->op == Op::kAxis ? StrideAlong(access.offset, axis) : axis;
-    if (!stride) return std::nullopt;
-    access.strides.push_back(stride);
-    access.offset = access.offset - (axis * stride);
-  }
-  return access.offset->uniform ? std::optional(std::move(access)) : std::nullopt;
-}
-
 // A factor or the result, seen as matrices.
 struct Matrices {
   Expr value;
   Positions batch, outer, inner;
-  std::optional<Access> access;  // if a library can use it where it lies
+  std::optional<StridedAccess> access;  // if a library can use it where it lies
 };
 
 // Rewrites one nest. Strides and sizes are likely ones: the runtime looks at the real ones.
@@ -185,21 +140,21 @@ class Isolator {
   }
 
   // It must be strided whatever the tensor's real layout is. The strides are the expected ones.
-  std::optional<Access> Strided(Expr load) const {
+  std::optional<StridedAccess> Strided(Expr load) const {
     const bool is_known = graph_.function->exact_layouts ||
                           (load->op == Op::kLoad && stages_.contains(SourceOf(load)));
     if (!is_known && !AccessOf(graph_, load, axes_, /*as_declared=*/false)) return std::nullopt;
     return AccessOf(graph_, load, axes_, /*as_declared=*/true);
   }
 
-  static Positions InMemoryOrder(Positions positions, const Access& access) {
+  static Positions InMemoryOrder(Positions positions, const StridedAccess& access) {
     std::ranges::sort(positions, {},
                       [&](int p) { return std::pair(-Likely(access.strides[p]), p); });
     return positions;
   }
 
   // Whether these axes step through memory as one would.
-  bool AreOneRun(const Positions& positions, const Access& access) const {
+  bool AreOneRun(const Positions& positions, const StridedAccess& access) const {
     return std::ranges::adjacent_find(positions, [&](int outer, int inner) {
              return Likely(access.strides[outer]) !=
                     Likely(access.strides[inner] * extents_[inner]);
@@ -207,7 +162,7 @@ class Isolator {
   }
 
   // Whether `inner` are contiguous rows, which `outer` steps over.
-  bool AreRows(int outer, const Positions& inner, const Access& access) const {
+  bool AreRows(int outer, const Positions& inner, const StridedAccess& access) const {
     return Likely(access.strides[inner.back()]) == 1 &&
            static_cast<double>(Likely(access.strides[outer])) >= Count(inner);
   }
@@ -221,14 +176,15 @@ class Isolator {
       values = {Uncast(values[0]), Uncast(values[1])};
     }
     const std::array accesses = {Strided(values[0]), Strided(values[1])};
-    for (const std::optional<Access>& access : accesses) {
+    for (const std::optional<StridedAccess>& access : accesses) {
       if (!access || !AreOneRun(InMemoryOrder(summed_, *access), *access)) continue;
       summed_ = InMemoryOrder(summed_, *access);
     }
     return {Factor(values[0], free_[0], accesses[0]), Factor(values[1], free_[1], accesses[1])};
   }
 
-  Matrices Factor(Expr value, const Positions& free, const std::optional<Access>& access) const {
+  Matrices Factor(Expr value, const Positions& free,
+                  const std::optional<StridedAccess>& access) const {
     Matrices factor = {value, batch_, free, summed_};
     if (!access) return factor;
     const int last = InMemoryOrder(free, *access).back();
@@ -247,7 +203,7 @@ class Isolator {
     if (Uncast(value) == sum_) return value;
     const Expr bias = BiasIn(value, sum_);
     if (!on_gpu_ || !bias || bias->dtype != type || value->dtype != type) return sum_;
-    const std::optional<Access> access = Strided(bias);
+    const std::optional<StridedAccess> access = Strided(bias);
     for (size_t side = 0; side < free_.size(); ++side) {
       if (!access || PositionsIn(bias->axes) != free_[side] || free_[side].size() != 1 ||
           Likely(access->strides[free_[side][0]]) != 1) {
@@ -261,7 +217,7 @@ class Isolator {
 
   Matrices Result(Expr direct) const {
     const Expr load = Load(direct->dtype, nest_.target, graph_.pool().Bool(true), nest_.indices);
-    const std::optional<Access> access = AccessOf(graph_, load, axes_, /*as_declared=*/true);
+    const std::optional<StridedAccess> access = AccessOf(graph_, load, axes_, /*as_declared=*/true);
     const auto is_contiguous = [&](size_t side) {
       return access && Likely(access->strides[InMemoryOrder(free_[side], *access).back()]) == 1;
     };
@@ -402,46 +358,6 @@ void IsolateProducts(Graph& graph, const Target& target) {
 bool IsProduct(const Graph& graph, const Group& group) {
   return group.members.size() == 1 && !group.members[0].overwrites &&
          graph.products.contains(group.members[0].target);
-}
-
-Steps ProductSteps(const Graph& graph, const Group& product,
-                   absl::FunctionRef<bool(TensorId)> is_foreign, Steps generated) {
-  ExprPool& pool = graph.pool();
-  const Member& member = product.members[0];
-  const Expr sum = SumOfProductsIn(member.value);
-  if (!sum || generated.empty()) return generated;
-  const Expr left = Uncast(sum[0][0]);
-  const Expr result = Load(member.value->dtype, member.target, pool.Bool(true), member.indices);
-
-  Call call = {.callee = std::string(kProductCallee)};
-  for (const int64_t number :
-       {static_cast<int64_t>(left->dtype), static_cast<int64_t>(result->dtype),
-        int64_t{sum[0]->accuracy == Accuracy::kCoarse}, int64_t{sum->accuracy == Accuracy::kCoarse},
-        std::ssize(product.kept)}) {
-    call.arguments.emplace_back(pool.Index(number));
-  }
-  const Indices axes = product.Axes();
-  std::vector<Indices> columns = {product.kept};
-  columns[0].insert(columns[0].end(), product.reduced.begin(), product.reduced.end());
-  for (const Expr load : {left, Uncast(sum[0][1]), result, BiasIn(member.value, sum)}) {
-    if (!load) {
-      call.arguments.insert(call.arguments.end(), 2, pool.Index(0));
-      columns.emplace_back(axes.size(), pool.Index(0));
-      continue;
-    }
-    const bool as_declared = graph.function->exact_layouts || !is_foreign(SourceOf(load));
-    const std::optional<Access> access = AccessOf(graph, load, axes, as_declared);
-    if (!access) return generated;
-    call.arguments.emplace_back(AddressOf(pool, access->tensor));
-    call.arguments.emplace_back(access->offset);
-    columns.push_back(access->strides);
-  }
-  for (size_t d = 0; d < axes.size(); ++d) {
-    for (const Indices& column : columns) call.arguments.emplace_back(column[d]);
-  }
-  const Expr served = pool.NewSymbol(DType::kBool, {"served"});
-  call.results.emplace_back(served);
-  return {std::move(call), Choose{{{served, {}}, {pool.Bool(true), std::move(generated)}}}};
 }
 
 }  // namespace kiln

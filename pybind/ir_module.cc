@@ -43,6 +43,7 @@ std::string Describe(const Module& module) {
 }  // namespace
 
 void BindModule(nb::module_& module) {
+  module.attr("MAX_SIZE") = Facts::kMaxSize;
   const auto text = [](const Module& self) { return ToString(self); };
   nb::class_<Module>(module, "Module",
                      "Functions over tensors, for any target. `str(module)` is its .kir text.")

@@ -4,14 +4,13 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "pybind/gil.h"
+#include "runtime/memory.h"
 
 namespace kiln::python {
 namespace {
 
 using Kind = ValueType::Kind;
-
-// What exact layouts promise of a tensor on a GPU.
-constexpr uintptr_t kGpuAlignment = 16;
+using runtime::kGpuAlignment;
 
 bool HasLayout(const KilnTensor& tensor, const std::vector<int>& strides, Values values) {
   // The function itself refuses a wrong rank.

@@ -8,6 +8,9 @@
 
 namespace kiln::runtime {
 
+// What exact layouts promise of a tensor on a GPU, since the widest access of a thread needs it.
+inline constexpr int kGpuAlignment = 16;
+
 // Memory on the CPU (aligned to 64 bytes) or on a GPU (to 256, and usable in the order of
 // `stream`). It is never null, even for 0 bytes.
 Error Allocate(KilnDevice device, void* stream, size_t bytes, void** data,

@@ -5,13 +5,13 @@
 #include <cstdint>
 #include <string>
 
+#include "runtime/memory.h"
 #include "runtime/stub_frame.h"
 
 namespace kiln::stub {
 namespace {
 
-// What the widest access of a GPU thread needs.
-constexpr int kGpuAlignment = 16;
+using runtime::kGpuAlignment;
 
 bool OnGpu(const Frame& frame) { return frame.header->device_type != KILN_CPU; }
 

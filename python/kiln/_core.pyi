@@ -159,6 +159,7 @@ class Program:
     def _export_object(self, path: bytes, prefix: str, /) -> None: ...
 
 RELEASE: str
+MAX_SIZE: int
 MAX_TEXT_BYTES: int
 
 def cache_info() -> tuple[bool, bytes, int, int, int]: ...

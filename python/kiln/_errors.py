@@ -49,7 +49,7 @@ class KilnOSError(Error, OSError):
 
 
 class KilnMemoryError(Error, MemoryError):
-    """An allocation failed, or a stated limit was passed."""
+    """An allocation failed."""
 
 
 class KilnBufferError(Error, BufferError):

@@ -7,11 +7,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from kiln import _core
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._language.dtypes import DType, as_dtype
-
-# As Facts::kMaxSize in ir/expr.h.
-_MAX_SIZE = 1 << 48
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +52,7 @@ def _checked_size(size: Any, shape: object) -> int | str:
         return size
     if isinstance(size, bool) or not hasattr(size, "__index__"):
         raise KilnTypeError(f"Spec: sizes are ints or names, but shape {shape!r} holds {size!r}")
-    if not 0 <= operator.index(size) <= _MAX_SIZE:
+    if not 0 <= operator.index(size) <= _core.MAX_SIZE:
         raise KilnValueError(
             f"Spec: sizes lie between 0 and 2**48, but shape {shape!r} holds {size}; "
             'give a size that varies a name, such as "n"'

@@ -16,7 +16,6 @@ from kiln._torch.values import Size, UnsupportedError
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
-_MAX_SIZE = 2**48
 _MAX_INT = 2**63 - 1
 
 # By the name of a SymPy class. They fold from the left.
@@ -90,7 +89,7 @@ class Symbols:
         name = str(number.node.expr) if isinstance(number, SYMBOLIC) else "number"
         if kind_of(number) is not int:
             return self._builder.symbol("float" if kind_of(number) is float else "int", name, None)
-        low, high = (0, _MAX_SIZE) if is_size else (-_MAX_INT, _MAX_INT)
+        low, high = (0, _core.MAX_SIZE) if is_size else (-_MAX_INT, _MAX_INT)
         hint = hint_of(number) if isinstance(number, SYMBOLIC) else None
         if hint is not None:
             # Dynamo guards these ranges. Those of numbers without hints are only assumed.

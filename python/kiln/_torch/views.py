@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from kiln import _core
 from kiln._torch.rules import Lowering, axis_of, require, rule
 from kiln._torch.values import Number, Size, Tensor
 
@@ -56,7 +57,7 @@ def _slice(
 
 
 def slice_start(to: Lowering, start: int | Number | None) -> Size:
-    limit = 2**48  # beyond any size
+    limit = _core.MAX_SIZE
     return max(-limit, min(start, limit)) if isinstance(start, int) else to.size(start or 0)
 
 
