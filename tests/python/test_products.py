@@ -116,7 +116,7 @@ PROGRAMS = {
         "kernel library",
     ),
     "expanded": (lambda a, b: np.broadcast_to(a[0], (24, 24)) @ b, "kernel"),
-    "mixed types": (lambda a, b: a.astype("float64") @ b, "kernel kernel library"),
+    "mixed types": (lambda a, b: a.astype("float64") @ b, "kernel library"),
     "written": (in_place, "library kernel kernel library"),
     "the user's own sum": (lambda a, b: (a[:, :, None] * b).sum(axis=1), "kernel"),
 }
