@@ -290,6 +290,16 @@ def test_sizes_and_numbers_that_depend_on_data(device):
         compiled(select)(torch.ones(8, device=device))
 
 
+@pytest.mark.parametrize("count", [-1, 9])
+def test_a_size_from_data_that_does_not_fit_is_a_runtime_error(device, count):
+    def head(x, counts):
+        count = counts.sum().item()
+        return x.narrow(0, 0, count) * 2 + torch.ones(count, device=x.device)
+
+    with pytest.raises(RuntimeError, match="u0"):
+        compiled(head)(torch.ones(8, device=device), torch.tensor([count, 0], device=device))
+
+
 def test_control_flow_in_a_graph(device):
     def branch(x):
         return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * 2, [x + 1]) - 1

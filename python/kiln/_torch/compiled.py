@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from kiln import _core, _program
-from kiln._errors import KilnMemoryError
+from kiln._errors import KilnMemoryError, KilnValueError
 from kiln._locks import ProcessLock
 from kiln._torch import replay
 from kiln._torch.attention_seeds import move_seeds
@@ -35,6 +35,10 @@ _numbers = itertools.count()
 
 class KilnOutOfMemoryError(KilnMemoryError, torch.OutOfMemoryError):  # type: ignore[misc]
     """What code that retries with a smaller batch catches."""
+
+
+class KilnSizeError(KilnValueError, RuntimeError):
+    """A size that depends on data does not fit, which in PyTorch is a RuntimeError."""
 
 
 class _Thread(threading.local):
@@ -101,6 +105,10 @@ class CompiledGraph:
             return self._run_generally(inputs) if outputs is None else outputs
         except KilnMemoryError as error:
             raise KilnOutOfMemoryError(*error.args) from None
+        except KilnValueError as error:
+            if type(error) is not KilnValueError:
+                raise
+            raise KilnSizeError(*error.args) from None
 
     def _is_misaligned(self, node: torch.fx.Node) -> bool:
         if not self._on_gpu or not self._placement.holds(node):
