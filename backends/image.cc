@@ -26,7 +26,8 @@ absl::StatusOr<DeviceCode> BuildDeviceCode(const Parts& parts, const Target& tar
   code.source += handwritten;
   if (code.source == known.source) return known;
   KILN_ASSIGN_OR_RETURN(const Rtc rtc, Rtc::Open(target.kind));
-  KILN_ASSIGN_OR_RETURN(code.compiled, rtc.Compile(code.source, target));
+  KILN_ASSIGN_OR_RETURN(code.compiled,
+                        rtc.Compile(code.source, target, parts.DeviceSymbols().size()));
   process_counters.device_compiles += std::ssize(runtime::SplitArchitectures(target.arch));
   return code;
 }

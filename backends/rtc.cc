@@ -16,6 +16,7 @@
 #include "backends/targets.h"
 #include "ir/status.h"
 #include "runtime/bundle.h"
+#include "runtime/threads.h"
 
 namespace kiln {
 namespace {
@@ -38,10 +39,14 @@ std::string ReadText(const RtcOutput& output, void* program) {
 }
 
 absl::StatusOr<DeviceBinary> CompileFor(const RtcLibrary& library, const std::string& source,
-                                        const std::string& arch) {
+                                        const std::string& arch, size_t kernels) {
   const std::string arch_option = library.arch_option + arch;
   std::vector<const char*> arguments = {arch_option.c_str()};
   for (const std::string& option : library.options) arguments.push_back(option.c_str());
+  // NVRTC divides a compile by kernels, and loses some memory whenever it starts threads.
+  const size_t threads = std::min<size_t>(kernels, runtime::ThreadCount());
+  const std::string threads_option = absl::StrCat(library.threads_option, threads);
+  if (threads > 1 && !library.threads_option.empty()) arguments.push_back(threads_option.c_str());
 
   const auto failure = [&](const std::string& cause) {
     return absl::UnavailableError(
@@ -86,7 +91,8 @@ absl::StatusOr<Rtc> Rtc::Open(DeviceKind kind) {
   return Rtc(known.get());
 }
 
-absl::StatusOr<DeviceBinary> Rtc::Compile(const std::string& source, const Target& target) const {
+absl::StatusOr<DeviceBinary> Rtc::Compile(const std::string& source, const Target& target,
+                                          size_t kernels) const {
   const CompileScope scope;
   const std::vector<std::string> architectures = runtime::SplitArchitectures(target.arch);
   std::vector<DeviceBinary> results(architectures.size());
@@ -97,7 +103,7 @@ absl::StatusOr<DeviceBinary> Rtc::Compile(const std::string& source, const Targe
                         absl::StrJoin(library_->architectures, ", "));
     }
     jobs.emplace_back([&, i]() -> absl::Status {
-      KILN_ASSIGN_OR_RETURN(results[i], CompileFor(*library_, source, architectures[i]));
+      KILN_ASSIGN_OR_RETURN(results[i], CompileFor(*library_, source, architectures[i], kernels));
       return absl::OkStatus();
     });
   }

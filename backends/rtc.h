@@ -24,7 +24,9 @@ class Rtc {
   static absl::StatusOr<Rtc> Open(DeviceKind kind);
 
   // Fails if the library does not know the architecture, or with the log if the source is wrong.
-  absl::StatusOr<DeviceBinary> Compile(const std::string& source, const Target& target) const;
+  // The number of kernels in the source tells how many threads can share the work.
+  absl::StatusOr<DeviceBinary> Compile(const std::string& source, const Target& target,
+                                       size_t kernels = 1) const;
 
   const std::string& library_path() const;
 

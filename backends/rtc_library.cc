@@ -7,7 +7,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "runtime/gpu_vendor.h"
-#include "runtime/threads.h"
 
 namespace kiln {
 namespace {
@@ -60,9 +59,7 @@ absl::Status StartNvrtc(RtcLibrary& library) {
   // The stack limit is the whole process's, and that of any program that it starts meanwhile.
   library.options = {"--std=c++17", "--fmad=false", "--ptxas-options=--verbose",
                      "--modify-stack-limit=false"};
-  if (std::pair(major, minor) >= std::pair(12, 2)) {
-    library.options.push_back(absl::StrCat("--split-compile=", runtime::ThreadCount()));
-  }
+  if (std::pair(major, minor) >= std::pair(12, 2)) library.threads_option = "--split-compile=";
   // With a driver, NVRTC would answer from a disk cache of its own, and with an empty log.
   if (std::pair(major, minor) >= std::pair(12, 9)) library.options.emplace_back("--no-cache");
   // Only hand-written kernels include headers. These are beside a toolkit's and pip's NVRTC.

@@ -24,6 +24,7 @@ struct RtcLibrary {
   std::vector<std::string> architectures;
   std::string arch_option;  // the architecture follows it
   std::vector<std::string> options;
+  std::string threads_option;       // their number follows it; empty if a compile cannot be divided
   const char* silent_failure = "";  // what to tell the user if the log is empty
 
   runtime::LibraryCall<void**, const char*, const char*, int, const char**, const char**> create;
