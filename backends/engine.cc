@@ -13,6 +13,7 @@
 #include "ir/status.h"
 #include "llvm/Config/llvm-config.h"
 #include "llvm/ExecutionEngine/Orc/Core.h"
+#include "llvm/ExecutionEngine/Orc/ObjectFileInterface.h"
 #include "llvm/ExecutionEngine/Orc/ObjectLinkingLayer.h"
 #include "runtime/gpu_calls.h"
 #include "runtime/products.h"
@@ -100,11 +101,7 @@ class Engine {
                                           std::span<const AbsoluteSymbol> symbols,
                                           std::span<const std::string> entry_points) {
     KILN_RETURN_IF_ERROR(Define(library, symbols));
-    for (const std::string& object : objects) {
-      if (llvm::Error error = linker_.add(library, llvm::MemoryBuffer::getMemBufferCopy(object))) {
-        return LinkError(std::move(error));
-      }
-    }
+    for (const std::string& object : objects) KILN_RETURN_IF_ERROR(Add(library, object));
     return Find(library, entry_points);
   }
 
@@ -138,10 +135,29 @@ class Engine {
     if (llvm::Error error = library.define(orc::absoluteSymbols(std::move(map)))) {
       return LinkError(std::move(error));
     }
-    return absl::OkStatus();
+    return Materialize(library, session_.intern(symbols.front().name));
   }
 
-  // This is what links the objects.
+  absl::Status Add(orc::JITDylib& library, const std::string& object) {
+    std::unique_ptr<llvm::MemoryBuffer> buffer = llvm::MemoryBuffer::getMemBufferCopy(object);
+    auto interface = orc::getObjectFileInterface(session_, *buffer);
+    if (!interface) return LinkError(interface.takeError());
+    if (interface->SymbolFlags.empty()) return absl::OkStatus();
+    const orc::SymbolStringPtr any = interface->SymbolFlags.begin()->first;
+    if (llvm::Error error = linker_.add(library, std::move(buffer), std::move(*interface))) {
+      return LinkError(std::move(error));
+    }
+    return Materialize(library, any);
+  }
+
+  // Links all that was defined with `symbol`, before anything uses it. For a library in which one
+  // symbol had to wait for another, LLVM 22 keeps a table that outlives the library.
+  absl::Status Materialize(orc::JITDylib& library, const orc::SymbolStringPtr& symbol) {
+    auto found = session_.lookup(
+        orc::makeJITDylibSearchOrder(&library, orc::JITDylibLookupFlags::MatchAllSymbols), symbol);
+    return found ? absl::OkStatus() : LinkError(found.takeError());
+  }
+
   absl::StatusOr<std::vector<void*>> Find(orc::JITDylib& library,
                                           std::span<const std::string> names) {
     orc::SymbolLookupSet wanted;

@@ -28,7 +28,8 @@ struct HostUnit {
 // All of the host part.
 HostUnit WholeHostUnit(const Parts& parts);
 
-// The same as one unit or, if that is worth the threads, several that can compile at once.
+// The same as one unit or, if that is worth the threads, several that can compile at once. The
+// stubs come last.
 std::vector<HostUnit> DivideHostCode(const Parts& parts);
 
 absl::StatusOr<std::string> CompileHostUnit(const Parts& parts, const Targets& targets,

@@ -51,6 +51,19 @@ def resident_kib():
     return int(status.partition("RssAnon:")[2].split()[0])
 
 
+def allocated_kib():
+    """What malloc has handed out. It shows smaller leaks than whole pages do."""
+
+    class Totals(ctypes.Structure):
+        _fields_ = (("numbers", ctypes.c_size_t * 10),)
+
+    gc.collect()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Totals
+    _, _, _, _, mapped, _, _, in_use, _, _ = mallinfo().numbers
+    return (mapped + in_use) // 1024
+
+
 @pytest.mark.parametrize("make", [link_and_call, jit_and_call])
 def test_dropped_programs_leave_nothing_behind(make):
     """One page for each would be 800 KiB in the short form, and 64 bytes 625 KiB in the long."""
@@ -67,17 +80,39 @@ def test_dropped_programs_leave_nothing_behind(make):
     assert len(os.listdir("/proc/self/fd")) <= files
 
 
+def test_dropped_programs_of_several_objects_leave_nothing_behind(tmp_path):
+    """LLVM 22 would keep 4 KiB for each of these if its stubs were linked before its kernels."""
+
+    def chain(x):
+        for _ in range(40):
+            x = x[::-1] - x.sum()
+        return x
+
+    link("cpu", kiln.jit(chain).module(kiln.Spec((64,), "float32"))).save(tmp_path / "a.kiln")
+
+    def load(count):
+        # Other programs take the addresses of the dropped ones, as they do in a long life.
+        return [kiln.load(tmp_path / "a.kiln") for _ in range(count)]
+
+    load(1)
+    kib = allocated_kib()
+    load(1000)
+    kib = allocated_kib() - kib
+    print(f"1000 dropped programs of several objects: {kib:+} KiB")
+    assert kib < 1000
+
+
 def test_device_compiles_leave_nothing_on_the_host(real_nvrtc):
-    """NVRTC would lose 5 KiB for each, if each had a new thread."""
+    """NVRTC would lose 2 KiB for each that had a new thread, and as much for each it divided."""
     warm, count = (30, 1000) if SOAK else (15, 60)
     for number in range(warm):
         link("cuda:sm_90", adding(number))
-    kib = resident_kib()
+    kib = allocated_kib()
     for number in range(warm, warm + count):
         link("cuda:sm_90", adding(number))
-    kib = resident_kib() - kib
+    kib = allocated_kib() - kib
     print(f"{count} device compiles: {kib:+} KiB")
-    assert kib < 150 + count
+    assert kib < 50 + count // 2
 
 
 def test_a_live_program_takes_at_most_one_mapping():
