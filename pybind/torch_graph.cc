@@ -122,13 +122,15 @@ class Run {
     const auto count = static_cast<int32_t>(entry.signature.parameters.size());
     KilnContext context = MakeContext();
     const GilReleased released;
-    if (graph_.replay != nullptr && (native_allowed_ || graph_.sites.empty())) {
-      const std::span<KilnValue> values(values_);
-      return graph_.replay->Call(context, values.first(count), values.subspan(count), arena_,
-                                 failure_);
+    const std::span<KilnValue> arguments = std::span(values_).first(count);
+    const std::span<KilnValue> results = std::span(values_).subspan(count);
+    if (graph_.replay == nullptr) {
+      return entry.address(&context, arguments.data(), count, results.data(),
+                           static_cast<int32_t>(results.size()));
     }
-    return entry.address(&context, values_.data(), count, values_.data() + count,
-                         static_cast<int32_t>(values_.size()) - count);
+    return native_allowed_ || graph_.sites.empty()
+               ? graph_.replay->Call(context, arguments, results, arena_, failure_)
+               : graph_.replay->Run(&context, arguments.data(), results.data());
   }
 
   KilnContext MakeContext() {

@@ -31,12 +31,14 @@ class TorchReplay {
   KilnStatus Call(KilnContext& context, Values arguments, std::span<KilnValue> results,
                   Arena& arena, std::exception_ptr& failure);
 
+  // The ordinary way, which also must not draw random numbers during another thread's replay.
+  KilnStatus Run(KilnContext* context, const KilnValue* arguments, KilnValue* results) const;
+
  private:
   // What only ATen reads is opaque to the function, but a graph depends on it all the same. False
   // if the call cannot be replayed.
   bool Reveal(KilnDevice device, std::span<KilnValue> arguments, Arena& arena,
               std::vector<int64_t>& baked) const;
-  KilnStatus Run(KilnContext* context, const KilnValue* arguments, KilnValue* results) const;
   KilnStatus Record(KilnContext* context, Values originals, const KilnValue* revealed,
                     std::span<KilnValue> results, Arena& arena) const;
 

@@ -37,11 +37,10 @@ def check(tool, name, seconds):
     limit = ["timeout", "--foreground", str(seconds)] if seconds else []
     # PyTorch's allocator would hide the ends of its tensors inside large blocks.
     settings, chosen = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, "not cpu"
-    if (
-        tool == "racecheck"
-    ):  # It does not get through cuBLASLt's kernels, so Kiln's take their place.
+    # It does not get through cuBLASLt's kernels, so Kiln's take their place and there are no plans.
+    if tool == "racecheck":
         settings["KILN_CUBLASLT_LIBRARY"] = "0"
-        chosen += " and not large_products"
+        chosen += " and not large_products and not threads_share_plans"
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen]
     started = time.monotonic()
     finished = subprocess.run(

@@ -80,8 +80,10 @@ def assert_only_heavy_fallbacks(grown):
 
 
 @pytest.fixture(autouse=True)
-def _full_precision(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def _full_precision():
+    # PyTorch's test library, which OpInfo imports, forbids setting it for good.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -144,10 +144,11 @@ def test_attention_and_its_gradient(replays, dtype, dropout):
     for mode in ("default", "reduce-overhead"):
         torch.manual_seed(0)
         runner = compiled(function, mode=mode)
-        xs = [x.to(dtype).requires_grad_() for x in inputs(8, 2, 2, 32, 16)]
+        xs = [x.to(dtype).requires_grad_() for x in inputs(24, 2, 2, 32, 16)]
         runs.append([(y := runner(x), torch.autograd.grad(y.square().sum(), x)) for x in xs])
     torch.testing.assert_close(runs[1], runs[0])
-    assert replays.count >= 10
+    # Of 48. Each saved tensor's first move costs one, and PyTorch's allocator decides when that is.
+    assert replays.count >= 36
 
 
 def test_one_block_serves_every_layer_without_copying_its_weights(replays):
