@@ -1,11 +1,14 @@
 #include "backends/jobs.h"
 
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <exception>
+#include <future>
 #include <new>
 #include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "backends/compile_scope.h"
@@ -26,12 +29,29 @@ absl::Status Run(const Job& job) {
   }
 }
 
+// Twice the usual stack.
+bool HasRoomForThread() {
+  constexpr size_t kBytes = size_t{16} << 20;
+  void* room = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return room != MAP_FAILED && munmap(room, kBytes) == 0;
+}
+
 // False if the process may have no more threads.
-template <typename Work>
-bool TryStart(const Work& work, std::vector<std::jthread>& threads) {
+//
+// A thread gets the thread-local data of a loaded library when it first uses it, and the C library
+// ends the process if there is no memory then. So it does that at once, while there is room.
+bool TryStart(const Job& job, absl::Status& status, std::vector<std::jthread>& threads) {
+  if (!HasRoomForThread()) return false;
   const runtime::HostSignalsBlocked blocked;
   try {
-    threads.emplace_back(work);
+    std::promise<int> promise;
+    const std::future<int> started = promise.get_future();
+    threads.emplace_back([&job, &status, promise = std::move(promise)]() mutable {
+      const CompileScope scope{CompileScope::Helper()};
+      promise.set_value(std::uncaught_exceptions());  // which uses the C++ library's
+      status = Run(job);
+    });
+    started.wait();
     return true;
   } catch (const std::system_error&) {
     return false;
@@ -45,12 +65,8 @@ absl::Status RunJobs(std::span<const Job> jobs) {
   std::vector<std::jthread> threads;
   threads.reserve(jobs.size());
   for (size_t i = 0; i < jobs.size(); ++i) {
-    const auto help = [&statuses, jobs, i] {
-      const CompileScope scope{CompileScope::Helper()};
-      statuses[i] = Run(jobs[i]);
-    };
     const bool wants_thread = i + 1 < jobs.size() && runtime::ThreadCount() > 1;
-    if (!wants_thread || !TryStart(help, threads)) statuses[i] = Run(jobs[i]);
+    if (!wants_thread || !TryStart(jobs[i], statuses[i], threads)) statuses[i] = Run(jobs[i]);
   }
   threads.clear();
   for (const absl::Status& status : statuses) KILN_RETURN_IF_ERROR(status);

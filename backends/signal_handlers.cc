@@ -16,6 +16,7 @@ std::array<struct sigaction, kStandardSignals> saved;
 }  // namespace
 
 SignalHandlersKept::SignalHandlersKept() {
+  sigaltstack(nullptr, &stack_);
   const std::scoped_lock lock(mutex);
   if (users++ > 0) return;
   for (int number = 1; number < kStandardSignals; ++number) {
@@ -24,6 +25,7 @@ SignalHandlersKept::SignalHandlersKept() {
 }
 
 SignalHandlersKept::~SignalHandlersKept() {
+  sigaltstack(&stack_, nullptr);
   const std::scoped_lock lock(mutex);
   if (--users > 0) return;
   for (int number = 1; number < kStandardSignals; ++number) {

@@ -125,6 +125,7 @@ def link(target):
 
 check("cpu")
 for target in "cuda:sm_90", "hip:gfx942":
+    link(target)  # some changes are made only once, in the first thread
     beside = threading.Thread(target=link, args=[target])
     beside.start()
     link(target)
@@ -177,7 +178,8 @@ def test_a_limit_on_memory_gives_an_error_and_the_next_link_works():
 import resource
 module = squares.module(kiln.Spec(("n", "m"), "float32"), name="squares")
 _, most = resource.getrlimit(resource.RLIMIT_AS)
-for spare in range(0, 48 << 20, 3 << 19):
+# Past 40 MiB there is room for a compile's reserve and a thread's stack, and at first no more.
+for spare in [*range(0, 40 << 20, 3 << 19), *range(40 << 20, 41 << 20, 1 << 15), 48 << 20, 50 << 20]:
     used = int(open("/proc/self/statm").read().split()[0]) * 4096
     resource.setrlimit(resource.RLIMIT_AS, (used + spare, most))
     try:
