@@ -24,7 +24,7 @@ struct AbsoluteSymbol {
 // Objects linked in a JITDylib of their own, which is freed with this.
 class LinkedCode {
  public:
-  // Each object sees those before it, `symbols`, the functions of runtime/stub.h and those of
+  // Each object sees those before it, `symbols`, the runtime's functions and those of
   // codegen/libm.h, and nothing else of the process.
   static absl::StatusOr<std::unique_ptr<LinkedCode>> Link(
       std::span<const std::string> objects, std::span<const AbsoluteSymbol> symbols,

@@ -29,11 +29,22 @@ absl::Status Run(const Job& job) {
   }
 }
 
-// Twice the usual stack.
+// Takes the attributes that `get` fills in. 0 if it fails.
+template <typename Get>
+size_t StackBytes(const Get& get) {
+  pthread_attr_t attributes;
+  if (get(&attributes) != 0) return 0;
+  size_t bytes = 0;
+  pthread_attr_getstacksize(&attributes, &bytes);
+  pthread_attr_destroy(&attributes);
+  return bytes;
+}
+
 bool HasRoomForThread() {
-  constexpr size_t kBytes = size_t{16} << 20;
-  void* room = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  return room != MAP_FAILED && munmap(room, kBytes) == 0;
+  constexpr size_t kBeyondStack = size_t{4} << 20;
+  const size_t bytes = StackBytes(pthread_getattr_default_np) + kBeyondStack;
+  void* room = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return room != MAP_FAILED && munmap(room, bytes) == 0;
 }
 
 // False if the process may have no more threads.
@@ -74,17 +85,10 @@ absl::Status RunJobs(std::span<const Job> jobs) {
 }
 
 bool HasUsualStack() {
-  constexpr size_t kUsualBytes = size_t{6} << 20;
   // For the main thread, asking reads /proc/self/maps.
-  thread_local const bool kIsUsual = [] {
-    pthread_attr_t attributes;
-    if (pthread_getattr_np(pthread_self(), &attributes) != 0) return false;
-    size_t bytes = 0;
-    pthread_attr_getstacksize(&attributes, &bytes);
-    pthread_attr_destroy(&attributes);
-    return bytes >= kUsualBytes;
-  }();
-  return kIsUsual;
+  thread_local const size_t kOwnBytes = StackBytes(
+      [](pthread_attr_t* attributes) { return pthread_getattr_np(pthread_self(), attributes); });
+  return kOwnBytes >= StackBytes(pthread_getattr_default_np) / 4 * 3;
 }
 
 }  // namespace kiln

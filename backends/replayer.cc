@@ -216,7 +216,6 @@ std::shared_ptr<Recording> Replayer::Capture(const ReplayCall& call, const Key& 
       entry = gone ? recordings_.erase(entry) : std::next(entry);
     }
     if (recordings_.contains(key)) return recordings_.at(key);  // another thread was quicker
-    credit_ -= kCapturePrice;
   }
   const auto give_up = [&](bool final, const auto&... why) {
     NoteSetback(hash, final, absl::StrCat(why...));
@@ -229,6 +228,10 @@ std::shared_ptr<Recording> Replayer::Capture(const ReplayCall& call, const Key& 
   const auto turn = (*lane)->TakeTurn();
   if (!turn) return nullptr;
   ++captures;
+  {
+    const std::scoped_lock lock(mutex_);
+    credit_ -= kCapturePrice;
+  }
   const auto made = Recording::Make(call, **lane, staged, written_, limit);
   const bool fits = (*lane)->Trim(limit);
   if (!made.ok()) return give_up(absl::IsResourceExhausted(made.status()), made.status().message());

@@ -13,6 +13,13 @@ std::mutex mutex;
 int users = 0;
 std::array<struct sigaction, kStandardSignals> saved;
 
+bool HaveSameOptions(const struct sigaction& a, const struct sigaction& b) {
+  for (int number = 1; number < NSIG; ++number) {
+    if (sigismember(&a.sa_mask, number) != sigismember(&b.sa_mask, number)) return false;
+  }
+  return a.sa_flags == b.sa_flags;
+}
+
 }  // namespace
 
 SignalHandlersKept::SignalHandlersKept() {
@@ -32,7 +39,7 @@ SignalHandlersKept::~SignalHandlersKept() {
     struct sigaction now = {};
     sigaction(number, nullptr, &now);
     // Another handler is one that the host has installed meanwhile.
-    if (now.sa_handler == saved[number].sa_handler && now.sa_flags != saved[number].sa_flags) {
+    if (now.sa_handler == saved[number].sa_handler && !HaveSameOptions(now, saved[number])) {
       sigaction(number, &saved[number], nullptr);
     }
   }

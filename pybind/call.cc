@@ -229,7 +229,8 @@ KilnStatus Call::RunOnGpu(KilnFunction function, Replayer* replayer, KilnContext
     return runtime::IsCapturing(context.device, stream);
   };
   const bool lender_captures = is_captured(context.stream);
-  if (lender_captures || std::ranges::any_of(other_streams, is_captured)) {
+  const bool captures = lender_captures || std::ranges::any_of(other_streams, is_captured);
+  if (captures) {
     std::erase_if(other_streams, std::not_fn(is_captured));
     if (!lender_captures) context.stream = other_streams.front();
     must_wait = false;
@@ -240,6 +241,7 @@ KilnStatus Call::RunOnGpu(KilnFunction function, Replayer* replayer, KilnContext
 
   // A launch blocks when the queue is full, and the work ahead of it may be waiting for the GIL.
   const GilReleased released;
+  if (!captures) runtime::RunPostponed();
   for (void* stream : other_streams) {
     if (const runtime::Error error =
             runtime::OrderStreams(context.device, stream, context.stream)) {

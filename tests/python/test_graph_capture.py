@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import weakref
 import os
 import threading
 
@@ -99,6 +100,27 @@ def test_a_graph_outlives_its_function(driver, model, simulator, blocking, repla
     results.clear()
     collect()
     assert (simulator.live_allocations(), simulator.live_modules()) == before
+
+
+def test_an_ordinary_call_frees_the_arrays_of_a_graph_that_is_gone(driver, model, simulator):
+    def scaling(table):
+        return lambda x: x * table
+
+    @kiln.jit
+    def clear(x):  # like a call on PyTorch's tensors, it takes no memory from Kiln
+        x[...] = 0
+
+    stream = driver.stream(blocking=False)
+    x, table = model.asarray(ramp(6, 8)), model.asarray(ramp(6, 1))
+    model.stream, watched = stream.value, weakref.ref(table)
+    with driver.capture(stream) as graph:
+        kiln.jit(scaling(table))(x)
+    del table
+    gc.collect()
+    assert watched() is not None
+    driver.destroy(graph)
+    clear(x)
+    assert watched() is None
 
 
 def test_the_captured_stream_takes_the_work_of_mixed_arrays(driver, model, simulator):

@@ -155,10 +155,14 @@ def test_dropped_programs_leave_nothing_on_a_real_gpu(real_gpu):
     count = 1000 if SOAK else 40
     make(range(70))
     used, kib, mapped = device_bytes_in_use(), resident_kib(), mappings()
+    allocated = allocated_kib()
     make(range(70, 70 + count))
     used, kib, mapped = device_bytes_in_use() - used, resident_kib() - kib, mappings() - mapped
     print(f"{count} dropped programs: {used:+} device bytes, {kib:+} KiB, {mapped:+} mappings")
+    allocated = allocated_kib() - allocated
+    print(f"and {allocated:+} KiB from malloc")
     assert used <= 0
+    assert allocated < 500 + count
 
 
 def test_dropped_programs_leave_nothing_on_the_simulator(simulator):

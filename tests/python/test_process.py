@@ -110,6 +110,10 @@ def host_state():
 
 import numpy
 signal.signal(signal.SIGTERM, print)
+# Of what `signal` would set, this differs in its mask alone.
+action = (ctypes.c_uint64 * 19)(*filled(libc.sigaction, 19, signal.SIGINT, None))
+action[1], action[17] = 1 << signal.SIGUSR1 - 1, 0x10000000  # SA_RESTART
+libc.sigaction(signal.SIGINT, action, None)
 locale.setlocale(locale.LC_ALL, "C.UTF-8")
 libm.fesetround(0x800)  # upward
 before = host_state()

@@ -108,7 +108,7 @@ class CompiledGraph:
         except KilnValueError as error:
             if type(error) is not KilnValueError:
                 raise
-            raise KilnSizeError(*error.args) from None
+            raise KilnSizeError(*error.args).with_traceback(error.__traceback__) from None
 
     def _is_misaligned(self, node: torch.fx.Node) -> bool:
         if not self._on_gpu or not self._placement.holds(node):
