@@ -96,9 +96,17 @@ KILN_DEVICE void kiln_store16(void* at, bool on, u32 x, u32 y, u32 z, u32 w) {
                :: "l"(at), "r"((u32)on), "r"(x), "r"(y), "r"(z), "r"(w));
 }
 
-KILN_DEVICE float kiln_f32(u32 bits) { return __uint_as_float(bits); }
+// NVRTC's time grows with the square of the calls that share a signature. These two are half of all
+// calls, so each stretch of the source has its own.
+template <int> struct kiln_stretch;
+#define KILN_STRETCH (kiln_stretch<__LINE__ / 4096>*)0
+template <class Stretch>
+KILN_DEVICE float kiln_f32(u32 bits, Stretch*) { return __uint_as_float(bits); }
+template <class Stretch>
+KILN_DEVICE u32 kiln_f32_bits(float x, Stretch*) { return __float_as_uint(x); }
+#define kiln_f32(bits) kiln_f32(bits, KILN_STRETCH)
+#define kiln_f32_bits(x) kiln_f32_bits(x, KILN_STRETCH)
 KILN_DEVICE double kiln_f64(u64 bits) { return __longlong_as_double((i64)bits); }
-KILN_DEVICE u32 kiln_f32_bits(float x) { return __float_as_uint(x); }
 KILN_DEVICE u64 kiln_f64_bits(double x) { return (u64)__double_as_longlong(x); }
 
 #define KILN_UNARY(name, result, r, operand, o, code) \
