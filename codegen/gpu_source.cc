@@ -74,6 +74,9 @@ class KernelEmitter {
 
   void Emit(const Evaluate& evaluate) { ValueOf(evaluate.value); }
 
+  // Other warps fill the wait.
+  void Emit(const Prefetch& /*prefetch*/) {}
+
   void Emit(const Barrier& barrier) {
     const bool clustered = barrier.cluster && kernel_.cluster > 1;
     writer_.Line(clustered ? "kiln_cluster_barrier();" : "kiln_barrier();");

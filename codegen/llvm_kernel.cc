@@ -92,6 +92,18 @@ class KernelEmitter {
                   ValueOf(store.value, access.lanes));
   }
 
+  void Emit(const Prefetch& prefetch) {
+    constexpr int kForReading = 0;
+    constexpr int kIntoAllLevels = 3;
+    constexpr int kDataCache = 1;
+    const int bytes = ByteSize(kernel_.buffers[prefetch.buffer].dtype);
+    Value* address = builder_.CreateGEP(builder_.getIntNTy(8 * bytes), buffers_[prefetch.buffer],
+                                        ValueOf(prefetch.offset));
+    builder_.CreateIntrinsic(llvm::Intrinsic::prefetch, {address->getType()},
+                             {address, builder_.getInt32(kForReading),
+                              builder_.getInt32(kIntoAllLevels), builder_.getInt32(kDataCache)});
+  }
+
   void Emit(const If& branch) {
     EmitBranch(ValueOf(branch.condition), nullptr, [&] { EmitBody(branch.body); });
   }

@@ -17,6 +17,8 @@ void VisitExprs(AnyBody& body, Visit visit) {
       visit(store->offset);
       visit(store->value);
       visit(store->guard);
+    } else if (auto* prefetch = std::get_if<Prefetch>(&statement)) {
+      visit(prefetch->offset);
     } else if (auto* loop = std::get_if<For>(&statement)) {
       visit(loop->begin);
       visit(loop->end);

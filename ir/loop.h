@@ -58,6 +58,12 @@ struct Store {
   Expr guard;
 };
 
+// On a CPU, asks for the cache line at `offset`, which has one lane and may be out of range.
+struct Prefetch {
+  int buffer;
+  Expr offset;
+};
+
 // A variable that starts as `initial`, becomes `next` (evaluated at the end of the body, all at
 // once) on each turn, and keeps its last value after the loop. Either may have fewer lanes than it.
 struct Carried {
@@ -86,7 +92,7 @@ struct Barrier {
   bool cluster = false;
 };
 
-struct LoopStatement : std::variant<Evaluate, Read, Store, For, If, Barrier> {
+struct LoopStatement : std::variant<Evaluate, Read, Store, Prefetch, For, If, Barrier> {
   using variant::variant;
 };
 

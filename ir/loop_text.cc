@@ -71,6 +71,11 @@ class LoopPrinter {
     printer_.Line(absl::StrCat("store ", value, " to ", place));
   }
 
+  void Print(const Prefetch& prefetch) {
+    const Expr always = prefetch.offset->pool->Bool(true);
+    printer_.Line(absl::StrCat("prefetch ", Place(prefetch.buffer, prefetch.offset, always)));
+  }
+
   void Print(const For& loop) {
     for (const Carried& carried : loop.carried) {
       const std::string initial = printer_.Text(carried.initial);

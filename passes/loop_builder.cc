@@ -34,6 +34,8 @@ std::vector<int> KeepUsedBuffers(std::vector<Buffer> buffers, const std::vector<
     if (const auto* store = std::get_if<Store>(&statement)) {
       used[store->buffer] = true;
       buffers[store->buffer].written = true;
+    } else if (const auto* prefetch = std::get_if<Prefetch>(&statement)) {
+      used[prefetch->buffer] = true;
     }
   });
   std::vector<int> numbers(buffers.size(), -1);
@@ -91,6 +93,10 @@ void LoopBuilder::Evaluate(Expr value) {
 
 void LoopBuilder::Store(int buffer, Expr offset, Expr value, Expr guard) {
   if (!IsFalse(guard)) open_.back().emplace_back(kiln::Store{buffer, offset, value, guard});
+}
+
+void LoopBuilder::Prefetch(int buffer, Expr offset) {
+  open_.back().emplace_back(kiln::Prefetch{buffer, offset});
 }
 
 void LoopBuilder::Barrier(bool cluster) { open_.back().emplace_back(kiln::Barrier{cluster}); }
@@ -180,6 +186,8 @@ Lowered LoopBuilder::Finish() && {
       read->buffer = numbers[read->buffer];
     } else if (auto* store = std::get_if<kiln::Store>(&statement)) {
       store->buffer = numbers[store->buffer];
+    } else if (auto* prefetch = std::get_if<kiln::Prefetch>(&statement)) {
+      prefetch->buffer = numbers[prefetch->buffer];
     }
   });
   ForEachExpr(function.body, [&](Expr& root) {

@@ -31,6 +31,7 @@ class LoopBuilder {
 
   void Evaluate(Expr value);
   void Store(int buffer, Expr offset, Expr value, Expr guard);
+  void Prefetch(int buffer, Expr offset);
   void Barrier(bool cluster = false);
 
   int AddLocal(DType type, int64_t elements);

@@ -6,6 +6,7 @@
 #include "passes/interleave.h"
 #include "passes/lower.h"
 #include "passes/point.h"
+#include "passes/prefetch.h"
 #include "passes/tiles.h"
 
 namespace kiln {
@@ -41,7 +42,8 @@ class CpuLowering {
         sweeps_(SweepsOf(kernel, Rereading::kCheap)),
         inner_rank_(schedule.kind == Template::kPointwise ? InnerExtents(kernel, target).size()
                                                           : 1),
-        builder_(kernel, CeilDiv(Product(pool_, Units()), schedule.rows_per_block), {}) {}
+        builder_(kernel, CeilDiv(Product(pool_, Units()), schedule.rows_per_block), {}),
+        prefetcher_(kernel, builder_) {}
 
   Lowered Run() && {
     ForEachUnit([&](const Indices& place) {
@@ -162,6 +164,7 @@ class CpuLowering {
     HoistInvariants(builder_, segment.outer, sweep.Roots(), segment.axes);
     VectorLoop(segment.count, InnerExtent(), [&](Expr position, Expr mask) {
       Point point = segment.outer.WithFlat(segment.axes, segment.start + position, mask);
+      prefetcher_.InPointwise(point);
       EmitAccesses(builder_, sweep, {&point, 1});
     });
   }
@@ -181,6 +184,7 @@ class CpuLowering {
       const Point line = tile.others.With({tile.inner_axis}, {tile.inner_start + inner});
       VectorLoop(across_count, tile.across_axis[0], [&](Expr across, Expr mask) {
         Point point = line.With({tile.across_axis}, {tile.across_start + across}, mask);
+        prefetcher_.InTile(tile, side, point);
         for (size_t l = 0; l < loads.size(); ++l) {
           builder_.Store(locals[l], (inner * side) + across, point(loads[l]), always);
         }
@@ -196,6 +200,7 @@ class CpuLowering {
             tile.others.With({tile.across_axis}, {tile.across_start + first + across});
         VectorLoop(inner_count, tile.inner_axis[0], [&](Expr inner, Expr mask) {
           Point point = line.With({tile.inner_axis}, {tile.inner_start + inner}, mask);
+          prefetcher_.InTile(tile, side, point);
           for (size_t l = 0; l < loads.size(); ++l) {
             point.Bind(loads[l], builder_.Read(strips[l], (across * side) + inner, always));
           }
@@ -281,6 +286,7 @@ class CpuLowering {
             std::vector<Point> points;
             for (Expr position : positions) {
               points.push_back(line.With({axes.back()}, {start + position}, mask));
+              prefetcher_.InRow(sweeps_, sweep, points.back());
             }
             EmitAccesses(builder_, sweep, points);
             std::vector<States> elements;
@@ -368,6 +374,7 @@ class CpuLowering {
     return builder_.For(Min(length - first, kColumnRows), Identities(sweep), schedule_.vector,
                         [&](Expr row, const States& carried) {
                           Point point = top.WithFlat(kernel_.ReducedAxes(), first + row);
+                          prefetcher_.InColumns(point);
                           EmitAccesses(builder_, sweep, {&point, 1});
                           return CombineStates(
                               sweep,
@@ -381,6 +388,7 @@ class CpuLowering {
   Sweeps sweeps_;
   size_t inner_rank_;
   LoopBuilder builder_;
+  Prefetcher prefetcher_;
 };
 
 }  // namespace

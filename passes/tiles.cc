@@ -27,8 +27,12 @@ Tile TileAt(const Kernel& kernel, const Schedule& schedule, Expr number) {
   if (across_first) std::swap(grid[schedule.across], grid.back());
   Indices place = Unflatten(number, grid);
   if (across_first) std::swap(place[schedule.across], place.back());
-  Tile tile{Point(*kernel.pool), axes[schedule.across], axes.back(),
-            place[schedule.across] * schedule.tile, place.back() * schedule.tile};
+  Tile tile{Point(*kernel.pool),
+            axes[schedule.across],
+            axes.back(),
+            place[schedule.across] * schedule.tile,
+            place.back() * schedule.tile,
+            across_first ? axes[schedule.across] : axes.back()};
   for (Indices* list : {&axes, &place}) {
     list->pop_back();
     list->erase(list->begin() + schedule.across);

@@ -304,3 +304,24 @@ def test_columns_of_mixed_types(device, types):
     arrays = [(abs(normal(300, 33)) * 9).astype(dtype) for dtype in types]
     (least,) = run(lambda *xs: [sum(xs).min(0)], device, *arrays)
     np.testing.assert_array_equal(least, sum(arrays).min(0))
+
+
+PREFETCHED = {
+    "pointwise": lambda x: x[::-1] * 2 + x[0],
+    "row": lambda x: x - x.max(axis=1, keepdims=True),
+    "column": lambda x: x.max(axis=0),
+    "transpose": lambda x: x.T.copy(),
+}
+
+
+@pytest.mark.parametrize("template", PREFETCHED)
+@pytest.mark.parametrize(("rows", "is_large"), [(70, False), (1100, True)])
+def test_a_cpu_prefetches_only_large_arrays(template, rows, is_large, tmp_path):
+    function, x = PREFETCHED[template], normal(rows, 301)
+    compiler = kiln.Compiler("cpu")
+    compiler.add(kiln.jit(function).module(kiln.Spec(x.shape, "float32"), name="f"))
+    program = compiler.link()
+    program.dump(tmp_path)
+    assert f"template: {template}" in (tmp_path / "kernels.txt").read_text()
+    assert ("\tprefetcht0" in (tmp_path / "host.s").read_text()) == is_large
+    np.testing.assert_array_equal(program["f"](x), function(x))

@@ -1,0 +1,38 @@
+// Asks a CPU for memory before it is needed. By itself, a core fetches ahead only within a page,
+// and only while it is reading: not while it computes on a row that it already has.
+#pragma once
+
+#include <vector>
+
+#include "passes/kernel.h"
+#include "passes/loop_builder.h"
+#include "passes/point.h"
+#include "passes/sweeps.h"
+#include "passes/tiles.h"
+
+namespace kiln {
+
+// Each function serves one vector step of a template, at `point`. Accesses that are not contiguous
+// there, or are likely to be in a cache, are left out.
+class Prefetcher {
+ public:
+  Prefetcher(const Kernel& kernel, LoopBuilder& builder);
+
+  void InPointwise(Point& point);
+  void InColumns(Point& point);
+  void InTile(const Tile& tile, int64_t side, Point& point);
+  // `sweep` is one of `sweeps`.
+  void InRow(const Sweeps& sweeps, const Sweep& sweep, Point& point);
+
+ private:
+  enum class Streams : uint8_t { kAll, kLoads, kStores };
+
+  // For what will be accessed `steps` further along `axis`.
+  void Emit(Point& point, Expr axis, int64_t steps, Streams which);
+
+  const Kernel& kernel_;
+  LoopBuilder& builder_;
+  std::vector<Access> streams_;
+};
+
+}  // namespace kiln
