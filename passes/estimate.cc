@@ -15,8 +15,8 @@ constexpr int kShortScalarNodes = 40;
 
 // Recurses only as deep as there are nodes left.
 bool FitsIn(Expr value, int& nodes_left) {
-  return --nodes_left >= 0 &&
-         std::ranges::all_of(value->operands, [&](Expr e) { return FitsIn(e, nodes_left); });
+  if (--nodes_left < 0) return false;
+  return std::ranges::all_of(value->operands, [&](Expr e) { return FitsIn(e, nodes_left); });
 }
 
 }  // namespace

@@ -66,7 +66,7 @@ class Mutator {
     const char* done = text_.data();
     for (const Token& token : tokens_) {
       if (&token != &chosen && !(everywhere && token.text == chosen.text)) continue;
-      text.append(done, token.text.data()).append(replacement);
+      text.append(done, static_cast<size_t>(token.text.data() - done)).append(replacement);
       done = token.text.data() + token.text.size();
     }
     return text.append(done, text_.data() + text_.size());

@@ -3,9 +3,9 @@
 import contextlib
 import ctypes
 import gc
-import weakref
 import os
 import threading
+import weakref
 
 import numpy as np
 import pytest

@@ -183,7 +183,8 @@ import resource
 module = squares.module(kiln.Spec(("n", "m"), "float32"), name="squares")
 _, most = resource.getrlimit(resource.RLIMIT_AS)
 # Past 40 MiB there is room for a compile's reserve and a thread's stack, and at first no more.
-for spare in [*range(0, 40 << 20, 3 << 19), *range(40 << 20, 41 << 20, 1 << 15), 48 << 20, 50 << 20]:
+narrow = range(40 << 20, 41 << 20, 1 << 15)
+for spare in [*range(0, 40 << 20, 3 << 19), *narrow, 48 << 20, 50 << 20]:
     used = int(open("/proc/self/statm").read().split()[0]) * 4096
     resource.setrlimit(resource.RLIMIT_AS, (used + spare, most))
     try:
