@@ -13,7 +13,7 @@ constexpr int kLineBytes = 64;
 // Smaller arrays are likely to be in a core's own caches, where asking only costs instructions.
 constexpr double kLeastBytes = 1 << 20;
 // More would take the slots that loads need, and lengthen the compile.
-constexpr size_t kMaxStreams = 8;
+constexpr size_t kMaxPrefetched = 8;
 // In elements: far enough to cover the latency of memory, near enough to stay in the first-level
 // cache. Columns read several rows at once, and so advance more slowly along each.
 constexpr int64_t kDistance = 512;
@@ -32,7 +32,7 @@ Prefetcher::Prefetcher(const Kernel& kernel, LoopBuilder& builder)
       return known.buffer == access.buffer && known.offset == offset && !known.load == !access.load;
     });
     if (is_plain && is_new && access.weight >= kLeastBytes) streams_.push_back(access);
-    if (streams_.size() == kMaxStreams) break;
+    if (streams_.size() == kMaxPrefetched) break;
   }
 }
 
