@@ -16,7 +16,7 @@ namespace {
       absl::StrCat("Kiln needs PyTorch 2.11 or later, and this one lacks ", name)));
 }
 
-void FindFunctions(TorchShims& shims) {
+void FindFunctions(TorchShims& shims, nb::handle torch) {
   const auto find = [&]<typename Function>(Function& function, const char* name) {
     function = reinterpret_cast<Function>(shims.Find(name));
   };
@@ -45,8 +45,8 @@ void FindFunctions(TorchShims& shims) {
   need(shims.delete_list, "torch_delete_list");
   need(shims.new_text, "torch_new_string_handle");
   find(shims.new_boxed, "torch_new_stable_ivalue");
-  find(shims.from_object, "torch_tensor_from_pyobject");
   find(shims.print_failures, "torch_exception_set_exception_printing");
+  if (!PayloadIsInPlace(torch)) need(shims.from_object, "torch_tensor_from_pyobject");
 
   uint64_t (*version)() = nullptr;
   need(version, "aoti_torch_abi_version");
@@ -76,13 +76,18 @@ std::unique_ptr<TorchShims> Load() {
   const nb::bytes path(
       nb::module_::import_("os").attr("fsencode")(torch.attr("_C").attr("__file__")));
   shims->library = dlopen(path.c_str(), RTLD_NOW | RTLD_NOLOAD);
-  FindFunctions(*shims);
+  FindFunctions(*shims, torch);
   FindCodes(*shims);
   shims->gpu_type = nb::object(torch.attr("version").attr("hip")).is_none() ? KILN_CUDA : KILN_ROCM;
   return shims;
 }
 
 }  // namespace
+
+bool PayloadIsInPlace(nb::handle torch) {
+  const nb::object probe = torch.attr("Tensor")();
+  return *static_cast<uintptr_t*>(PayloadOf(probe)) == nb::cast<uintptr_t>(probe.attr("_cdata"));
+}
 
 const TorchShims& TorchShims::Get() {
   // Making it runs Python, so the lock of a static initialiser could deadlock with the GIL.

@@ -16,6 +16,11 @@ namespace kiln::python {
 // An AtenTensorHandle: the address of an at::Tensor.
 using TensorHandle = void*;
 
+// The at::Tensor that a tensor object holds right after its header, if PayloadIsInPlace(). PyTorch
+// does not promise that, but an input of a graph costs eight times as much by the stable way.
+inline TensorHandle PayloadOf(nanobind::handle tensor) { return tensor.ptr() + 1; }
+bool PayloadIsInPlace(nanobind::handle torch);
+
 // A StableIValue: one argument or result of the dispatcher.
 using Boxed = uint64_t;
 
@@ -59,8 +64,10 @@ struct TorchShims {
 
   // Null in the earlier releases.
   int32_t (*new_boxed)(Boxed** boxed);
-  int32_t (*from_object)(void* object, TensorHandle* tensor);
   bool (*print_failures)(bool print);  // in this thread; returns the old setting
+
+  // Null if PayloadOf() serves.
+  int32_t (*from_object)(void* object, TensorHandle* tensor);
 
   // Of the running PyTorch, whose schemas are the ones that calls are made by.
   uint64_t version;

@@ -9,14 +9,14 @@
 #include "pybind/dlpack.h"
 #include "pybind/errors.h"
 #include "pybind/framework.h"
+#include "pybind/torch_shims.h"
 #include "runtime/memory.h"
 #include "runtime/threads.h"
 
 namespace kiln::python {
 namespace {
 
-// An AtenTensorHandle: the address of an at::Tensor.
-using Handle = void*;
+using Handle = TensorHandle;
 
 // The C++ types of ATen's own allocating functions, which its shims reach through the dispatcher.
 struct IntArrayRef {
@@ -53,15 +53,12 @@ struct Shims {
   // They take half the time of empty_strided, and throw where it would print.
   TensorBase (*empty_on_cpu)(IntArrayRef shape, IntArrayRef strides, int8_t dtype, bool pinned);
   TensorBase (*empty_on_gpu)(IntArrayRef shape, IntArrayRef strides, int8_t dtype, OptionalDevice);
-  // From 2.14.
+  // From 2.14. The first is left null if PayloadOf() serves.
   int32_t (*from_object)(void* object, Handle* tensor);
   int32_t (*to_object)(Handle tensor, void* type, void** object);
-  // THPVariable_Wrap. It and PayloadOf can go with support for 2.13.
+  // THPVariable_Wrap. It can go with support for 2.13.
   PyObject* (*wrap)(Handle tensor);
 };
-
-// Up to 2.13, a tensor object holds its at::Tensor right after the object header.
-Handle PayloadOf(nb::handle tensor) { return tensor.ptr() + 1; }
 
 // An owner is an AtenTensorHandle, which ATen's shims take as it is.
 class Torch : public Framework {
@@ -93,7 +90,7 @@ class Torch : public Framework {
     find(shims_.empty_on_gpu,
          "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_NS1_10ScalarTypeESt8optionalINS1_"
          "6DeviceEE");
-    find(shims_.from_object, "torch_tensor_from_pyobject");
+    complete &= PayloadIsInPlace(torch) || find(shims_.from_object, "torch_tensor_from_pyobject");
     complete &= find(shims_.to_object, "torch_tensor_to_pyobject") ||
                 find(shims_.wrap, "_Z16THPVariable_WrapRKN2at10TensorBaseE");
     for (size_t type = 0; type < dtypes_.size(); ++type) {
@@ -101,11 +98,6 @@ class Torch : public Framework {
       const std::string name = "aoti_torch_dtype_" + std::string(Name(static_cast<DType>(type)));
       complete &= find(code, name.c_str());
       if (code != nullptr) dtypes_[type] = code();
-    }
-    if (complete && shims_.from_object == nullptr) {
-      const nb::object probe = torch.attr("Tensor")();
-      complete =
-          *static_cast<uintptr_t*>(PayloadOf(probe)) == nb::cast<uintptr_t>(probe.attr("_cdata"));
     }
     if (!complete) {
       Raise(absl::UnavailableError(absl::StrCat("Kiln needs PyTorch 2.11 or later, and this is ",

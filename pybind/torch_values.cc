@@ -25,10 +25,6 @@ PyObject* ObjectOf(const KilnValue& value) {
   return reinterpret_cast<PyObject*>(static_cast<char*>(value.owner) - 1);
 }
 
-// Up to 2.13, a tensor object holds its at::Tensor right after the object header. MatchTorch() has
-// checked that.
-TensorHandle PayloadOf(nb::handle tensor) { return tensor.ptr() + 1; }
-
 }  // namespace
 
 TorchValues::TorchValues() {

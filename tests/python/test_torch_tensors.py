@@ -173,6 +173,24 @@ with torch.no_grad():
     subprocess.run([sys.executable, "-c", code], check=True, timeout=300)
 
 
+def test_a_pytorch_that_lays_its_tensor_objects_out_otherwise():
+    """Kiln checks the layout against `_cdata`. From 2.14 there is a stable way to do without."""
+    code = """
+import torch, kiln
+from kiln._torch import backend
+x, address = torch.arange(6.0).reshape(2, 3).t(), torch.Tensor._cdata
+torch.Tensor._cdata = property(lambda self: address.__get__(self) + (self.shape == (0,)))
+assert torch.equal(kiln.jit(lambda x: x + x)(x), x + x)
+function = lambda x: (x + 1).sort(0, descending=True).values * 2
+assert torch.equal(torch.compile(function, backend=backend)(x), function(x))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
+    if torch.__version__ >= "2.14":
+        assert done.returncode == 0, done.stderr
+    else:
+        assert "Kiln needs PyTorch 2.11 or later" in done.stderr
+
+
 def test_work_goes_to_the_current_stream(cuda):
     x = torch.zeros(1 << 20, device=cuda)
     double(x)
