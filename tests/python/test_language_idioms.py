@@ -52,6 +52,57 @@ def test_masks(device):
     check(programs, device, arguments(), slack=4)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_parts_and_reductions_of_a_selection(device, dynamic):
+    programs = [
+        "m = labels > 0; x[m] /= y[:, 0][m][:, None]; x[m][:, 1].mean(), x[m][..., 1:].sum(0)",
+        "m = labels > 0; np.linalg.norm(x[m], axis=1).mean(), x[m].max(1, keepdims=True).sum(0)",
+        "v = x[labels > 0]; (v - v.mean(0, keepdims=True)).std(0), v.ndim, x[y > 0].ndim",
+        "v = x[y > 0]; xp.sum(v), xp.max(v), xp.count_nonzero(v > 1), np.nanmean(np.log(v))",
+        "v = x[y > 0]; v[v < 0] *= 3; v.sum(), v[v > 1].mean()",
+        "x[y > 0] = [5]; x",
+    ]
+    check(programs, device, arguments(), dynamic=dynamic, slack=4)
+
+
+def test_a_selection_is_updated_in_place(device):
+    programs = [
+        "m = y > 0; v = x[m]; alias = v; v *= 2; y[m] = alias; y",
+        "m = labels > 0; v = x[m]; column = v[:, 0]; column += 9; v.sum(0)",
+        "v = x[y > 0]; v += y.astype('float64')[y > 0]; v.sum()",
+    ]
+    check(programs, device, arguments(), slack=4)
+
+
+def test_a_mask_apart_from_an_int_goes_first(device):
+    programs = [
+        "z = np.stack([x[:4], y[:4]]); z[0, :, y[0] > 0].sum(0), z[1, :, y[0] > 0].max(1).sum()",
+        "z = np.stack([x[:4], y[:4]]); z[0, :, y[0] > 0] = x[4]; z",
+    ]
+    check(programs, device, arguments(), slack=4)
+
+
+def test_only_selected_indices_need_be_in_range(device):
+    programs = [
+        "i = labels * 3; m = abs(i) < 4; x[m, 0] = y[0][i[m]]; x[m] += y[i[m]]; x",
+        "i = labels * 3; np.take(y, i[abs(i) < 4], axis=1).sum(1)",
+    ]
+    check(programs, device, arguments(), slack=4)
+    kiln.synchronize()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_positions_from_nonzero_stand_for_their_mask(device, dynamic):
+    programs = [
+        "at = np.where(x < 0); x[at] = y[at] * 2; x",
+        "rows = np.where(labels > 0)[0]; x[rows] += y[rows]; y[rows, 1] = 0; x[rows].mean(0)",
+        "rows, columns = np.nonzero(x > 0); rows.mean(), columns.max(), y[0][columns].sum()",
+        "at = np.flatnonzero(x[1:, 0] > 0); at += 1; labels[at].sum(), labels.nonzero()[0].min()",
+        "rows, columns = np.nonzero(x[:4] > 0); y[:4][columns, rows].sum()",
+    ]
+    check(programs, device, arguments(), dynamic=dynamic, slack=4)
+
+
 def test_a_mask_that_is_known_while_tracing_gives_a_size(device):
     programs = [
         "x[~np.eye(5, 4, dtype=bool)].reshape(4, 4), x[:, [True, False, True, True]].T",
@@ -87,6 +138,9 @@ def test_what_shares_memory_in_numpy_does_so_here(device):
         "a, b = x[:, 0].ravel(), x[1:].ravel(); x += 1; a, b + 0",
         "a = np.zeros_like(x[0, 0]); b = a; a += x[1, 1]; b",
         "a = x.max(); b = a; a += 1; a, b",
+        "a = x[0, 0, ...].copy(); b = a; a += 1; c = np.where(a > 0, a, 1); d = c; c += 1; b, d",
+        "a = x[0, 0, ...].astype('float16'); a += y[0, 0]; b = np.nanmax(labels); b += 0.5; a, b",
+        "np.einsum('ii->i', x[:4])[:] += 1; t = np.einsum('ij->ji', y); y *= 2; t + 0",
     ]
     check(programs, device, arguments())
 
@@ -179,6 +233,25 @@ def test_types():
 
     x = sample(3)
     assert_same(kiln.jit(function)(x), function(x))
+
+
+def test_corners_of_recipes(device):
+    programs = [
+        "z = np.stack([x[:4], y[:4]], -1); [np.average(z, a, y[1:]**2) for a in [(0, 1), (1, 0)]]",
+        "np.average(x, 0, abs(labels), returned=True), np.average(labels, returned=True)",
+        "np.nanvar(np.log(x), 1, ddof=3), np.nanstd(labels), np.nansum(np.log(x), where=y > 0)",
+        "np.select([x > 1, x > 0], [x, 2], default=0.5), np.clip(0.5, x, 3)",
+        "np.interp(x, [-2, 0, 1, 2], [np.inf, np.inf, 1, 2]), np.array_split(x, np.int64(3))",
+        "np.heaviside(labels.astype('int8'), 0.1), np.einsum('ij,ij', x, y, dtype=float)",
+        "np.pad(x, 1, constant_values=y.min()), np.pad(labels, (1, 2), constant_values=x[0, :2])",
+    ]
+    check(programs, device, arguments(), slack=4)
+
+
+def test_scipy_computes_integers_in_float64():
+    special = pytest.importorskip("scipy.special")
+    x = sample(5, "int8")
+    assert_same(kiln.jit(lambda x: special.expit(x))(x), special.expit(x))
 
 
 def test_recipes(device):

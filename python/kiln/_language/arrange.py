@@ -7,7 +7,7 @@ from typing import Any
 
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._language import elementwise, values, views
-from kiln._language.creation import arange
+from kiln._language.creation import arange, full
 from kiln._language.graph import operation
 from kiln._language.tensor import Tensor
 from kiln._language.values import Axes, Shape, builder, tensor, wrap
@@ -65,7 +65,8 @@ def roll(x: Any, /, shift: Shape, axis: Axes = None) -> Any:
 
 def _pairs(given: object, rank: int, role: str) -> list[list[Any]]:
     """NumPy's forms: n, (before, after), or one of them for each axis."""
-    rows = values.listed(given)
+    rows = list(given) if isinstance(given, Tensor) and given.ndim else values.listed(given)
+    rows = [list(row) if isinstance(row, Tensor) and row.ndim else row for row in rows]
     if not any(values.is_listed(row) for row in rows):
         rows = [rows]
     rows = [values.listed(row) for row in rows]
@@ -96,7 +97,12 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
         for side, fill in enumerate(fills):
             one_side: list[list[Any]] = [[0, 0] for _ in widths]
             one_side[axis][side] = widths[axis][side]
-            result = padded(result, one_side, fill)
+            if isinstance(fill, Tensor):
+                inside = wrap(padded(full(wrap(result).shape, True)._id, one_side, False))
+                grown = wrap(padded(result, one_side, 0))
+                result = elementwise.where(inside, grown, tensor("pad", fill, x.dtype))._id
+            else:
+                result = padded(result, one_side, fill)
     return wrap(result)
 
 

@@ -144,4 +144,6 @@ def astype(x: Any, dtype: object, /, *, copy: builtins.bool = True, device: obje
     to = as_dtype(dtype)
     if not copy and isinstance(x, Tensor) and x.dtype is to:
         return x
-    return values.pointwise("astype", [x], lambda each: builder().astype(each[0], to.name))
+    result = values.pointwise("astype", [x], lambda each: builder().astype(each[0], to.name))
+    result._storage.is_array = isinstance(x, Tensor) and not x._is_scalar()
+    return result

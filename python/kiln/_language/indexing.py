@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from kiln._errors import KilnIndexError, KilnTypeError, KilnValueError
-from kiln._language import creation, elementwise, masks, scatter, values
+from kiln._language import creation, elementwise, masks, scatter, selections, values, views
 from kiln._language.graph import Size, is_numpy
 from kiln._language.scalars import SymbolicInt
-from kiln._language.tensor import ElementsNeededError, Scope, Tensor
+from kiln._language.tensor import ElementsNeededError, Scope, Storage, Tensor
 from kiln._language.values import builder, wrap
 
 _LONGEST = 1 << 62
@@ -37,6 +37,8 @@ class _Selection:
         if not any(array.dtype.kind == "b" for array in self.arrays.values()):
             return None
         (first, mask), *others = self.arrays.items()
+        if mask._scope is not None and mask._scope.mask is not None:
+            raise mask._scope.refusal("index")
         if others or mask._scope:
             raise KilnTypeError("index: a boolean mask cannot be combined with other index arrays")
         covered = self.base._sizes[first : first + mask.ndim]
@@ -131,7 +133,17 @@ def _select(x: Tensor, key: object, entry_of: Callable[[Any], Any] = _entry) -> 
     # As in NumPy, the arrays' shape goes first unless they stand together in the key.
     together = bool(advanced) and advanced[-1][0] - advanced[0][0] == len(advanced) - 1
     is_element = not arrays and len(advanced) == len(entries) == rank
-    return _Selection(x._viewed(view), arrays, advanced[0][1] if together else 0, is_element)
+    base, first = x._viewed(view), min(arrays, default=0)
+    mask = selections.mask_behind(list(arrays.values()))
+    if mask is not None and all(axis == first + k for k, axis in enumerate(arrays)):
+        covered = base.shape[first : first + mask.ndim]
+        if covered == mask.shape:
+            arrays = {first: mask}
+    if not together and len(arrays) == 1 and arrays[first].dtype.kind == "b":
+        count = arrays[first].ndim
+        base = views.moveaxis(base, range(first, first + count), range(count))
+        arrays = {0: arrays[first]}
+    return _Selection(base, arrays, advanced[0][1] if together else 0, is_element)
 
 
 def _with_masks_read(x: Tensor, key: object) -> object:
@@ -151,21 +163,27 @@ def _with_masks_read(x: Tensor, key: object) -> object:
 
 
 def get_item(x: Tensor, key: object) -> Tensor:
+    if selections.is_selection(x):
+        narrowed = selections.narrowed(x, key)
+        return selections.view(x, key) if narrowed is None else get_item(*narrowed)
     selection = _select(x, _with_masks_read(x, key))
     base, arrays = selection.base, selection.arrays
     if not arrays:
         # One element is a value, which later writes leave alone.
         return wrap(base._id) if selection.is_element else base
     if masked := selection.mask():
-        return wrap(base._id, masked[0])
+        return Tensor(x._graph, Storage(base._id, is_lent=True), scope=masked[0])
     result = values.pointwise(
         "index",
-        list(arrays.values()),
+        [selections.safe_index(index) for index in arrays.values()],
         lambda indices: builder().gather(base._id, list(arrays), indices, selection.position),
     )
-    if result._scope is not None and len(arrays) < base.ndim:
-        raise result._scope.refusal("index")
-    return result
+    scope, spare = result._scope, base.ndim - len(arrays)
+    if scope is None or spare == 0:
+        return result
+    if scope.mask is None:
+        raise scope.refusal("index")
+    return result._scoped(Scope(scope.mask, scope.trailing_axes + spare - selection.position))
 
 
 def own_storage(name: str, target: Tensor) -> None:
@@ -222,6 +240,8 @@ def store_result(name: str, target: Tensor, result: Tensor) -> None:
             f"{name}: the result is {result.dtype}, which cannot be stored in place into "
             f"{target.dtype}; make a new tensor, or convert with astype"
         )
+    if selections.is_selection(target) and result._scope == target._scope:
+        target, result = target._scoped(None), result._scoped(None)
     if result.ndim > target.ndim:
         raise KilnValueError(
             f"{name}: a result of shape {result.shape} does not fit {target.shape}"
@@ -240,6 +260,8 @@ def add_at(x: Tensor, key: object, value: object) -> None:
 
 
 def set_item(x: Tensor, key: object, value: object) -> None:
+    if selections.is_selection(x) and (narrowed := selections.narrowed(x, key)):
+        x, key = narrowed
     # A number needs no positions, and so meets no limit on their count.
     key = key if isinstance(value, int | float) else _with_masks_read(x, key)
     selection = _select(x, key, _written_entry)
@@ -254,6 +276,6 @@ def set_item(x: Tensor, key: object, value: object) -> None:
     scope, mask = masked
     if isinstance(value, Tensor) and value._scope == scope:
         value = wrap(value._id)
-    elif values.tensor("assignment", value).ndim > scope.trailing_axes:
+    elif not scope.stretches(values.tensor("assignment", value)._sizes):
         raise scope.refusal("assignment")
     assign(base, elementwise.where(mask, values.tensor("assignment", value, base.dtype), base))

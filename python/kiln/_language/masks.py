@@ -45,6 +45,8 @@ def _same(a: object, b: object, depth: int) -> bool:
 def snapshot(mask: Tensor) -> int:
     """A tensor that later writes leave alone. Masks that are known to be equal share one."""
     graph, own = current(), origin(mask)
+    if any(tensor == mask._id for _, tensor in graph.masks[-_MOST_REMEMBERED:]):
+        return mask._id
     for other, tensor in graph.masks[-_MOST_REMEMBERED:]:
         if _same(own, other, _MOST_DEPTH):
             return tensor

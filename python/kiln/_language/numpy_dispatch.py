@@ -17,12 +17,13 @@ from kiln._language import (
     numpy_reductions,
     products,
     scans,
+    selections,
     spellings,
     values,
 )
-from kiln._language.dtypes import as_dtype, ends_of
+from kiln._language.dtypes import as_dtype
 from kiln._language.graph import call_checked, current
-from kiln._language.tensor import Scope, Tensor
+from kiln._language.tensor import Tensor
 
 _FUNCTIONS = numpy_functions.FUNCTIONS | numpy_reductions.FUNCTIONS | numpy_formulas.FUNCTIONS
 
@@ -44,7 +45,8 @@ def _as_float(x: Any) -> Any:
 
 
 def _heaviside(x: Any, at_zero: Any) -> Any:
-    step = elementwise.maximum(elementwise.sign(_as_float(x)), 0)
+    signed = elementwise.astype(x, elementwise.copysign(x, at_zero).dtype)
+    step = elementwise.maximum(elementwise.sign(signed), 0)
     return elementwise.where(elementwise.equal(x, 0), at_zero, step)
 
 
@@ -83,11 +85,14 @@ _UFUNC_REDUCTIONS = {
 _METHODS = (
     *("all", "any", "argmax", "argmin", "astype", "clip", "cumprod", "cumsum", "diagonal", "dot"),
     *("max", "mean", "min", "prod", "ravel", "repeat", "round", "squeeze", "std", "sum"),
-    *("swapaxes", "take", "trace", "var"),
+    *("nonzero", "swapaxes", "take", "trace", "var"),
 )
 
 # Those that take `where=`, and so can reduce a selection by a mask.
-_MASKED_REDUCTIONS = ("sum", "prod", "mean", "var", "std", "any", "all", "min", "max")
+_MASKED_REDUCTIONS = (
+    *("sum", "prod", "mean", "var", "std", "any", "all", "min", "max"),
+    *("nansum", "nanprod", "nanmean", "nanvar", "nanstd"),
+)
 
 # What NumPy calls the first parameter, which here is often positional only.
 _FIRST_NAMES = ("a", "m", "array", "arrays")
@@ -137,6 +142,11 @@ def _call_ufunc(name: str, inputs: Sequence[Any], options: dict[str, Any]) -> An
     return call_checked(f"np.{name}", function, *inputs, **options)
 
 
+def _as_scipy_operand(x: Any) -> Any:
+    """SciPy computes integers in float64, where NumPy takes the narrowest float that holds them."""
+    return elementwise.astype(x, float) if isinstance(x, Tensor) and x.dtype.kind != "f" else x
+
+
 def apply_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     name = ufunc.__name__
     is_real = not isinstance(inputs[0], Tensor) and options.get("out", (None,))[0] is inputs[0]
@@ -169,6 +179,8 @@ def apply_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[st
     where, unsafe = options.pop("where", True), options.pop("casting", None) == "unsafe"
     for ignored in ("order", "subok"):
         options.pop(ignored, None)
+    if getattr(sys.modules.get("scipy.special"), name, None) is ufunc:
+        operands = [_as_scipy_operand(x) for x in operands]
     made = _call_ufunc(name, operands, options)
     results = []
     for result, out in zip(made if isinstance(made, tuple) else [made], outs, strict=True):
@@ -180,29 +192,13 @@ def apply_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[st
     return tuple(results) if ufunc.nout > 1 else results[0]
 
 
-def _reduce_selection(
-    name: str, scope: Scope, selected: int, x: Tensor, /, axis: Any = None, **options: Any
-) -> Any:
-    """A reduction of `x[mask]` that includes the selected axis."""
-    whole, mask = values.wrap(x._id), values.wrap(selected)
-    first = whole.ndim - mask.ndim - scope.trailing_axes
-    asked = values.axes(name, axis, first + 1 + scope.trailing_axes)
-    if first not in asked or "where" in options or (options.get("keepdims") and mask.ndim != 1):
-        raise scope.refusal(name)
-    axes = [each if each < first else each + mask.ndim - 1 for each in asked if each != first]
-    if name in ("min", "max"):
-        options.setdefault("initial", ends_of(x.dtype)[name == "min"])
-    options["where"] = mask[(..., *[None] * scope.trailing_axes)]
-    return _call_function(name, [whole, (*axes, *range(first, first + mask.ndim))], options)
-
-
 def _call_function(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
     options = {k: v for k, v in options.items() if type(v).__name__ != "_NoValueType"}
     out = options.pop("out", None)
     function = _FUNCTIONS[name]
-    scope = args[0]._scope if args and isinstance(args[0], Tensor) else None
-    if scope is not None and scope.mask is not None and name in _MASKED_REDUCTIONS:
-        function = functools.partial(_reduce_selection, name, scope, scope.mask)
+    if name in _MASKED_REDUCTIONS and args and selections.is_selection(args[0]):
+        checked = functools.partial(call_checked, f"np.{name}", function)
+        function = functools.partial(selections.reduce, name, checked)
     result = call_checked(f"np.{name}", function, *args, **options)
     return _stored(name, result, out)
 

@@ -132,7 +132,11 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
         raise KilnValueError(f"interp: shapes {xp.shape} and {fp.shape} must be equal, not empty")
     low = each.maximum(_searchsorted(xp, x, "right") - 1, 0)
     high = each.minimum(low + 1, size - 1)
-    line = (fp[high] - fp[low]) / (xp[high] - xp[low]) * (x - xp[low]) + fp[low]
+    slope = (fp[high] - fp[low]) / (xp[high] - xp[low])
+    line = slope * (x - xp[low]) + fp[low]
+    # Beside an infinite sample, only the line from the other end has a value, or neither.
+    line = each.where(each.isnan(line), slope * (x - xp[high]) + fp[high], line)
+    line = each.where(each.isnan(line) & (fp[low] == fp[high]) & ~each.isnan(x), fp[low], line)
     result = each.where(x == xp[low], fp[low], line)
     result = each.where(x < xp[0], fp[0] if left is None else left, result)
     return each.where(x > xp[-1], fp[-1] if right is None else right, result)
@@ -151,7 +155,7 @@ def _rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
 @FUNCTIONS.implements("fill_diagonal")
 def _fill_diagonal(a: Any, val: Any) -> None:
     indexing.require_traced("fill_diagonal", a)
-    if a.ndim != 2:
+    if tensor("fill_diagonal", a).ndim != 2:
         raise KilnValueError(f"fill_diagonal: expected two axes, not shape {a.shape}")
     indexing.assign(a._viewed(values.builder().diagonal(a._as_view)), val)
 

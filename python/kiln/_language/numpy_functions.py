@@ -8,8 +8,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from kiln._errors import KilnTypeError, KilnValueError
-from kiln._language import arrange, creation, indexing, products, reductions, values, views
+from kiln._errors import KilnValueError
+from kiln._language import (
+    arrange,
+    creation,
+    indexing,
+    products,
+    reductions,
+    selections,
+    values,
+    views,
+)
 from kiln._language import elementwise as each
 from kiln._language.dtypes import as_dtype, finfo
 from kiln._language.values import builder, tensor
@@ -67,24 +76,29 @@ def _diag(v: Any, k: int = 0) -> Any:
 
 @FUNCTIONS.implements("where")
 def _where(condition: Any, *choices: Any) -> Any:
+    if not choices:
+        return selections.nonzero(condition)
     if len(choices) != 2:
-        raise KilnTypeError(
-            "np.where(condition) has a size that depends on the data; use np.where(condition, a, b)"
-        )
-    return each.where(condition, *choices)
+        raise KilnValueError("where: give both choices, as in np.where(condition, a, b), or none")
+    result = each.where(condition, *choices)
+    result._storage.is_array = True
+    return result
 
 
 @FUNCTIONS.implements("select")
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     if len(condlist) != len(choicelist):
         raise KilnValueError(f"select: {len(condlist)} conditions for {len(choicelist)} choices")
+    given = [x if values.is_weak(x) else tensor("select", x) for x in (*choicelist, default)]
+    default = tensor("select", default, creation.result_type(*given))
     for condition, choice in zip(reversed(condlist), reversed(choicelist), strict=True):
-        default = each.where(condition, choice, default)
+        default = each.where(condition, tensor("select", choice, default.dtype), default)
     return default
 
 
 @FUNCTIONS.implements("clip")
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    a = tensor("clip", a) if values.is_weak(a) else a
     return each.clip(a, a_min if min is None else min, a_max if max is None else max)
 
 
@@ -206,8 +220,8 @@ def _column_stack(tup: Any) -> Any:
 
 @FUNCTIONS.implements("array_split")
 def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
-    if isinstance(indices_or_sections, int) and indices_or_sections > 0:
-        count = int(indices_or_sections)
+    is_count = not values.is_listed(indices_or_sections)
+    if is_count and (count := values.integer("array_split", indices_or_sections, "the count")) > 0:
         length, longer = divmod(ary.shape[values.axis("array_split", axis, ary.ndim)], count)
         lengths = [length + (part < longer) for part in range(count - 1)]
         indices_or_sections = list(itertools.accumulate(lengths))
@@ -229,7 +243,9 @@ def _take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any
 @FUNCTIONS.implements("copy")
 def _copy(a: Any, order: str | None = "K", subok: bool = False) -> Any:
     if order == "C" and a._scope is None:
-        return values.wrap(builder().row_major_copy(a._id))
+        result = values.wrap(builder().row_major_copy(a._id))
+        result._storage.is_array = not a._is_scalar()
+        return result
     return each.astype(a, a.dtype)
 
 
@@ -302,6 +318,7 @@ FUNCTIONS |= {
     "expand_dims": views.expand_dims,
     "eye": lambda N, M=None, k=0, dtype=None, **_: creation.eye(N, M, k, dtype),
     "fix": each.trunc,
+    "flatnonzero": lambda a: selections.nonzero(views.reshape(a, -1))[0],
     "flip": views.flip,
     "fliplr": lambda m: views.flip(m, 1),
     "flipud": lambda m: views.flip(m, 0),
@@ -320,6 +337,7 @@ FUNCTIONS |= {
     "meshgrid": creation.meshgrid,
     "moveaxis": lambda a, source, destination: views.moveaxis(a, source, destination),
     "ndim": lambda a: a.ndim,
+    "nonzero": selections.nonzero,
     "ones": _filled(1),
     "ones_like": _like(1),
     "outer": lambda a, b: views.reshape(a, (-1, 1)) * views.reshape(b, -1),

@@ -9,7 +9,8 @@ from typing import Any
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._language import arrange, creation, reductions, scans, values, views
 from kiln._language import elementwise as each
-from kiln._language.dtypes import as_dtype
+from kiln._language.dtypes import DType, as_dtype
+from kiln._language.graph import call_checked
 from kiln._language.numpy_functions import Function, Table, converted
 from kiln._language.values import tensor
 
@@ -92,13 +93,17 @@ def _mean(
     _no_out(out)
     if where is True:
         return reductions.mean(a, axis, dtype, keepdims=keepdims)
-    to = as_dtype(dtype or (a.dtype if a.dtype.kind == "f" else float))
+    to = _floating_type(a, dtype)
     count = _count(a, where, axis, keepdims, to)
     total = reductions.sum(_only_where(a, where, False), axis, count.dtype, keepdims=keepdims)
     return converted(total / count, to)
 
 
-def _spread(reduce: Function) -> Function:
+def _floating_type(a: Any, dtype: Any) -> DType:
+    return as_dtype(dtype or (a.dtype if a.dtype.kind == "f" else float))
+
+
+def _spread(reduce: Function, skips_nan: bool = False) -> Function:
     def function(
         a: Any,
         axis: Any = None,
@@ -112,20 +117,28 @@ def _spread(reduce: Function) -> Function:
     ) -> Any:
         _no_out(out)
         lost = ddof if correction is None else correction
+        has_gaps = skips_nan and a.dtype.kind == "f"
+        where = _where_not_nan(a, where) if has_gaps else where
         if where is True:
             return reduce(converted(a, dtype), axis, correction=lost, keepdims=keepdims)
-        to = as_dtype(dtype or (a.dtype if a.dtype.kind == "f" else float))
+        to = _floating_type(a, dtype)
         count = _count(a, where, axis, keepdims, to)
         deviations = a - _mean(a, axis, count.dtype, keepdims=True, where=where)
         squares = reductions.sum(each.where(where, deviations**2, 0), axis, keepdims=keepdims)
-        variance = squares / each.maximum(count - lost, 0)
+        variance = squares / each.where(count > lost, count - lost, math.nan if has_gaps else 0)
         return converted(each.sqrt(variance) if reduce is reductions.std else variance, to)
 
     return function
 
 
+def _where_not_nan(a: Any, where: Any) -> Any:
+    return ~each.isnan(a) if where is True else ~each.isnan(a) & where
+
+
 def _skipping_nan(name: str) -> Function:
-    return lambda a, *args, **options: FUNCTIONS[name](a, *args, where=~each.isnan(a), **options)
+    return lambda a, *args, where=True, **options: call_checked(
+        f"np.nan{name}", FUNCTIONS[name], a, *args, where=_where_not_nan(a, where), **options
+    )
 
 
 def _without_nan(a: Any, neutral: Any) -> Any:
@@ -156,16 +169,30 @@ def _nan_extreme(reduce: Function, neutral: float) -> Function:
     return function
 
 
+def _weights_along(weights: Any, a: Any, axis: Any) -> Any:
+    """They have the shape of `a`, or else that of its averaged axes in the order given."""
+    if axis is None or (weights.ndim == a.ndim and weights.shape == a.shape):
+        return weights
+    axes = values.axes("average", axis, a.ndim)
+    if weights.ndim != len(axes):
+        return weights
+    spare = (..., *[None] * (a.ndim - weights.ndim))
+    return views.moveaxis(weights[spare], range(weights.ndim), axes)
+
+
 @FUNCTIONS.implements("average")
-def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
-    if weights is None:
+def _average(
+    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
+) -> Any:
+    if weights is None and not returned:
         return reductions.mean(a, axis, keepdims=keepdims)
     a = tensor("average", a)
+    weights = creation.ones_like(a) if weights is None else weights
     a, weights = values.promoted("average", [a if a.dtype.kind == "f" else a * 1.0, weights])
-    if weights.ndim == 1 and a.ndim > 1:
-        weights = weights[(..., *[None] * (a.ndim - 1 - values.axis("average", axis, a.ndim)))]
-    total = reductions.sum(views.broadcast_to(weights, a.shape), axis, keepdims=keepdims)
-    return reductions.sum(a * weights, axis, keepdims=keepdims) / total
+    weights = views.broadcast_to(_weights_along(weights, a, axis), a.shape)
+    total = reductions.sum(weights, axis, keepdims=keepdims)
+    average = reductions.sum(a * weights, axis, keepdims=keepdims) / total
+    return (average, total) if returned else average
 
 
 @FUNCTIONS.implements("linalg.vector_norm")
@@ -206,9 +233,9 @@ FUNCTIONS |= {
     "nanmean": _skipping_nan("mean"),
     "nanmin": _nan_extreme(reductions.min, math.inf),
     "nanprod": _skipping_nan("prod"),
-    "nanstd": _skipping_nan("std"),
+    "nanstd": _spread(reductions.std, skips_nan=True),
     "nansum": _skipping_nan("sum"),
-    "nanvar": _skipping_nan("var"),
+    "nanvar": _spread(reductions.var, skips_nan=True),
     "prod": _accumulation(reductions.prod, each.multiply, neutral=True),
     "ptp": lambda a, axis=None, **options: a.max(axis, **options) - a.min(axis, **options),
     "std": _spread(reductions.std),

@@ -8,7 +8,7 @@ from typing import Any
 
 from kiln._errors import KilnValueError
 from kiln._language import reductions, values, views
-from kiln._language.dtypes import float32
+from kiln._language.dtypes import as_dtype, float32
 from kiln._language.graph import operation
 from kiln._language.tensor import Tensor
 from kiln._language.values import builder, tensor, wrap
@@ -30,7 +30,7 @@ def _aligned(name: str, x: Tensor, labels: Sequence[Hashable], order: list[Hasha
         views.require_equal(
             x.shape[-2], x.shape[-1], f"{name}: a label's sizes differ in {x.shape}"
         )
-        x = x._viewed(builder().diagonal(x._as_view), read_only=True)
+        x = x._viewed(builder().diagonal(x._as_view))
         left = [label for axis, label in enumerate(left) if axis not in pair] + repeated[:1]
     x = views.permute_dims(x, [left.index(label) for label in order if label in left])
     return views.expand_dims(x, [axis for axis, label in enumerate(order) if label not in left])
@@ -52,6 +52,8 @@ def contract(
     last = {label: number for number, (_, labels) in enumerate(terms) for label in labels}
     summed = range(len(kept), len(order))
     product = factors[0]
+    if len(factors) == 1 and not summed:
+        return product  # a view, as in np.einsum("ii->i", a)[:] += 1
     if len(factors) == 1:
         return tensor(name, reductions.sum(product, tuple(summed), working), dtype)
     for number, factor in enumerate(factors[1:], 1):
@@ -96,8 +98,9 @@ def _labels(term: str, spare: int) -> list[Hashable]:
     return [*before, *range(-spare if dots else 0, 0), *after]
 
 
-def einsum(subscripts: str, *operands: Any, optimize: object = False) -> Any:
-    tensors = [tensor("einsum", each) for each in operands]
+def einsum(subscripts: str, *operands: Any, optimize: object = False, dtype: object = None) -> Any:
+    to = None if dtype is None else as_dtype(dtype)
+    tensors = [tensor("einsum", each, to) for each in operands]
     refusal = KilnValueError(
         f"einsum: the subscripts {subscripts!r} do not fit shapes {[x.shape for x in tensors]}"
     )

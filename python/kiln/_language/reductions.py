@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
-from kiln._language import values
+from kiln._language import selections, values
 from kiln._language.creation import result_type
 from kiln._language.dtypes import DType, as_dtype, float16, float64, int64, uint64
 from kiln._language.graph import operation
 from kiln._language.tensor import Tensor
 from kiln._language.values import Axes, builder, tensor, wrap
+
+_P = ParamSpec("_P")
+
+
+def _or_selection(function: Callable[_P, Any]) -> Callable[_P, Any]:
+    """Lets it take `x[mask]`, as NumPy's method of the same name does."""
+
+    @functools.wraps(function)
+    def reduce(*args: _P.args, **kwargs: _P.kwargs) -> Any:
+        if args and selections.is_selection(args[0]):
+            return getattr(args[0], function.__name__)(*args[1:], **kwargs)
+        return function(*args, **kwargs)
+
+    return reduce
 
 
 def _reduce(name: str, reducer: str, x: Tensor, axis: Axes, keepdims: bool) -> Any:
@@ -30,24 +46,28 @@ def _floating(name: str, x: Any, least: DType) -> Tensor:
     return tensor(name, x, x.dtype if x.dtype.kind == "f" else result_type(x, least))
 
 
+@_or_selection
 @operation
 def sum(x: Any, /, axis: Axes = None, dtype: object = None, *, keepdims: bool = False) -> Any:
     """The sum. Unless a type is given, bools and integers are summed in 64 bits."""
     return _accumulate("sum", x, axis, dtype, keepdims)
 
 
+@_or_selection
 @operation
 def prod(x: Any, /, axis: Axes = None, dtype: object = None, *, keepdims: bool = False) -> Any:
     """The product. Unless a type is given, bools and integers are multiplied in 64 bits."""
     return _accumulate("prod", x, axis, dtype, keepdims)
 
 
+@_or_selection
 @operation
 def min(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """The least element, or NaN if there is one."""
     return _reduce("min", "min", tensor("min", x), axis, keepdims)
 
 
+@_or_selection
 @operation
 def max(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """The greatest element, or NaN if there is one."""
@@ -66,12 +86,14 @@ def argmax(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Any:
     return _reduce("argmax", "argmax", tensor("argmax", x), axis, keepdims)
 
 
+@_or_selection
 @operation
 def any(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """Whether any element is not zero."""
     return _reduce("any", "max", tensor("any", x, as_dtype(bool)), axis, keepdims)
 
 
+@_or_selection
 @operation
 def all(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """Whether no element is zero."""
@@ -81,9 +103,11 @@ def all(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Any:
 @operation
 def count_nonzero(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """How many elements are not zero."""
-    return sum(tensor("count_nonzero", x, as_dtype(bool)), axis, keepdims=keepdims)
+    found = x != 0 if selections.is_selection(x) else tensor("count_nonzero", x, as_dtype(bool))
+    return sum(found, axis, keepdims=keepdims)
 
 
+@_or_selection
 @operation
 def mean(x: Any, /, axis: Axes = None, dtype: object = None, *, keepdims: bool = False) -> Any:
     """The mean. Unless a type is given, that of bools and integers is a float64."""
@@ -98,12 +122,14 @@ def _variance(name: str, x: Any, axis: Axes, correction: float, keepdims: bool) 
     return wrap(builder().variance(x._id, axes, bool(keepdims), lost, name == "std"))
 
 
+@_or_selection
 @operation
 def var(x: Any, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Any:
     """The sum of squared deviations from the mean, over the count less `correction`."""
     return _variance("var", x, axis, correction, keepdims)
 
 
+@_or_selection
 @operation
 def std(x: Any, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Any:
     """The square root of `var`."""

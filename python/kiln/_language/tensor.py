@@ -33,19 +33,25 @@ class Storage:
     # The rest describes how it was made.
     recipe: tuple[object, ...] | None = None  # an elementwise function and its operands' origins
     counts_along: int | None = None  # the axis, from the back, along which it is 0, 1, 2, ...
+    positions_along: int | None = None  # the axis of its mask, if `nonzero` made it
     is_array: bool = False  # even at rank 0, where NumPy's operations give scalars
     derivation: tuple[Tensor, Callable[[Tensor], Tensor]] | None = None  # see Tensor._derived
 
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
-    """Marks a tensor that stands for some of its elements. Only elementwise functions take one.
+    """Marks a tensor that stands for some of its elements. Few but elementwise functions take one.
 
     It holds a value for every element, selected or not.
     """
 
     mask: int | None  # None for the element that the indices of compute or reduce select
     trailing_axes: int = 0  # which are not selected from
+
+    def stretches(self, shape: tuple[Size, ...]) -> bool:
+        """Whether an ordinary tensor of this shape is the same for all that is selected."""
+        surplus = len(shape) - self.trailing_axes
+        return surplus <= 0 or (surplus == 1 and shape[0] == 1 and self.mask is not None)
 
     def refusal(self, operation: str) -> KilnTypeError:
         if self.mask is None:
@@ -55,7 +61,8 @@ class Scope:
             )
         return MaskNeededError(
             f"{operation}: the size of x[mask] depends on the data, so it can only be updated "
-            "elementwise and assigned under the same mask. Use kiln.where(mask, x, fill)"
+            "elementwise, reduced, and assigned under the same mask. Use "
+            "kiln.where(mask, x, fill), and mask.sum() for its length"
         )
 
 
@@ -92,9 +99,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Ten
 def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
         result: Tensor = _module("elementwise").apply(name, self, other)
-        # Like NumPy's scalars, single values that the function computed never change.
-        is_array = self._storage.is_array or self._storage.parameter is not None
-        if not (is_array or self._view or self._sizes) or self._scope is not None:
+        if self._is_scalar():
             return result
         _module("indexing").store_result(name, self, result)
         return self
@@ -181,6 +186,16 @@ class Tensor(Traced):
     def _viewed(self, view: _core.View, read_only: bool = False) -> Tensor:
         return Tensor(self._graph, self._storage, view, read_only or self._read_only)
 
+    def _scoped(self, scope: Scope | None) -> Tensor:
+        return Tensor(self._graph, self._storage, self._view, self._read_only, scope)
+
+    def _is_scalar(self) -> bool:
+        """Whether NumPy would have a scalar here, which `+=` replaces and never changes."""
+        if self._scope is not None:
+            return self._scope.mask is None
+        is_array = self._storage.is_array or self._storage.parameter is not None
+        return not (is_array or self._view or self._sizes)
+
     def _derived(self, derive: Callable[[Tensor], Tensor]) -> Tensor:
         """A read-only view that is no index arithmetic. It is computed again after each write."""
         made = derive(self)
@@ -215,9 +230,17 @@ class Tensor(Traced):
             raise self._scope.refusal("shape")
         return ()
 
+    @shape.setter
+    def shape(self, shape: object) -> None:
+        raise KilnAttributeError(
+            f"cannot set the shape of {self!r} to {shape!r}; write x = x.reshape(shape)"
+        )
+
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        if self._scope is None or self._scope.mask is None:
+            return len(self.shape)
+        return len(self._sizes) - len(self._graph.builder.shape(self._scope.mask)) + 1
 
     @property
     def size(self) -> int:

@@ -129,8 +129,8 @@ def pointwise(name: str, inputs: Sequence[Any], make: Callable[[list[Operand]], 
     scope = next(filter(None, scopes), None)
     if scope is not None:
         for each, own in zip(operands, scopes, strict=True):
-            rank = len(builder().shape(each)) if isinstance(each, int) else 0
-            if own != scope and (own is not None or rank > scope.trailing_axes):
+            shape = builder().shape(each) if isinstance(each, int) else ()
+            if own != scope and (own is not None or not scope.stretches(shape)):
                 raise scope.refusal(name)
     return wrap(make(operands), scope)
 
