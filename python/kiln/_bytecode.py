@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import dis
 import functools
+import linecache
 import sys
 import sysconfig
 import types
@@ -35,6 +36,7 @@ class Chain:
     # The offsets of the operator or call that takes the value, if that runs at most once a call.
     consumer: range = range(0)
     is_called: bool = False  # it, or something that is reached from it
+    is_counted: bool = False  # only read to be stored again, as in `calls += 1`
 
     def reads_only_metadata(self) -> bool:
         return bool(self.steps) and self.steps[0][0] and self.steps[0][1] in METADATA
@@ -76,6 +78,13 @@ def _start(instruction: dis.Instruction) -> tuple[int | None, int] | None:
     return None if at is None or at.col_offset is None else (at.lineno, at.col_offset)
 
 
+def _counts(instructions: Sequence[dis.Instruction], start: int, name: str) -> bool:
+    if start + 2 >= len(instructions):
+        return False
+    operation, store = instructions[start + 1 : start + 3]
+    return operation.opname == "BINARY_OP" and "STORE_" in store.opname and store.argval == name
+
+
 def _chains(instructions: Sequence[dis.Instruction]) -> Iterator[Chain]:
     loops = [range(i.argval, i.offset) for i in instructions if "BACKWARD" in i.opname]
     # In the source, a call starts where its function does.
@@ -100,9 +109,8 @@ def _chains(instructions: Sequence[dis.Instruction]) -> Iterator[Chain]:
             else:
                 break
         consumer = _consumer(instructions, index + 1, loops)
-        yield Chain(
-            opname == "LOAD_GLOBAL", name, tuple(steps), consumer, _start(instruction) in calls
-        )
+        is_called, is_counted = _start(instruction) in calls, _counts(instructions, index + 1, name)
+        yield Chain(opname == "LOAD_GLOBAL", name, tuple(steps), consumer, is_called, is_counted)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -136,6 +144,18 @@ def is_library(module_name: object) -> bool:
         path = getattr(sys.modules.get(package), "__file__", None)
         return path is None or path.startswith(_STANDARD_FOLDER)
     return package in _LIBRARIES
+
+
+def source_line(path: str, line: int) -> str:
+    """As a line to end a message with."""
+    source = linecache.getline(path, line).strip()
+    return f"\n  at {path}:{line}" + (f": {source}" if source else "")
+
+
+def line_of(place: Place) -> str:
+    code, offset = place
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    return "" if line is None else source_line(code.co_filename, line)
 
 
 def users_place() -> Place:

@@ -19,7 +19,8 @@ from typing import Any
 
 from kiln import _core
 from kiln._bytecode import METADATA, Chain, is_library, scan
-from kiln._language.graph import is_numpy
+from kiln._language.captures import checksum_of
+from kiln._language.graph import Traced, is_numpy
 from kiln._randomness import Generators
 from kiln._trace import Trace
 
@@ -52,6 +53,7 @@ def _contents_guards(array: Any) -> list[Guard]:
 class _ReachedArray:
     path: str
     array: Any
+    checksum: int | None  # before the trace
     # `Chain.consumer` of each use of the real array; empty outside the traced function's own code.
     uses: list[range] = dataclasses.field(default_factory=list)
 
@@ -71,6 +73,10 @@ def _is_array(value: object) -> bool:
     return _core.classify(value)[0] == "array"
 
 
+def _is_traced(value: object) -> bool:
+    return issubclass(type(value), Traced)
+
+
 class Reads:
     """The state that `function` can reach by name, as it is before a trace.
 
@@ -84,6 +90,7 @@ class Reads:
         self._own = function.__func__ if isinstance(function, types.MethodType) else function
         self._generators = Generators()
         self._names: set[str] = set()  # that the functions read so far mention
+        self._used: set[str] = set()  # the paths of the values that they compute with
         self._members: list[tuple[str, object, str]] = []  # that classes give to whole objects
         self._seen: dict[object, object] = {}
         self._pending = collections.deque[tuple[str, object]]()
@@ -112,6 +119,14 @@ class Reads:
         if len(self._guards) >= _MAX_GUARDS:
             self._warn(f"reaches over {_MAX_GUARDS} variables, and may miss a change of the rest")
         guards = [entry for entry in self._guards.values() if _core.guard_holds(entry[1])]
+        state = [path for path, guard in self._guards.values() if self._is_state(path, guard)]
+        state += [x.path for x in self._arrays.values() if checksum_of(x.array) != x.checksum]
+        if state:
+            self._warn(
+                f"changes {', '.join(dict.fromkeys(state))} only while it is traced, and not at "
+                "each call",
+                "pass its state as arguments, and return the new state",
+            )
         if self._generators.were_used():
             self._warn("draws random numbers, so it is traced again at each call")
             guards.append(("the random numbers", (bool, (), True)))  # which never holds
@@ -133,13 +148,29 @@ class Reads:
             )
         return guards
 
-    def _warn(self, problem: str) -> None:
+    def _is_state(self, path: str, guard: Guard) -> bool:
+        """Whether the trace left a traced value there, or changed a number that it uses."""
+        if _core.guard_holds(guard):
+            return False
+        read, arguments, before = guard
+        try:
+            now = arguments[0] if read is len else read(*arguments)
+        except Exception:
+            return False
+        if isinstance(now, (list, tuple, dict, collections.deque)):
+            return any(map(_is_traced, now.values() if isinstance(now, dict) else now))
+        is_number = type(before) in (int, float) and type(now) in (int, float)
+        return _is_traced(now) or (is_number and path in self._used and now != before)
+
+    def _warn(self, problem: str, advice: str = "pass what it needs as arguments") -> None:
         name = getattr(self._function, "__qualname__", "a jit function")
-        message = f"kiln: {name} {problem}; pass what it needs as arguments"
+        message = f"kiln: {name} {problem}; {advice}"
         warnings.warn(message, RuntimeWarning, stacklevel=5)
 
     def _reach(self, path: str, array: object) -> _ReachedArray:
-        return self._arrays.setdefault(id(array), _ReachedArray(path, array))
+        if id(array) not in self._arrays:
+            self._arrays[id(array)] = _ReachedArray(path, array, checksum_of(array))
+        return self._arrays[id(array)]
 
     def _guard(self, path: str, read: Callable[..., object], *arguments: object) -> object:
         try:
@@ -214,6 +245,8 @@ class Reads:
                 value = self._read_item(path, value, key)
             else:
                 break
+        if not chain.is_counted:
+            self._used.add(path)
         if _is_array(value):
             self._reach(path, value).uses.append(consumer)
         else:

@@ -241,6 +241,47 @@ def test_random_numbers_are_drawn_at_each_call():
         assert (len(results), links.count) == (3, 1)
 
 
+class Stateful:
+    def __init__(self):
+        self.mean, self.steps, self.last, self.seen = ramp(2), 0, None, []
+
+    def averages(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x
+        return x - self.mean
+
+    def decays(self, x):
+        self.mean *= 0.5
+        return x - self.mean
+
+    def counts(self, x):
+        self.steps += 1
+        return x / self.steps
+
+    def remembers(self, x):
+        before, self.last = self.last, x
+        return x if before is None else x - before
+
+    def collects(self, x):
+        self.seen.append(x)
+        return sum(self.seen)
+
+
+@pytest.mark.parametrize(
+    ("method", "state"),
+    [
+        ("averages", "self.mean"),
+        ("decays", "self.mean"),
+        ("counts", "self.steps"),
+        ("remembers", "self.last"),
+        ("collects", "self.seen"),
+    ],
+)
+def test_state_that_only_the_trace_changes_is_reported(method, state):
+    with pytest.warns(RuntimeWarning, match=f"changes .*{state}.* only while it is traced"):
+        kiln.jit(getattr(Stateful(), method))(ramp(2))
+
+
+@pytest.mark.filterwarnings("error")
 def test_the_functions_own_bookkeeping_is_no_input():
     calls, log = 0, []
 

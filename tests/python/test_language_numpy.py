@@ -78,7 +78,7 @@ def test_an_array_that_changes_during_tracing_is_refused():
             x = x + x * weights
         return x
 
-    with pytest.raises(kiln.Error, match="NumPy changed the array of shape"):
+    with pytest.raises(kiln.Error, match=r"NumPy changed the array of shape.*\n.*x \* weights"):
         kiln.jit(accumulate)(sample(3))
 
 

@@ -9,14 +9,14 @@ import types
 import zlib
 from typing import Any
 
-from kiln._bytecode import Place
+from kiln._bytecode import Place, line_of
 from kiln._errors import KilnTypeError, KilnValueError
 
 # Larger arrays are weights, not scratch space, and reading them twice would slow every trace.
 _MOST_BYTES_WATCHED = 1 << 22
 
 
-def _checksum(array: Any) -> int | None:
+def checksum_of(array: Any) -> int | None:
     numpy = sys.modules.get("numpy")
     if numpy is None or not isinstance(array, numpy.ndarray) or array.nbytes > _MOST_BYTES_WATCHED:
         return None
@@ -45,16 +45,17 @@ class Capture:
 
     def check(self) -> None:
         described = f"the array of shape {tuple(self.array.shape)} that the function captures"
-        if _checksum(self.array) != self.checksum:
+        line = line_of(self.places[0]) if self.places else ""
+        if checksum_of(self.array) != self.checksum:
             raise KilnValueError(
                 f"NumPy changed {described} after a traced operation used it. Kiln reads it only "
                 "when the compiled function runs: give each operation its own copy, or start "
-                "from a traced tensor such as kiln.zeros(...)"
+                f"from a traced tensor such as kiln.zeros(...){line}"
             )
         if self.updated and self.is_shared():
             gc.collect()
             if self.is_shared():
-                raise KilnTypeError(f"cannot write into {described}; pass it as an argument")
+                raise KilnTypeError(f"cannot write into {described}; pass it as an argument{line}")
 
 
 class Captures:
@@ -68,7 +69,7 @@ class Captures:
         return self._by_identity.get(id(array))
 
     def add(self, array: object, tensor: int) -> Capture:
-        return self._by_identity.setdefault(id(array), Capture(array, tensor, _checksum(array)))
+        return self._by_identity.setdefault(id(array), Capture(array, tensor, checksum_of(array)))
 
     def places(self) -> list[list[Place]]:
         return [capture.places for capture in self._by_identity.values()]
