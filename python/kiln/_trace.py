@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import linecache
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from kiln import _core
-from kiln._bytecode import Place
+from kiln._bytecode import Place, is_library, source_line
 from kiln._errors import Error, KilnTypeError
 from kiln._language import spellings, values
 from kiln._language.graph import Describe, Graph
 from kiln._language.scalars import Symbolic, SymbolicFloat, SymbolicInt
 from kiln._language.spec import IntParameter, Parameter, TensorParameter
-from kiln._language.tensor import Storage, Tensor
+from kiln._language.tensor import ElementsNeededError, Storage, Tensor
 
 Shape = tuple[int | str, ...]  # a symbolic size is its text
 
@@ -86,6 +85,11 @@ class _Results:
             if tensor._storage.parameter is not None and tensor._is_whole():
                 return Input(tensor._storage.parameter)
             operand = tensor._id
+        elif isinstance(leaf, str) and "<traced " in leaf:
+            raise KilnTypeError(
+                f"return: the text {leaf!r} needs elements, which are not known while tracing; "
+                "return the tensor, and format it outside the jit function"
+            )
         else:
             return Constant(leaf)
         return Output(self.positions.setdefault(operand, len(self.positions)))
@@ -96,13 +100,9 @@ def _users_line(error: Exception) -> str:
     frames = [
         (frame.f_code.co_filename, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("kiln", "numpy", "torch")
+        if not is_library(frame.f_globals.get("__name__"))
     ]
-    if not frames:
-        return ""
-    path, line = frames[-1]
-    source = linecache.getline(path, line).strip()
-    return f"\n  at {path}:{line}" + (f": {source}" if source else "")
+    return source_line(*frames[-1]) if frames else ""
 
 
 def trace(
@@ -126,7 +126,13 @@ def trace(
         if len(error.args) == 1 and "\n  at " not in str(error):
             error.args = (f"{error}{_users_line(error)}",)
         raise
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
+        # NumPy reports a failed assignment with an error of its own.
+        if isinstance(error.__cause__, ElementsNeededError) and "array element" in str(error):
+            raise ElementsNeededError(
+                "a traced value cannot be stored in a real array; make the array with kiln.zeros, "
+                f"kiln.asarray or np.zeros_like(x){_users_line(error)}"
+            ) from error
         # Python itself refuses x.size(0), so only the source tells what was meant.
         if "not callable" in str(error) and ".size(" in (line := _users_line(error)):
             advice = spellings.instead_of_method("size")

@@ -1,3 +1,5 @@
+import statistics
+
 import numpy as np
 import pytest
 from language_checks import sample, traced
@@ -68,6 +70,8 @@ REFUSALS = [
     ("1 if x.sum() > 0 else 2", TypeError, "Python condition.*kiln.where"),
     ("math.exp(y[0])", TypeError, "Python number"),
     ("y[0].item()", TypeError, "not known while tracing"),
+    ("z = np.tri(2); z[0, 0] = y[0]; z", TypeError, "cannot be stored in a real array"),
+    ("f'{y.sum():.2f}'", TypeError, "format it outside"),
     ("x.__array__()", TypeError, r"kiln.asarray\(x\)"),
     ("np.sort(x)", TypeError, "np.sort is not supported"),
     ("np.subtract.accumulate(x)", TypeError, "np.subtract.accumulate is not supported"),
@@ -106,6 +110,11 @@ def test_an_error_names_the_users_line():
         kiln.jit(lambda x, y: helper(x, y), dynamic=True)(sample(3), sample(5))
     message = str(caught.value)
     assert f"{__file__}:{helper.__code__.co_firstlineno + 1}: return np.add(a, b)" in message
+
+
+def test_an_error_inside_a_library_names_the_users_line():
+    with pytest.raises(kiln.Error, match=f"at {__file__}.*statistics.fmean"):
+        kiln.jit(lambda x: statistics.fmean(x))(sample(3))
 
 
 def test_pytorchs_size_is_explained():

@@ -209,13 +209,24 @@ def test_a_real_array_with_two_names_is_updated_under_both():
         total += x * total
         return total * 2
 
-    def out_of_reach(x):
+    def from_any_function(x):
         total = np.arange(3.0)
         add(total, x)
         return total * 2
 
+    def out_of_reach(x):
+        total = np.mgrid[0.0:3.0]
+        add(total, x)
+        return total * 2
+
     x = sample(3)
-    for function in (through_a_helper, through_a_view, through_out, under_one_name):
+    for function in (
+        through_a_helper,
+        through_a_view,
+        through_out,
+        under_one_name,
+        from_any_function,
+    ):
         assert_same(kiln.jit(function)(x), function(x))
     with pytest.raises(kiln.Error, match="cannot store traced values in a real ndarray"):
         kiln.jit(out_of_reach)(x)

@@ -1,5 +1,6 @@
-"""len, float, math and NumPy's constructors keep sizes symbolic, and change nothing else."""
+"""Stand-ins keep sizes symbolic and arrays traced, and change nothing else."""
 
+import functools
 import math
 from math import sqrt
 
@@ -97,6 +98,62 @@ def test_a_function_that_is_compared_keeps_its_identity():
         return x * same * root_of_length(x) * np.ones(len(x))
 
     run_at_three_sizes(function)
+
+
+TABLE = np.array([1.0, 2.0, 4.0])
+
+
+def look_up(x):
+    return TABLE[(x > 0) * 2]
+
+
+def stores_into_any_array(x):
+    pose, ramp = np.identity(3), np.linspace(0, 1, len(x))
+    pose[:2, 2], ramp[x < 0] = x[:2], x[0]
+    return pose, ramp, np.array([5, 7])[(x > 0) * 1], look_up(x)
+
+
+def computes_with_constants(x):
+    x = np.asarray(x)
+    return x[: int(np.ones(2).sum())] @ np.linalg.inv(2 * np.eye(2))
+
+
+def passes_lists(x):
+    return np.argmax([x, -x], 0), np.maximum.reduce([x, x * x]), np.linalg.norm([x[0], x[1]])
+
+
+def joins(x):
+    return np.r_[0, x, x[0]], np.r_[x, 1:3], np.c_[np.ones(len(x)), x], x[np.r_[0, 2:4]]
+
+
+class Layer:
+    def forward(self, x, scale=2):
+        return np.asarray(x) * scale
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        stores_into_any_array,
+        computes_with_constants,
+        passes_lists,
+        joins,
+        Layer().forward,
+        functools.partial(Layer().forward, scale=3),
+    ],
+)
+def test_code_that_numpy_would_not_dispatch(function):
+    compiled = kiln.jit(function)
+    for size in (4, 6):
+        assert_same(compiled(sample(size)), function(sample(size)), slack=4)
+
+
+def test_a_helpers_table_stays_current(monkeypatch):
+    monkeypatch.setitem(globals(), "TABLE", TABLE.copy())
+    compiled, x = kiln.jit(lambda x: look_up(x)), sample(6)
+    for _ in range(2):
+        assert_same(compiled(x), look_up(x))
+        TABLE[:] += 1
 
 
 def test_a_name_of_the_users_own_is_left_alone():

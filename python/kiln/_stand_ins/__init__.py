@@ -28,10 +28,8 @@ _T = TypeVar("_T")
 # Gives what a variable should hold, from the chains that mention it and what it holds now.
 _Replace = Callable[[list[Chain], Any], Any]
 
-_for_arrays = contextvars.ContextVar("for_arrays", default=False)
+_for_arrays = contextvars.ContextVar[arrays.Extent | None]("for_arrays", default=None)
 _for_numbers = contextvars.ContextVar("for_numbers", default=False)
-
-_SWITCHES = {ElementsNeededError: _for_arrays, MaskNeededError: reads_masks}
 
 
 def _variables(function: types.FunctionType) -> Iterator[tuple[list[Chain], Any]]:
@@ -115,44 +113,60 @@ def _replace(chains: list[Chain], value: Any) -> Any:
         if not _for_arrays.get() and not (numbers.only_calls(chains) and _needs_numbers(value)):
             return value
         return functools.wraps(value)(lambda *args, **kwargs: applied_to(value)(*args, **kwargs))
-    held = arrays.stand_in(value) if _for_arrays.get() else value
+    held = arrays.stand_in(chains, value, extent) if (extent := _for_arrays.get()) else value
     return numbers.stand_in(chains, value, held) if _for_numbers.get() else held
 
 
 def applied_to(function: Any) -> Any:
     """`function` with the stand-ins of this attempt, which reach the functions that it names."""
     is_active = _for_arrays.get() or _for_numbers.get()
+    if is_active and isinstance(function, types.MethodType):
+        return types.MethodType(applied_to(function.__func__), function.__self__)
+    if is_active and type(function) is functools.partial:
+        return functools.partial(applied_to(function.func), *function.args, **function.keywords)
     return _copy(function, _replace) if is_active and _is_helper(function) else function
 
 
 @contextlib.contextmanager
-def _switched_on(switch: contextvars.ContextVar[bool]) -> Iterator[None]:
-    token = switch.set(True)
+def _set(variable: contextvars.ContextVar[_T], value: _T) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        switch.reset(token)
+        variable.reset(token)
 
 
 def _until_it_works(attempt: Callable[[], _T]) -> _T:
-    """Each failure that a switch can mend turns that switch on."""
+    """Each failure that reading masks or stand-ins for NumPy can mend turns them on."""
     try:
         return attempt()
     except Exception as error:
-        # NumPy reports a failed assignment with an error of its own.
-        kinds = {type(error), type(error.__cause__)}
-        switch = next((_SWITCHES[kind] for kind in _SWITCHES if kind in kinds), None)
-        if switch is None or switch.get() or "numpy" not in sys.modules:
+        kinds = {type(error), type(error.__cause__)}  # the function may have raised its own
+        is_for_mask = MaskNeededError in kinds and not reads_masks.get()
+        is_for_array = ElementsNeededError in kinds and not _for_arrays.get()
+        if not (is_for_mask or is_for_array) or "numpy" not in sys.modules:
             raise
-    with _switched_on(switch):
-        return _until_it_works(attempt)
+    if is_for_mask:
+        with _set(reads_masks, True):
+            return _until_it_works(attempt)
+    failures = []
+    for extent in arrays.Extent:
+        try:
+            with _set(_for_arrays, extent):
+                return _until_it_works(attempt)
+        except Exception as error:
+            failures.append(error)
+    try:
+        raise failures[0]
+    finally:
+        failures.clear()  # a cycle through the traceback would keep the arguments alive
 
 
 def best_trace(function: object, attempt: Callable[[], tuple[Trace, _T]]) -> tuple[Trace, _T]:
     """Traces `function` as it is, and again with stand-ins only if that failed or fixed values."""
 
     def with_numbers() -> tuple[Trace, _T]:
-        with _switched_on(_for_numbers):
+        with _set(_for_numbers, True):
             return _until_it_works(attempt)
 
     try:

@@ -7,13 +7,17 @@ never the first attempt, since constants are better computed by NumPy itself.
 
 from __future__ import annotations
 
+import enum
 import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from kiln._language import creation
-from kiln._language.tensor import Tensor
+from kiln import _core
+from kiln._bytecode import Chain
+from kiln._language import arrange, creation, values
+from kiln._language.graph import is_numpy
+from kiln._language.tensor import ElementsNeededError, Tensor
 
 # NumPy does not ask traced tensors about these if they come in a list, or as the indices.
 _CONVERSIONS = (
@@ -25,6 +29,18 @@ _SCALAR_TYPES = (
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
     *("float16", "float32", "float64"),
 )
+
+
+class Extent(enum.Enum):
+    """Which arrays become traced, in the order tried.
+
+    Too few leave a real array where a traced value is stored or looked up. Too many keep NumPy from
+    computing with constants, as in `np.linalg.inv(np.eye(3))`.
+    """
+
+    CONSTRUCTED = enum.auto()  # by np.zeros and its kin
+    CONVERTED = enum.auto()  # only those that are made of traced tensors
+    ALL = enum.auto()  # every new array of NumPy's, and those in variables
 
 
 def _holds_tensor(value: object) -> bool:
@@ -71,21 +87,89 @@ def _scalar_type(name: str) -> type:
     return _ScalarType(name, (getattr(sys.modules["numpy"], name),), {})
 
 
+class _Lenient:
+    """A function, ufunc or submodule of NumPy that takes lists of traced tensors as well."""
+
+    def __init__(self, real: Any, extent: Extent) -> None:
+        self._real, self._extent = real, extent
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._real, name)
+        return _Lenient(member, self._extent) if _is_function(member) else member
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = self._real(*args, **kwargs)
+        except ElementsNeededError:
+            if not any(isinstance(x, list | tuple) and _holds_tensor(x) for x in args):
+                raise
+            given = (creation.asarray(x) if _holds_tensor(x) else x for x in args)
+            return self._real(*given, **kwargs)
+        if self._extent is Extent.ALL and _is_new_array(result, [*args, *kwargs.values()]):
+            return creation.asarray(result)
+        return result
+
+
+def _is_function(value: object) -> bool:
+    return callable(value) and not isinstance(value, type)
+
+
+def _is_new_array(result: Any, given: list[Any]) -> bool:
+    if not is_numpy(result, "ndarray") or result.ndim == 0 or result.dtype.kind not in "biuf":
+        return False
+    shares_memory = sys.modules["numpy"].may_share_memory
+    return not any(is_numpy(x, "ndarray") and shares_memory(x, result) for x in given)
+
+
+class _Joiner:
+    """np.r_ or np.c_, without their directives in strings."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._real = name, getattr(sys.modules["numpy"], name)
+
+    def __getitem__(self, key: Any) -> Any:
+        items = key if isinstance(key, tuple) else (key,)
+        if not _holds_tensor(items):
+            return self._real[key]
+        items = tuple(self._real[x] if isinstance(x, slice) else x for x in items)
+        given = [x if values.is_weak(x) else values.tensor(self._name, x) for x in items]
+        dtype = creation.result_type(*given)
+        parts = [values.tensor(self._name, x, dtype) for x in given]
+        if self._name == "r_":
+            return arrange.concat([x if x.ndim else x[None] for x in parts])
+        return arrange.concat([x if x.ndim > 1 else x.reshape(-1, 1) for x in parts], -1)
+
+
+def _function(real: Any, is_only_called: bool, extent: Extent) -> Any:
+    numpy, held = sys.modules["numpy"], real
+    for name in _CONVERSIONS + (() if extent is Extent.CONVERTED else _CONSTRUCTORS):
+        if real is getattr(numpy, name):
+            held = _traced_form(name)
+    is_numpys = (
+        real is numpy.linalg
+        or isinstance(real, numpy.ufunc)
+        or (_is_function(real) and getattr(real, "__module__", None) in ("numpy", "numpy.linalg"))
+    )
+    return _Lenient(held, extent) if is_only_called and is_numpys else held
+
+
 class _NumPy:
+    def __init__(self, chains: list[Chain], extent: Extent) -> None:
+        self._chains, self._extent = chains, extent
+
     def __getattr__(self, name: str) -> Any:
         if name in _SCALAR_TYPES:
             return _scalar_type(name)
-        if name in _CONVERSIONS + _CONSTRUCTORS:
-            return _traced_form(name)
-        return getattr(sys.modules["numpy"], name)
+        if name in ("r_", "c_"):
+            return _Joiner(name)
+        uses = [chain.is_called for chain in self._chains if chain.steps[:1] == ((True, name),)]
+        return _function(getattr(sys.modules["numpy"], name), {*uses} == {True}, self._extent)
 
 
-def stand_in(value: Any) -> Any:
+def stand_in(chains: list[Chain], value: Any, extent: Extent) -> Any:
     """What a variable holds in place of `value`."""
-    numpy = sys.modules["numpy"]
-    if value is numpy:
-        return _NumPy()
-    for name in _CONVERSIONS + _CONSTRUCTORS:
-        if value is getattr(numpy, name):
-            return _traced_form(name)
-    return value
+    if value is sys.modules["numpy"]:
+        return _NumPy(chains, extent)
+    if extent is Extent.ALL and _core.classify(value)[0] == "array":
+        return creation.asarray(value)
+    return _function(value, all(chain.is_called for chain in chains), extent)
