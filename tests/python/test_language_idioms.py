@@ -28,6 +28,7 @@ def test_assignment_through_integer_arrays(device, dynamic):
         "z = np.stack([x, y], 1); z[labels, :, labels] = x[:, :2]; z",
         "x[labels[0], labels[:0]] = 1; x[labels[1]] = 2; x[np.arange(4), np.arange(4)] = 0; x",
         "np.add.at(x, labels, y); np.subtract.at(y[0], labels, 1); x",
+        "np.subtract.at(x, labels, abs(y).astype('uint8')); np.subtract.at(y, labels, x > 0); x",
     ]
     check(programs, device, arguments(), dynamic=dynamic, slack=4)
 

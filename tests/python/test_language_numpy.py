@@ -50,6 +50,50 @@ def test_functions(device):
     check(programs, device, arguments(), slack=4)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_edits_by_position(device, dynamic):
+    programs = [
+        "np.insert(x, 0, 1, axis=1), np.insert(x, -1, y[0], 0), np.insert(n, 12, [2.5, 7])",
+        "np.insert(x, 2, y[:, 0], 1), np.insert(x, 1, y[:2, :3], 1), np.delete(x, -1, 0)",
+        "np.delete(x, 5), np.delete(x, [0, -1], 1), np.delete(x, slice(None, None, 2), 1)",
+        "np.block([[x, y[:, :1]], [n[0], 1]]), np.block([x[0], 2]), np.block([[[x]], [[y]]])",
+        "np.put_along_axis(x, y.argmax(1)[:, None], 9, 1); x",
+        "np.put_along_axis(y, n[:1] % 3, x[0], 0); y",
+        "i = n.ravel() % 4; np.bincount(i, minlength=6), np.bincount(i, x.ravel(), 4)",
+        "s = x[:, :3]; s[np.diag_indices_from(s)] += 1; y[np.triu_indices_from(y, 1)]",
+        "x[np.tril_indices_from(x)] = 0; x",
+    ]
+    check(programs, device, arguments(), dynamic=dynamic, slack=4)
+
+
+@pytest.mark.parametrize("value", [-1, 3])
+def test_bincount_checks_that_its_length_suffices(value):
+    with pytest.raises(IndexError, match="out of range"):
+        kiln.jit(lambda x: np.bincount(x, minlength=3))(np.array([0, value]))
+
+
+def test_put_along_axis_needs_no_search_of_the_other_axes():
+    def one_hot(x):
+        result = np.zeros_like(x)
+        np.put_along_axis(result, x.argmax(1)[:, None], 1, axis=1)
+        return result
+
+    x = sample((300, 400))
+    assert_same(kiln.jit(one_hot)(x), one_hot(x))
+
+
+def test_less_usual_keywords(device):
+    programs = [
+        "t = np.cumsum(abs(n[0]) + 0.5); np.gradient(x, t, axis=1), np.gradient(n, [0, 1, 3], t)",
+        "np.gradient(x, 0.5, edge_order=2), np.gradient(x, [0, 1, 3], axis=0, edge_order=2)",
+        "np.unwrap(x * 2), np.unwrap(n, axis=0, period=3.0), np.unwrap(x * 3, discont=5)",
+        "np.vstack([x, n], dtype='float32'), np.hstack([x, y], dtype=float)",
+        "np.meshgrid(x[0], n[:, 0], sparse=True), np.linspace(x[0, 0], 9, 4, retstep=True)",
+        "np.array_equal(gaps, gaps, equal_nan=True), np.array(x[0], ndmin=3, like=x)",
+    ]
+    check(programs, device, arguments(), slack=4)
+
+
 def arguments():
     gaps = sample((3, 4))
     gaps[:, 1] = np.nan

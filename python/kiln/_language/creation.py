@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from kiln import _core
@@ -170,16 +171,21 @@ def eye(
     return elementwise.astype(columns - rows[:, None] == k, _type_or(dtype, float64))
 
 
-@operation
-def meshgrid(*arrays: Any, indexing: str = "xy") -> Any:
-    """A grid of coordinates for each vector. With "xy" the first two axes are swapped."""
+def grid_lines(arrays: Sequence[Any], indexing: str) -> list[Any]:
+    """Each vector along its own axis of the grid."""
     if indexing not in ("xy", "ij"):
         raise KilnValueError(f'meshgrid: indexing is "xy" or "ij", not {indexing!r}')
     places = list(range(len(arrays)))
     if indexing == "xy":
         places[:2] = reversed(places[:2])
-    lines = [
+    return [
         views.reshape(array, [-1 if axis == place else 1 for axis in range(len(arrays))])
         for array, place in zip(arrays, places, strict=True)
     ]
-    return tuple(elementwise.astype(grid, grid.dtype) for grid in views.broadcast_arrays(*lines))
+
+
+@operation
+def meshgrid(*arrays: Any, indexing: str = "xy") -> Any:
+    """A grid of coordinates for each vector. With "xy" the first two axes are swapped."""
+    grids = views.broadcast_arrays(*grid_lines(arrays, indexing))
+    return tuple(elementwise.astype(grid, grid.dtype) for grid in grids)

@@ -12,6 +12,7 @@ from kiln._errors import KilnTypeError
 from kiln._language import (
     elementwise,
     indexing,
+    numpy_edits,
     numpy_formulas,
     numpy_functions,
     numpy_reductions,
@@ -25,7 +26,12 @@ from kiln._language.dtypes import as_dtype
 from kiln._language.graph import call_checked, current
 from kiln._language.tensor import Tensor
 
-_FUNCTIONS = numpy_functions.FUNCTIONS | numpy_reductions.FUNCTIONS | numpy_formulas.FUNCTIONS
+_FUNCTIONS = (
+    numpy_functions.FUNCTIONS
+    | numpy_reductions.FUNCTIONS
+    | numpy_formulas.FUNCTIONS
+    | numpy_edits.FUNCTIONS
+)
 
 _RENAMED_UFUNCS = {
     "absolute": "abs",
@@ -157,7 +163,9 @@ def apply_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[st
     if method == "at" and name in ("add", "subtract"):
         target, key, terms = inputs
         indexing.require_traced(f"np.{name}.at", target)
-        indexing.add_at(target, key, terms if name == "add" else elementwise.negative(terms))
+        if name == "subtract":  # negated in their own type, unsigned terms would wrap
+            terms = elementwise.negative(elementwise.astype(terms, target.dtype))
+        indexing.add_at(target, key, terms)
         return None
     if method == "reduce" and name in _UFUNC_REDUCTIONS:
         options = {

@@ -69,21 +69,63 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     return _correlate(a, v[::-1], mode)
 
 
+def _slopes(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
+    """`spacing` is one step, or the coordinates."""
+    rises = arrange.diff(f, axis=axis)
+    if _is_number(spacing):
+        slopes = rises / spacing
+        inner = (_part(f, axis, 2) - _part(f, axis, 0, -2)) / (2.0 * spacing)
+    else:
+        points = _vector("gradient", spacing)
+        message = f"gradient: {points.shape[0]!r} coordinates for {f.shape[axis]!r} samples"
+        views.require_equal(points.shape[0], f.shape[axis], message)
+        steps = arrange.diff(points * 1.0)[(..., *[None] * (f.ndim - 1 - axis))]
+        slopes, left, right = rises / steps, steps[:-1], steps[1:]
+        inner = (_part(slopes, axis, 0, -1) * right + _part(slopes, axis, 1) * left) / (
+            left + right
+        )
+    first, last = _part(slopes, axis, 0, 1), _part(slopes, axis, -1)
+    if edge_order == 2:
+        # A parabola's mean slope over a step is halfway between its slopes at the two ends.
+        first, last = 2 * first - _part(inner, axis, 0, 1), 2 * last - _part(inner, axis, -1)
+    return each.astype(arrange.concat([first, inner, last], axis), f.dtype)
+
+
+def _is_number(value: Any) -> bool:
+    return values.is_weak(value) or tensor("gradient", value).ndim == 0
+
+
 @FUNCTIONS.implements("gradient")
-def _gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
+def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    f = tensor("gradient", f)
     f, axes = f if f.dtype.kind == "f" else f * 1.0, values.axes("gradient", axis, f.ndim)
-    steps = list(spacings) if len(spacings) > 1 else list(spacings or [1.0]) * len(axes)
-    if len(steps) != len(axes) or any(tensor("gradient", step).ndim for step in steps):
-        raise KilnTypeError("gradient: the spacing is one number, or one number for each axis")
+    steps = list(spacings or [1.0])
+    if len(steps) == 1 and _is_number(steps[0]):
+        steps *= len(axes)
+    if len(steps) != len(axes):
+        raise KilnTypeError(f"gradient: {len(steps)} spacings for {len(axes)} axes")
+    if edge_order not in (1, 2):
+        raise KilnValueError(f"gradient: edge_order is 1 or 2, not {edge_order!r}")
     results = []
     for place, step in zip(axes, steps, strict=True):
-        if f.shape[place] < 2:
-            raise KilnValueError(f"gradient: axis {place} of shape {f.shape} is shorter than 2")
-        first = (_part(f, place, 1, 2) - _part(f, place, 0, 1)) / step
-        inner = (_part(f, place, 2) - _part(f, place, 0, -2)) / (2.0 * step)
-        last = (_part(f, place, -1) - _part(f, place, -2, -1)) / step
-        results.append(each.astype(arrange.concat([first, inner, last], place), f.dtype))
+        if f.shape[place] <= edge_order:
+            raise KilnValueError(
+                f"gradient: axis {place} of shape {f.shape} is shorter than {edge_order + 1}"
+            )
+        results.append(_slopes(f, place, step, edge_order))
     return results[0] if len(results) == 1 else tuple(results)
+
+
+@FUNCTIONS.implements("unwrap")
+def _unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * math.pi) -> Any:
+    axis = values.axis("unwrap", axis, p.ndim)
+    if creation.result_type(p, period).kind != "f":
+        raise KilnTypeError(f"unwrap: integers need a float as their period, not {period!r}")
+    jumps, half = arrange.diff(p, axis=axis), period / 2
+    least = (jumps + half) % period - half
+    least = each.where((least == -half) & (jumps > 0), half, least)
+    turns = each.where(abs(jumps) < (half if discont is None else discont), 0, least - jumps)
+    return arrange.concat([_part(p, axis, 0, 1), _part(p, axis, 1) + turns.cumsum(axis)], axis)
 
 
 @FUNCTIONS.implements("trapezoid")
@@ -170,13 +212,17 @@ def _unravel_index(indices: Any, shape: Any) -> Any:
 
 
 @FUNCTIONS.implements("array_equal")
-def _array_equal(a1: Any, a2: Any) -> Any:
+def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
     a, b = tensor("array_equal", a1), tensor("array_equal", a2)
-    return a.shape == b.shape and reductions.all(a == b)
+    if a.shape != b.shape:
+        return False
+    return reductions.all((a == b) | (each.isnan(a) & each.isnan(b)) if equal_nan else a == b)
 
 
 @FUNCTIONS.implements("isin")
-def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Any:
+def _isin(
+    element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
+) -> Any:
     tests = views.reshape(test_elements, -1)
     found = reductions.any(tensor("isin", element)[..., None] == tests, -1)
     return ~found if invert else found

@@ -207,9 +207,14 @@ def _stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
 
 
 @FUNCTIONS.implements("hstack")
-def _hstack(tup: Any) -> Any:
+def _hstack(tup: Any, *, dtype: Any = None) -> Any:
     parts = [_at_least(1, part) for part in tup]
-    return arrange.concat(parts, min(parts[0].ndim - 1, 1))
+    return _concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype)
+
+
+@FUNCTIONS.implements("vstack")
+def _vstack(tup: Any, *, dtype: Any = None) -> Any:
+    return _concatenate([_at_least(2, part) for part in tup], dtype=dtype)
 
 
 @FUNCTIONS.implements("column_stack")
@@ -250,8 +255,12 @@ def _copy(a: Any, order: str | None = "K", subok: bool = False) -> Any:
 
 
 @FUNCTIONS.implements("array")
-def _array(x: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = True) -> Any:
+def _array(
+    x: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = True, ndmin: int = 0
+) -> Any:
     result = creation.asarray(x, dtype)
+    if result.ndim < ndmin:
+        result = views.expand_dims(result, range(ndmin - result.ndim))
     # An intermediate's layout is chosen later, so only an argument is known to be row-major.
     if order == "C" and not copy and result._storage.parameter is not None:
         holds, condition = result._row_major_fact()
@@ -271,6 +280,32 @@ def _asarray(
     a: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = None
 ) -> Any:
     return _array(a, dtype, order, copy=copy)
+
+
+@FUNCTIONS.implements("meshgrid")
+def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+    lines = creation.grid_lines(xi, indexing)
+    grids = lines if sparse else views.broadcast_arrays(*lines)
+    return tuple(map(_copy, grids) if copy else grids)
+
+
+@FUNCTIONS.implements("linspace")
+def _linspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    *,
+    device: object = None,
+) -> Any:
+    samples = creation.linspace(start, stop, num, endpoint, dtype=dtype)
+    if not retstep:
+        return samples
+    first, last = creation.linspace(start, stop, 2)
+    gaps = num - int(endpoint)
+    return samples, (last - first) / gaps if gaps > 0 else math.nan
 
 
 def _filled(fill: int) -> Function:
@@ -332,9 +367,7 @@ FUNCTIONS |= {
     "linalg.matmul": products.matmul,
     "linalg.multi_dot": lambda arrays: functools.reduce(products.matmul, arrays),
     "linalg.vecdot": products.vecdot,
-    "linspace": creation.linspace,
     "matrix_transpose": views.matrix_transpose,
-    "meshgrid": creation.meshgrid,
     "moveaxis": lambda a, source, destination: views.moveaxis(a, source, destination),
     "ndim": lambda a: a.ndim,
     "nonzero": selections.nonzero,
@@ -362,7 +395,6 @@ FUNCTIONS |= {
     "unstack": views.unstack,
     "vdot": lambda a, b: products.matmul(views.reshape(a, -1), views.reshape(b, -1)),
     "vsplit": views.split,
-    "vstack": lambda tup: arrange.concat([_at_least(2, part) for part in tup], 0),
     "zeros": _filled(0),
     "zeros_like": _like(0),
 }
