@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from torch_support import check, torch, torch_device
+from torch_support import check, compiled, torch, torch_device
 
 device = torch_device
 
@@ -260,3 +260,11 @@ def test_running_sums_of_integers(device):
 
     check(running, once(ramp(device, 9, 37, dtype=torch.int32)))
     check(lambda x: x.cumsum(0) + 1, once(ramp(device, 5000).long()), falls_back=["cumsum"])
+
+
+def test_a_bound_that_the_type_cannot_hold(device):
+    pixels = torch.tensor([0, 1, 44, 200, 255], dtype=torch.uint8, device=device)
+    check(lambda x: x.clamp(min=-1) + x.clamp_max(255), once(pixels), falls_back=["clamp"])
+    limit = compiled(lambda x, bound: x.clamp(-bound, bound), dynamic=True)
+    for bound in (50, 300):
+        assert limit(pixels, bound).tolist() == [min(x, bound) for x in pixels.tolist()]

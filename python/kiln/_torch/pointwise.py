@@ -20,8 +20,8 @@ _ON_ANY_TYPE = {
     "bitwise_not": "bitwise_invert",
     "bitwise_or __or__": "bitwise_or",
     "bitwise_xor __xor__": "bitwise_xor",
-    "clamp_max minimum min.other": "minimum",
-    "clamp_min maximum max.other": "maximum",
+    "minimum min.other": "minimum",
+    "maximum max.other": "maximum",
     "fmax": "fmax",
     "fmin": "fmin",
     "round.default": "round",
@@ -177,13 +177,36 @@ def _sign(to: Lowering, x: Tensor) -> int:
     return to.apply("subtract", to.cast(above, x.dtype), to.cast(below, x.dtype))
 
 
+def _clamping_type(dtype: torch.dtype, *bounds: object) -> torch.dtype:
+    """One in which no bound wraps."""
+    if dtype.is_floating_point or dtype == torch.bool:
+        return dtype
+    limits = torch.iinfo(dtype)
+    fit = all(limits.min <= bound <= limits.max for bound in bounds if isinstance(bound, int))
+    # By its version, eager ignores such a bound, wraps it or refuses it.
+    require(fit, "a bound outside the type")
+    may_wrap = limits.bits < 64 and any(isinstance(bound, Number) for bound in bounds)
+    return torch.int64 if may_wrap else dtype
+
+
 @rule("clamp")
 def _clamp(to: Lowering, x: Tensor, low: object, high: object) -> int:
-    result = to.tensor(x, to.dtype)
+    dtype = _clamping_type(to.dtype, low, high)
+    result = to.tensor(x, dtype)
     for name, bound in (("maximum", low), ("minimum", high)):
         if bound is not None:
-            result = to.apply(name, result, to.operand(bound, to.dtype))
+            result = to.apply(name, result, to.operand(bound, dtype))
     return result
+
+
+@rule("clamp_min")
+def _clamp_from_below(to: Lowering, x: Tensor, low: object) -> int:
+    return _clamp(to, x, low, None)
+
+
+@rule("clamp_max")
+def _clamp_from_above(to: Lowering, x: Tensor, high: object) -> int:
+    return _clamp(to, x, None, high)
 
 
 @rule("where.self")
