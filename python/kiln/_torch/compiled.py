@@ -13,11 +13,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from kiln import _core, _program
 from kiln._errors import KilnMemoryError, KilnValueError
 from kiln._locks import ProcessLock
-from kiln._torch import replay
+from kiln._torch import replay, transforms
 from kiln._torch.attention_seeds import move_seeds
 from kiln._torch.audit import has_custom_operators, without_audit
 from kiln._torch.calls import symbol_of
@@ -86,6 +87,7 @@ class CompiledGraph:
             move_seeds(graph.graph, self._placement.device)
         self._strides = TracedStrides(inputs, self._placement)
         self._may_be_audited = not has_custom_operators(graph.graph)
+        self._gradients = transforms.gradient_places(graph.graph) if role == "backward" else []
         self._lock = ProcessLock()
         self._general: _core.TorchGraph | None = None
         exact = not any(map(self._is_misaligned, inputs))
@@ -98,6 +100,15 @@ class CompiledGraph:
             self._may_be_audited = False
             with without_audit():
                 return self(inputs)
+        if self._role == "backward":
+            # It was traced with its casts, and may be started anywhere.
+            if torch._C._is_any_autocast_enabled():
+                with torch._C._DisableAutocast():
+                    return self(inputs)
+            if any(transforms.lacks_memory(inputs[place]) for place in self._gradients):
+                return self._run_in_aten(inputs)
+        if forward_ad._current_level >= 0 and transforms.have_tangents(inputs):
+            return self._run_in_aten(inputs)
         if self._on_gpu and not _thread.has_context:
             _make_context_current(self._placement.device)
         try:
@@ -115,6 +126,9 @@ class CompiledGraph:
             return False
         fake = fake_of(node)
         return bool((hint_of(fake.storage_offset()) or 0) * fake.itemsize % _GPU_ALIGNMENT)
+
+    def _run_in_aten(self, inputs: list[Any]) -> list[Any]:
+        return list(torch.fx.Interpreter(self._graph).boxed_run(inputs))
 
     def _run_generally(self, inputs: list[Any]) -> list[Any]:
         """For inputs that are misaligned, overlap a written one, or have other strides."""

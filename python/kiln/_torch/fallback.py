@@ -16,7 +16,7 @@ from kiln._torch import inspection
 from kiln._torch.calls import Callee, Calls, adapt
 from kiln._torch.inspection import Placement, fake_of
 from kiln._torch.native import identity
-from kiln._torch.symbols import SYMBOLIC, kind_of
+from kiln._torch.symbols import SYMBOLIC, is_symbolic, kind_of
 from kiln._torch.values import HostScalar, Number, Opaque, Tensor, is_plain
 
 aten = torch.ops.aten
@@ -163,7 +163,7 @@ class Fallbacks:
         return [values.get((index,)) for index in range(len(result))]
 
     def _declare(self, fake: Any, takers: list[Node]) -> Any:
-        if isinstance(fake, (*SYMBOLIC, int, float)):
+        if is_symbolic(fake) or isinstance(fake, int | float):
             return self._symbols.new(fake), kind_of(fake)
         read = is_plain(fake) and any(map(self._placement.holds, takers))
         # A result that is said to be expanded may not be, and then no copy could make it so.

@@ -8,6 +8,9 @@ import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import CheckpointPolicy
 
+from kiln._torch.inspection import named_arguments
+from kiln._torch.saved_inputs import save_old_contents
+
 aten = torch.ops.aten
 
 _LOSSES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
@@ -37,9 +40,25 @@ def _make_detaches_aliases(graph: torch.fx.Graph) -> None:
         graph.erase_node(node)
 
 
+def _checkpoint_random_numbers(graph: torch.fx.Graph) -> None:
+    """Under a memory budget the partitioner may draw them again in the backward graph.
+
+    They are the same numbers only if they are marked as checkpointed, which saves their generator.
+    """
+    for node in graph.nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            given = {parameter.name: value for parameter, value in named_arguments(node)}
+            if given.get("dropout_p") != 0:
+                node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+
+
 def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     _recompute_log_probabilities(joint.graph)
     _make_detaches_aliases(joint.graph)
+    if torch._functorch.config.activation_memory_budget < 1:
+        _checkpoint_random_numbers(joint.graph)
     # Otherwise, on a GPU, checkpointed random numbers get generators and seeds of their own.
     with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
-        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+        forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    save_old_contents(forward, backward, kwargs["num_fwd_outputs"])
+    return forward, backward

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from kiln._torch.inspection import Placement, fake_of
-from kiln._torch.symbols import SYMBOLIC
+from kiln._torch.symbols import is_symbolic
 
 
 def restride(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
@@ -36,7 +36,7 @@ class TracedStrides:
         self._sources: dict[Any, tuple[int, int | None]] = {}  # of a symbol: the input and its axis
         for at, node in enumerate(inputs):
             fake = fake_of(node)
-            if isinstance(fake, SYMBOLIC):
+            if is_symbolic(fake):
                 self._sources[fake.node.expr] = at, None
             elif placement.holds(node):
                 self._strides[at] = tuple(map(_expression, fake.stride()))

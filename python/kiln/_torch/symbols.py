@@ -44,6 +44,11 @@ _ON_FLOATS = {"IntTrueDiv": "div", "FloatTrueDiv": "div", "OpaqueUnaryFn_sqrt": 
 Evaluate = Callable[[Callable[..., Any], Sequence[_core.Scalar], type], _core.Scalar]
 
 
+def is_symbolic(fake: object) -> bool:
+    """Whether it is a number at run time. The ragged size of a nested tensor stays an object."""
+    return isinstance(fake, SYMBOLIC) and not fake.node.is_nested_int()
+
+
 def kind_of(number: object) -> type:
     if isinstance(number, bool | torch.SymBool):
         return bool
@@ -175,6 +180,6 @@ class Symbols:
 
 
 def hint_of(size: int | torch.SymInt) -> int | None:
-    """The value that it had when the graph was traced, unless that depends on data."""
+    """The value that it had when the graph was traced, unless it depends on data or is ragged."""
     hint = size.node.hint if isinstance(size, torch.SymInt) else size
-    return None if hint is None else int(hint)
+    return None if hint is None or isinstance(hint, torch.SymInt) else int(hint)

@@ -17,7 +17,7 @@ from kiln._torch.calls import Callout, Calls, Crossing, Operands
 from kiln._torch.fallback import Fallbacks
 from kiln._torch.inspection import Placement, fake_of
 from kiln._torch.rules import RULES, Lowering, Rule, require
-from kiln._torch.symbols import SYMBOLIC, kind_of
+from kiln._torch.symbols import SYMBOLIC, is_symbolic, kind_of
 from kiln._torch.values import (
     DTYPES,
     HostScalar,
@@ -117,7 +117,7 @@ class Translator:
         def is_compound(number: Any) -> bool:
             return isinstance(number, SYMBOLIC) and not number.node.expr.is_Symbol
 
-        numbers = [node for node in inputs if isinstance(fakes[node], SYMBOLIC)]
+        numbers = [node for node in inputs if is_symbolic(fakes[node])]
         scalars = {
             node: symbols.new(fakes[node], is_size=fakes[node].node.expr in size_symbols)
             for node in sorted(numbers, key=lambda node: is_compound(fakes[node]))
