@@ -50,6 +50,7 @@ class Scan:
     names: frozenset[str]  # of globals and attributes, and strings that getattr may be given
     assigned_cells: frozenset[str]
     assigns_globals: bool
+    imports: frozenset[str]  # the modules, with a dot for each level of a relative import
 
     def keeps(self, chain: Chain) -> bool:
         """Whether a copy of the function may be given a copy of the chain's variable."""
@@ -78,11 +79,12 @@ def _start(instruction: dis.Instruction) -> tuple[int | None, int] | None:
     return None if at is None or at.col_offset is None else (at.lineno, at.col_offset)
 
 
-def _counts(instructions: Sequence[dis.Instruction], start: int, name: str) -> bool:
-    if start + 2 >= len(instructions):
+def _counts(instructions: Sequence[dis.Instruction], start: int, name: object) -> bool:
+    """Whether the instructions from `start` only apply an operator and store into `name`."""
+    following = [i for i in instructions[start + 1 : start + 4] if "LOAD_" not in i.opname]
+    if len(following) < 2 or following[0].opname != "BINARY_OP":
         return False
-    operation, store = instructions[start + 1 : start + 3]
-    return operation.opname == "BINARY_OP" and "STORE_" in store.opname and store.argval == name
+    return "STORE_" in following[1].opname and following[1].argval == name
 
 
 def _chains(instructions: Sequence[dis.Instruction]) -> Iterator[Chain]:
@@ -109,7 +111,8 @@ def _chains(instructions: Sequence[dis.Instruction]) -> Iterator[Chain]:
             else:
                 break
         consumer = _consumer(instructions, index + 1, loops)
-        is_called, is_counted = _start(instruction) in calls, _counts(instructions, index + 1, name)
+        is_called = _start(instruction) in calls
+        is_counted = _counts(instructions, index + 1, steps[-1][1] if steps else name)
         yield Chain(opname == "LOAD_GLOBAL", name, tuple(steps), consumer, is_called, is_counted)
 
 
@@ -120,6 +123,11 @@ def scan(code: types.CodeType) -> Scan:
     stores = [i for i in instructions if i.opname.startswith(("STORE_", "DELETE_"))]
     cells = {store.argval for store in stores if store.opname.endswith("_DEREF")}
     assigns_globals = any(store.opname.endswith("_GLOBAL") for store in stores)
+    imports = {
+        "." * instructions[index - 2].argval + instruction.argval
+        for index, instruction in enumerate(instructions)
+        if instruction.opname == "IMPORT_NAME"
+    }
     for constant in code.co_consts:
         if isinstance(constant, str):
             names.add(constant)
@@ -133,7 +141,10 @@ def scan(code: types.CodeType) -> Scan:
             names |= inner.names
             cells |= inner.assigned_cells
             assigns_globals |= inner.assigns_globals
-    return Scan(tuple(chains), frozenset(names), frozenset(cells), assigns_globals)
+            imports |= inner.imports
+    return Scan(
+        tuple(chains), frozenset(names), frozenset(cells), assigns_globals, frozenset(imports)
+    )
 
 
 def is_library(module_name: object) -> bool:

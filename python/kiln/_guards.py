@@ -7,24 +7,23 @@ guard, `(read, arguments, expected)`, which native code checks at every call. `r
 from __future__ import annotations
 
 import collections
-import dataclasses
+import contextlib
 import functools
+import importlib.util
 import inspect
 import operator
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MappingView
 from typing import Any
 
 from kiln import _core
+from kiln._array_guards import Guard, ReachedArray, stays_equal
 from kiln._bytecode import METADATA, Chain, is_library, scan
-from kiln._language.captures import checksum_of
 from kiln._language.graph import Traced, is_numpy
 from kiln._randomness import Generators
 from kiln._trace import Trace
-
-Guard = tuple[Callable[..., object], tuple[object, ...], object]
 
 # Each guard costs every call about 30 ns. Those nearest to the function come first.
 _MAX_GUARDS = 4096
@@ -33,40 +32,8 @@ _MAX_GUARDS = 4096
 _MOST_BYTES_COMPARED_QUIETLY = 1 << 24
 
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_CONTAINERS = (dict, list, set, collections.deque)
 _ABSENT = object()
-
-
-def _contents_guards(array: Any) -> list[Guard]:
-    """They hold while the elements stay the same, as far as the array's library can tell."""
-    if hasattr(array, "is_inference"):
-        return [] if array.is_inference() else [(getattr, (array, "_version"), array._version)]
-    if not is_numpy(array, "ndarray"):
-        return []
-    plain = sys.modules["numpy"].asarray(array)
-    if not plain.flags.forc:
-        return [(plain.tobytes, (), plain.tobytes())]
-    memory = memoryview(plain.ravel("K").view("uint8"))
-    return [(operator.eq, (bytearray(memory), memory), True)]  # which copies nothing
-
-
-@dataclasses.dataclass
-class _ReachedArray:
-    path: str
-    array: Any
-    checksum: int | None  # before the trace
-    # `Chain.consumer` of each use of the real array; empty outside the traced function's own code.
-    uses: list[range] = dataclasses.field(default_factory=list)
-
-    def is_only_traced(self, traced: Trace, code: object) -> bool:
-        """Whether every use gave it straight to a traced operation, which reads it at each call."""
-        offsets = [
-            offset
-            for capture, places in zip(traced.captures, traced.capture_places, strict=True)
-            if _same_memory(self.array, capture)
-            for place, offset in places
-            if place is code
-        ]
-        return all(any(offset in use for offset in offsets) for use in self.uses)
 
 
 def _is_array(value: object) -> bool:
@@ -77,6 +44,16 @@ def _is_traced(value: object) -> bool:
     return issubclass(type(value), Traced)
 
 
+def _holds_traced(value: object) -> bool:
+    if isinstance(value, (list, tuple, dict, collections.deque)):
+        return any(map(_is_traced, value.values() if isinstance(value, dict) else value))
+    return _is_traced(value)
+
+
+def _is_users_module(value: object) -> bool:
+    return isinstance(value, types.ModuleType) and not is_library(value.__name__)
+
+
 class Reads:
     """The state that `function` can reach by name, as it is before a trace.
 
@@ -85,7 +62,7 @@ class Reads:
 
     def __init__(self, function: object, arguments: Iterable[tuple[str | None, object]]) -> None:
         self._guards: dict[object, tuple[str, Guard]] = {}
-        self._arrays: dict[int, _ReachedArray] = {}
+        self._arrays: dict[int, ReachedArray] = {}
         self._function = function
         self._own = function.__func__ if isinstance(function, types.MethodType) else function
         self._generators = Generators()
@@ -118,9 +95,7 @@ class Reads:
         """
         if len(self._guards) >= _MAX_GUARDS:
             self._warn(f"reaches over {_MAX_GUARDS} variables, and may miss a change of the rest")
-        guards = [entry for entry in self._guards.values() if _core.guard_holds(entry[1])]
-        state = [path for path, guard in self._guards.values() if self._is_state(path, guard)]
-        state += [x.path for x in self._arrays.values() if checksum_of(x.array) != x.checksum]
+        guards, state = self._sort_changes()
         if state:
             self._warn(
                 f"changes {', '.join(dict.fromkeys(state))} only while it is traced, and not at "
@@ -132,12 +107,10 @@ class Reads:
             guards.append(("the random numbers", (bool, (), True)))  # which never holds
         compared: dict[str, int] = {}
         for reached in self._arrays.values():
-            array, own = reached.array, list[Guard]()
-            if hasattr(array, "data_ptr") and not any(array is each for each in traced.captures):
-                own.append((array.data_ptr, (), array.data_ptr()))  # a view outlives `x.data = y`
+            array, own = reached.array, reached.identity_guards(traced)
             # What NumPy or PyTorch computed from it during the trace must not go stale.
             if watch_all or not reached.is_only_traced(traced, getattr(self._own, "__code__", 0)):
-                own += _contents_guards(array)
+                own += reached.contents_guards()
                 compared[reached.path] = array.nbytes if is_numpy(array, "ndarray") else 0
             guards += [(f"the data of {reached.path}", guard) for guard in own]
         if (total := sum(compared.values())) > _MOST_BYTES_COMPARED_QUIETLY:
@@ -148,28 +121,38 @@ class Reads:
             )
         return guards
 
-    def _is_state(self, path: str, guard: Guard) -> bool:
-        """Whether the trace left a traced value there, or changed a number that it uses."""
-        if _core.guard_holds(guard):
-            return False
-        read, arguments, before = guard
-        try:
-            now = arguments[0] if read is len else read(*arguments)
-        except Exception:
-            return False
-        if isinstance(now, (list, tuple, dict, collections.deque)):
-            return any(map(_is_traced, now.values() if isinstance(now, dict) else now))
-        is_number = type(before) in (int, float) and type(now) in (int, float)
-        return _is_traced(now) or (is_number and path in self._used and now != before)
+    def _sort_changes(self) -> tuple[list[tuple[str, Guard]], list[str]]:
+        """The guards that stay, and the paths of the state that calls will fail to change."""
+        kept, filled, numbers, state = [], [], [], []
+        for path, guard in self._guards.values():
+            if _core.guard_holds(guard):
+                kept.append((path, guard))
+                continue
+            read, arguments, before = guard
+            try:
+                now = arguments[0] if read is len else read(*arguments)
+            except Exception:
+                continue
+            if _holds_traced(now):
+                state.append(path)
+            elif path not in self._used or read is next:
+                continue
+            elif before is None or before is _ABSENT or type(before) is bool:
+                filled.append((path, guard))
+            elif type(before) in (int, float) and type(now) in (int, float) and now != before:
+                numbers.append(path)
+        state += [reached.path for reached in self._arrays.values() if reached.was_changed()]
+        # The guard of a cache that the trace filled fails, so the next trace guards what is in it.
+        return kept + filled, state if filled else state + numbers
 
     def _warn(self, problem: str, advice: str = "pass what it needs as arguments") -> None:
         name = getattr(self._function, "__qualname__", "a jit function")
         message = f"kiln: {name} {problem}; {advice}"
         warnings.warn(message, RuntimeWarning, stacklevel=5)
 
-    def _reach(self, path: str, array: object) -> _ReachedArray:
+    def _reach(self, path: str, array: object) -> ReachedArray:
         if id(array) not in self._arrays:
-            self._arrays[id(array)] = _ReachedArray(path, array, checksum_of(array))
+            self._arrays[id(array)] = ReachedArray(path, array)
         return self._arrays[id(array)]
 
     def _guard(self, path: str, read: Callable[..., object], *arguments: object) -> object:
@@ -182,6 +165,11 @@ class Reads:
             place = (read, id(arguments[0]), arguments[1:])
             self._guards.setdefault(place, (path, (read, arguments, value)))
         return value
+
+    def _guard_equal(self, path: str, read: Callable[..., object], *arguments: object) -> None:
+        with contextlib.suppress(Exception):
+            place = (read, id(arguments[0]), arguments[1:])
+            self._guards.setdefault(place, (path, stays_equal(read, *arguments)))
 
     def _first_visit(self, *objects: object) -> bool:
         key = tuple(map(id, objects))
@@ -198,6 +186,14 @@ class Reads:
             self._pending.append(("", getattr(function, "__wrapped__", None)))
             return
         defaults = function.__defaults__ or ()
+        if function is not self._own:  # reloading a module in a notebook edits its old functions
+            self._guard(function.__name__, getattr, function, "__code__")
+        if defaults:
+            self._guard(f"a default of {function.__name__}", getattr, function, "__defaults__")
+        if function.__kwdefaults__:
+            self._guard(f"a default of {function.__name__}", getattr, function, "__kwdefaults__")
+            for name in function.__kwdefaults__:
+                self._read_item(name, function.__kwdefaults__, name)
         positional = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
         known = {**dict(zip(positional, defaults, strict=False)), **(function.__kwdefaults__ or {})}
         known.update(bound)
@@ -207,6 +203,8 @@ class Reads:
             self._generators.may_make_one = True
         if "super" in scanned.names:
             self._pending += bound.items()
+        for name in scanned.imports:
+            self._read_import(name, function.__globals__.get("__package__"))
         for chain in scanned.chains:
             name = chain.name
             if chain.is_global:
@@ -218,16 +216,27 @@ class Reads:
             else:
                 value = known.get(name, _ABSENT)
             if function is self._function and _is_array(value) and scanned.keeps(chain):
-                if not chain.reads_only_metadata():
+                if chain.reads_only_metadata():
+                    self._follow(chain, value, range(0))
+                else:
                     self._reach(name, value)  # with_traced_arrays hides the real one
             else:
                 self._follow(chain, value, chain.consumer if function is self._own else range(0))
+
+    def _read_import(self, name: str, package: str | None) -> None:
+        with contextlib.suppress(ImportError):
+            name = importlib.util.resolve_name(name, package)
+            if not is_library(name):
+                self._used.add(name)
+                self._pending.append((name, self._read_item(name, sys.modules, name)))
 
     def _follow(self, chain: Chain, value: Any, consumer: range) -> None:
         path = chain.name
         for is_attribute, key in chain.steps:
             if _is_array(value):
                 if is_attribute and key in METADATA:
+                    if not callable(getattr(value, key, None)):  # as PyTorch's `size` is
+                        self._guard_equal(f"{path}.{key}", getattr, value, key)
                     return
                 if is_attribute and key == "T":
                     continue
@@ -235,7 +244,7 @@ class Reads:
                 break
             if isinstance(value, types.ModuleType) and is_library(value.__name__):
                 return
-            if is_attribute and not isinstance(value, (dict, list, set, collections.deque)):
+            if is_attribute and not isinstance(value, _CONTAINERS):
                 path = f"{path}.{key}"
                 value = self._read_attribute(path, value, key)
             elif not is_attribute and isinstance(value, (dict, list, tuple)):
@@ -265,16 +274,17 @@ class Reads:
         fields = getattr(owner, "__dict__", None)
         found = inspect.getattr_static(type(owner), name, _ABSENT)
         if isinstance(found, property):
+            self._guard(path, getattr, type(owner), name, _ABSENT)
             return found.fget and types.MethodType(found.fget, owner)
         if type(fields) is dict and name in fields:
             return self._guard(path, dict.get, fields, name, _ABSENT)
         if found is not _ABSENT and not isinstance(owner, type):
-            if isinstance(found, (types.FunctionType, _core.Dispatcher)):
-                return types.MethodType(found, owner)
-            if not hasattr(found, "__get__"):
+            is_method = isinstance(found, (types.FunctionType, _core.Dispatcher))
+            if is_method or not hasattr(found, "__get__"):
                 if type(fields) is dict:
                     self._guard(path, dict.get, fields, name, _ABSENT)
-                return self._guard(path, getattr, type(owner), name, _ABSENT)
+                member = self._guard(path, getattr, type(owner), name, _ABSENT)
+                return types.MethodType(found, owner) if is_method else member
         # torch.nn.Module keeps these aside, and finds them with Python code.
         for group in ("_parameters", "_buffers", "_modules") if type(fields) is dict else ():
             if isinstance(table := vars(owner).get(group), dict) and name in table:
@@ -298,20 +308,34 @@ class Reads:
             self._pending += [(path, part) for part in (value.func, value.args, value.keywords)]
         elif isinstance(value, tuple):
             self._pending += [(f"{path}[{i}]", item) for i, item in enumerate(value[:_MAX_GUARDS])]
-        elif isinstance(value, (list, dict, collections.deque)):
-            self._guard(f"len({path})", len, value)
-            keys = value if isinstance(value, dict) else range(len(value))
-            for key, _ in zip(list(keys), range(_MAX_GUARDS - len(self._guards)), strict=False):
-                item_path = f"{path}[{key!r}]"
-                self._pending.append((item_path, self._read_item(item_path, value, key)))
-        elif isinstance(value, set):
-            self._guard(path, operator.eq, value, frozenset(value))
+        elif isinstance(value, (*_CONTAINERS, types.MappingProxyType)):
+            self._read_container(path, value)
+        elif isinstance(value, MappingView):
+            self._pending.append((path, getattr(value, "mapping", None)))
+        elif isinstance(value, types.BuiltinMethodType):
+            self._pending.append((path, value.__self__))
         elif isinstance(value, property):
             self._pending.append((path, value.fget))
         elif isinstance(value, type):
             self._read_class(path, value, _CONSTRUCTORS)
+        elif _is_users_module(value):
+            self._members += [(path, value, name) for name in vars(value) if name[:2] != "__"]
         elif not isinstance(value, types.ModuleType):
             self._read_object(path, value)
+
+    def _read_container(self, path: str, value: Any) -> None:
+        self._read_object(path, value)  # a subclass may have attributes
+        if isinstance(value, set):
+            self._guard(path, operator.eq, value, frozenset(value))
+            return
+        self._guard(f"len({path})", len, value)
+        is_mapping = isinstance(value, (dict, types.MappingProxyType))
+        if is_mapping and 1 < len(value) <= _MAX_GUARDS:
+            self._guard_equal(f"the order of {path}", tuple, value)
+        keys = value if is_mapping else range(len(value))
+        for key, _ in zip(list(keys), range(_MAX_GUARDS - len(self._guards)), strict=False):
+            item_path = f"{path}[{key!r}]"
+            self._pending.append((item_path, self._read_item(item_path, value, key)))
 
     def _read_method(self, path: str, function: Any, owner: object) -> None:
         if isinstance(function, _core.Dispatcher):
@@ -325,15 +349,18 @@ class Reads:
         self._generators.watch(value)
         kind = type(value)
         module = str(kind.__module__)
-        holds_data = kind is types.SimpleNamespace or module.startswith(("argparse", "torch.nn"))
-        if is_library(module) and not holds_data:
+        holds_data = module.startswith(("argparse", "collections", "torch.nn"))
+        if is_library(module) and not holds_data and kind is not types.SimpleNamespace:
             return
+        if type(fields := getattr(value, "__dict__", None)) is dict:  # for hasattr and getattr
+            self._guard(f"the attributes of {path}", dict.__len__, fields)
         for name in [*getattr(value, "__dict__", ()), *getattr(kind, "__slots__", ())]:
             if not name.startswith("__") and not name.endswith("_hooks"):
                 field = f"{path}.{name}"
                 self._pending.append((field, self._read_attribute(field, value, name)))
         for name in ("__call__", "forward"):
             if isinstance(method := getattr(kind, name, None), types.FunctionType):
+                self._guard(f"{path}.{name}", getattr, kind, name)
                 self._read_method(path, method, value)
         names = self._read_class(path, kind, ())
         self._members += [(path, value, name) for name in names if not name.startswith("__")]
@@ -361,11 +388,3 @@ class Reads:
                 self._pending.append((field, self._read_attribute(field, owner, name)))
             else:
                 self._members.append((path, owner, name))
-
-
-def _same_memory(array: Any, capture: Any) -> bool:
-    if array is capture:
-        return True
-    if is_numpy(array, "ndarray") and is_numpy(capture, "ndarray"):
-        return bool(sys.modules["numpy"].may_share_memory(array, capture))
-    return getattr(capture, "_base", None) is array

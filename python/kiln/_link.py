@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from kiln import _array, _core, _devices
+from kiln._array_guards import Guard
 from kiln._core import Build
 from kiln._errors import KilnValueError
-from kiln._guards import Guard, Reads
+from kiln._guards import Reads
 from kiln._invoke import Site, trace_site
 from kiln._language import creation, elementwise
 from kiln._language.graph import is_numpy

@@ -218,6 +218,72 @@ def test_constructors_operators_and_base_classes_are_guarded(rebind):
         history.append(4.0)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("setup", "factor", "changes"),
+    [
+        ("h = lambda a=1: a", "h()", ["h.__defaults__ = (2,)"]),
+        ("h = lambda *, a=1: a", "h()", ["h.__kwdefaults__['a'] = 2"]),
+        ("h = lambda: 1", "h()", ["h.__code__ = (lambda: 2).__code__"]),
+        ("C.m = lambda self: 1", "o.m()", ["C.m = lambda self: 2", "o.m = lambda: 3"]),
+        ("C.__call__ = lambda self: 1", "o()", ["C.__call__ = lambda self: 2"]),
+        ("C.p = property(lambda self: 1)", "o.p", ["C.p = property(lambda self: 2)"]),
+        ("", "getattr(o, 'a', 1)", ["o.a = 2", "del o.a"]),
+        ("w = np.ones(4)", "w.shape[0]", ["w.resize((2, 2))"]),
+        ("o.w = np.ones(4)", "len(o.w)", ["o.w.resize((2, 2))"]),
+        ("w = np.array([1], object)", "w[0]", ["w[0] = 2"]),
+        ("d = dict(a=1, b=2)", "[*d.values()][0]", ["d['a'] = d.pop('a')"]),
+        ("d = collections.defaultdict(lambda: 1)", "d['k']", ["d['k'] = 2"]),
+        ("d = collections.ChainMap({'k': 1})", "d['k']", ["d['k'] = 2"]),
+        ("d = {'k': 1}; view = types.MappingProxyType(d)", "view['k']", ["d['k'] = 2"]),
+        ("d = {'k': 1}; view = d.values()", "sum(view)", ["d['k'] = 2"]),
+        ("d = {'k': 1}; get = d.get", "get('k')", ["d['k'] = 2"]),
+        ("d = type('D', (dict,), {})(); d.k = 1", "d.k", ["d.k = 2"]),
+        ("m = types.ModuleType('m'); m.a = 1; h = lambda c: c.a", "h(m)", ["m.a = 2"]),
+    ],
+)
+def test_changes_behind_a_name_are_seen(setup, factor, changes):
+    names = {"__name__": "user", "np": np, "collections": collections, "types": types}
+    exec(f"class C: pass\no = C(); {setup}", names)
+    function = kiln.jit(eval(f"lambda x: x * {factor}", names))
+    for change in ["", *changes]:
+        exec(change, names)
+        for _ in range(2):
+            assert_current(function, ramp(4))
+    assert len(function.reasons) <= len(changes) + 1
+
+
+def test_a_module_that_the_function_imports_is_guarded(monkeypatch):
+    settings = types.ModuleType("gain_settings")
+    monkeypatch.setitem(sys.modules, "gain_settings", settings)
+
+    @kiln.jit
+    def function(x):
+        from gain_settings import gain
+
+        return x * gain
+
+    for settings.gain in (1, 2):
+        assert_current(function, ramp(4))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cache_that_the_trace_fills_is_guarded():
+    cache = types.SimpleNamespace(table=None, length=0)
+
+    @kiln.jit
+    def function(x):
+        if cache.table is None or cache.length < 4:
+            cache.table, cache.length = ramp(4), 4
+        return x * np.exp(cache.table)
+
+    function(ramp(4))
+    for cache.table in (ramp(4) / 2, ramp(4) / 4):
+        for _ in range(2):
+            assert_current(function, ramp(4))
+    assert len(function.reasons) == 2
+
+
 def test_costly_and_incomplete_checks_are_announced():
     layer, many = Shifted(np.zeros(17 << 20, "uint8")), list(range(5000))
     with pytest.warns(RuntimeWarning, match="17 MiB of arrays such as layer.w") as caught:
@@ -283,18 +349,19 @@ def test_state_that_only_the_trace_changes_is_reported(method, state):
 
 @pytest.mark.filterwarnings("error")
 def test_the_functions_own_bookkeeping_is_no_input():
-    calls, log = 0, []
+    calls, log, tally = 0, [], types.SimpleNamespace(calls=0)
 
     @kiln.jit
     def counted(x):
         nonlocal calls
         calls += 1
+        tally.calls = tally.calls + 1
         log.append(x.dtype)
         return x + 1
 
     for dtype in ["float32", "int32"] * 3:
         counted(ramp(2, dtype=dtype))
-    assert calls == len(log) == 2
+    assert calls == tally.calls == len(log) == 2
 
 
 def test_an_array_made_in_the_trace_is_uploaded_once(simulator):
