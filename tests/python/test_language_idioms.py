@@ -260,9 +260,10 @@ def test_corners_of_recipes(device):
     check(programs, device, arguments(), slack=4)
 
 
-def test_scipy_computes_integers_in_float64():
+@pytest.mark.parametrize("dtype", ["int8", "float16"])
+def test_scipy_computes_narrow_types_in_float64(dtype):
     special = pytest.importorskip("scipy.special")
-    x = sample(5, "int8")
+    x = sample(5, dtype)
     assert_same(kiln.jit(lambda x: special.expit(x))(x), special.expit(x))
 
 

@@ -18,6 +18,40 @@ def test_ufuncs(device):
     check(programs, device, arguments(), slack=4)
 
 
+def test_the_type_that_a_function_works_in(device):
+    programs = [
+        "np.clip(small, 0.5, halves), np.clip(small > 0, 0, halves), np.clip(2, 0.5, halves)",
+        "np.concatenate([small, 1], axis=None), np.concatenate([halves, 2.5], axis=None)",
+        "np.mean(small, dtype='uint8'), np.mean(small, dtype='uint8', where=small > 0)",
+        "np.sum(halves, out=np.zeros_like(halves, 'float32', shape=()))",
+        "np.cumsum(halves, out=np.zeros_like(halves, float))",
+        "np.copyto(wide, halves, 'unsafe', where=small == 0); wide",
+    ]
+    given = {
+        "small": np.array([200, 0, 100], "uint8"),
+        "halves": np.array([60000, 3, 60000], "float16"),
+        "wide": np.full(3, 2**62 + 1),
+    }
+    check(programs, device, given)
+
+
+def test_recipes_at_their_edges(device):
+    programs = [
+        "[np.convolve(x, gaps, mode) for mode in ('full', 'same')], np.correlate(gaps, x, 'full')",
+        "np.trapezoid(x, np.outer(x[:2], x)), np.round(x, 400)",
+    ]
+    check(programs, device, {"x": sample(5), "gaps": np.array([np.inf, 1, 2], "float32")}, slack=4)
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [(lambda x: x.var(False), "write ddof=0"), (lambda x: x.std(dtype=int), "must be floating")],
+)
+def test_a_spread_refuses_what_it_would_get_wrong(function, advice):
+    with pytest.raises(kiln.Error, match=advice):
+        kiln.jit(function)(sample((2, 2)))
+
+
 def test_reductions(device):
     programs = [
         "np.sum(x, 1, keepdims=True), np.prod(x, initial=2), np.sum(x, where=y > 0), np.amax(x, 0)",

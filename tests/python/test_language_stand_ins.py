@@ -204,3 +204,10 @@ def test_an_error_that_the_function_catches_is_guarded(numbers):
     compiled = kiln.jit(function, dynamic=True)
     for n in numbers:
         assert_same(compiled(np.ones(2), n), function(np.ones(2), n))
+
+
+def test_a_type_that_is_not_called_stays_itself():
+    def function(x):
+        return np.array([x[0], x[1]]) * (2 if x.dtype.type is np.float32 else 3)
+
+    assert_same(kiln.jit(function)(sample(2)), function(sample(2)))

@@ -134,6 +134,9 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
         max = None if type(max) is int and max >= limits.max else max
     if min is None and max is None:
         return apply("maximum", result, result)
+    if max is not None and values.is_weak(min) and not values.is_weak(max):
+        # A Python number takes the type of both other operands, not that of x alone.
+        result = where(True, result, max)
     result = result if min is None else apply("maximum", result, min)
     return result if max is None else apply("minimum", result, max)
 

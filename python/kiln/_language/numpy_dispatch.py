@@ -10,6 +10,7 @@ from typing import Any
 
 from kiln._errors import KilnTypeError
 from kiln._language import (
+    creation,
     elementwise,
     indexing,
     numpy_edits,
@@ -22,7 +23,7 @@ from kiln._language import (
     spellings,
     values,
 )
-from kiln._language.dtypes import as_dtype
+from kiln._language.dtypes import as_dtype, float16
 from kiln._language.graph import call_checked, current
 from kiln._language.tensor import Tensor
 
@@ -100,6 +101,9 @@ _MASKED_REDUCTIONS = (
     *("nansum", "nanprod", "nanmean", "nanvar", "nanstd"),
 )
 
+# Those that work in the type of `out=`, if it is the wider one.
+_WIDENED_BY_OUT = ("sum", "prod", "mean", "cumsum", "cumprod", "nansum", "nanprod", "nanmean")
+
 # What NumPy calls the first parameter, which here is often positional only.
 _FIRST_NAMES = ("a", "m", "array", "arrays")
 
@@ -149,8 +153,9 @@ def _call_ufunc(name: str, inputs: Sequence[Any], options: dict[str, Any]) -> An
 
 
 def _as_scipy_operand(x: Any) -> Any:
-    """SciPy computes integers in float64, where NumPy takes the narrowest float that holds them."""
-    return elementwise.astype(x, float) if isinstance(x, Tensor) and x.dtype.kind != "f" else x
+    """SciPy computes integers and float16 in float64, where NumPy takes the narrowest float."""
+    is_widened = isinstance(x, Tensor) and (x.dtype.kind != "f" or x.dtype is float16)
+    return elementwise.astype(x, float) if is_widened else x
 
 
 def apply_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -200,10 +205,19 @@ def apply_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[st
     return tuple(results) if ufunc.nout > 1 else results[0]
 
 
+def _widened(name: str, x: Any, out: Tensor) -> Any:
+    x = x if isinstance(x, Tensor) else values.tensor(name, x)
+    wider = creation.result_type(x.dtype, out.dtype) if out.dtype.kind == "f" else x.dtype
+    return elementwise.astype(x, wider, copy=False)
+
+
 def _call_function(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
     options = {k: v for k, v in options.items() if type(v).__name__ != "_NoValueType"}
     out = options.pop("out", None)
     function = _FUNCTIONS[name]
+    names_type = len(args) > 2 or options.get("dtype") is not None
+    if name in _WIDENED_BY_OUT and isinstance(out, Tensor) and args and not names_type:
+        args = [_widened(name, args[0], out), *args[1:]]
     if name in _MASKED_REDUCTIONS and args and selections.is_selection(args[0]):
         checked = functools.partial(call_checked, f"np.{name}", function)
         function = functools.partial(selections.reduce, name, checked)

@@ -58,7 +58,12 @@ def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
         raise KilnValueError(f"the mode is 'valid', 'same' or 'full', not {mode!r}")
     if length == 0:
         raise KilnValueError("a convolution or correlation needs at least one element")
-    return products.matmul(_windows(arrange.pad(a, widths[mode]), length), v)
+    windows = _windows(arrange.pad(a, widths[mode]), length)
+    if mode == "valid" or v.dtype.kind != "f":
+        return products.matmul(windows, v)
+    # The padding must not meet an infinity or a NaN of v.
+    inside = _windows(arrange.pad(creation.ones(a.shape, bool), widths[mode]), length)
+    return products.vecdot(windows, each.where(inside, v, 0))
 
 
 @FUNCTIONS.implements("convolve")
@@ -131,12 +136,12 @@ def _unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * ma
 @FUNCTIONS.implements("trapezoid")
 def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
     y = tensor("trapezoid", y)
-    axis = values.axis("trapezoid", axis, y.ndim)
+    own = values.axis("trapezoid", axis, y.ndim)
     if x is not None and (x := tensor("trapezoid", x)).ndim == 1:
-        dx = arrange.diff(x)[(..., *[None] * (y.ndim - 1 - axis))]
+        dx = arrange.diff(x)[(..., *[None] * (y.ndim - 1 - own))]
     elif x is not None:
-        dx = arrange.diff(x, axis=axis - y.ndim)
-    return reductions.sum((_part(y, axis, 1) + _part(y, axis, 0, -1)) * dx / 2.0, axis)
+        dx = arrange.diff(x, axis=axis)
+    return reductions.sum((_part(y, own, 1) + _part(y, own, 0, -1)) * dx / 2.0, axis)
 
 
 @FUNCTIONS.implements("cross")

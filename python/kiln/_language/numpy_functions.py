@@ -107,7 +107,7 @@ def _round(a: Any, decimals: int = 0) -> Any:
     decimals = values.integer("round", decimals, "the count of decimals")
     if decimals == 0 or (decimals > 0 and a.dtype.kind != "f"):
         return each.round(a)
-    scale = 10.0 ** abs(decimals)
+    scale = float(f"1e{abs(decimals)}")  # infinite where a power would raise
     rounded = each.round(a * scale) / scale if decimals > 0 else each.round(a / scale) * scale
     return converted(rounded, a.dtype)
 
@@ -150,7 +150,9 @@ def _polyval(p: Any, x: Any) -> Any:
 @FUNCTIONS.implements("copyto")
 def _copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
     indexing.require_traced("copyto", dst)
-    indexing.assign(dst, src if where is True else each.where(where, src, dst))
+    if where is not True:  # promotion would round the elements that stay
+        src = each.where(where, tensor("copyto", src, dst.dtype), dst)
+    indexing.assign(dst, src)
 
 
 @FUNCTIONS.implements("transpose")
@@ -198,6 +200,9 @@ def _each_at_least(rank: int) -> Function:
 
 @FUNCTIONS.implements("concatenate")
 def _concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Any:
+    if axis is None and dtype is None and any(map(values.is_weak, arrays)):
+        given = [x if values.is_weak(x) else tensor("concatenate", x) for x in arrays]
+        dtype = creation.result_type(*given)
     return arrange.concat([converted(part, dtype) for part in arrays], axis)
 
 

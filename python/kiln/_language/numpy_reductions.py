@@ -91,11 +91,12 @@ def _mean(
     where: Any = True,
 ) -> Any:
     _no_out(out)
-    if where is True:
+    if where is True and (dtype is None or as_dtype(dtype).kind == "f"):
         return reductions.mean(a, axis, dtype, keepdims=keepdims)
     to = _floating_type(a, dtype)
     count = _count(a, where, axis, keepdims, to)
-    total = reductions.sum(_only_where(a, where, False), axis, count.dtype, keepdims=keepdims)
+    working = count.dtype if to.kind == "f" else to  # a sum in an integer type wraps
+    total = reductions.sum(_only_where(a, where, False), axis, working, keepdims=keepdims)
     return converted(total / count, to)
 
 
@@ -116,6 +117,10 @@ def _spread(reduce: Function, skips_nan: bool = False) -> Function:
         correction: float | None = None,
     ) -> Any:
         _no_out(out)
+        if isinstance(axis, bool):  # PyTorch's first parameter is `unbiased`
+            raise KilnTypeError(f"{reduce.__name__}: {axis} is no axis; write ddof={int(axis)}")
+        if dtype is not None and as_dtype(dtype).kind != "f":
+            raise KilnTypeError(f"{reduce.__name__}: the type must be floating, not {dtype!r}")
         lost = ddof if correction is None else correction
         has_gaps = skips_nan and a.dtype.kind == "f"
         where = _where_not_nan(a, where) if has_gaps else where

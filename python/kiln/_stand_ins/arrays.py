@@ -158,11 +158,12 @@ class _NumPy:
         self._chains, self._extent = chains, extent
 
     def __getattr__(self, name: str) -> Any:
-        if name in _SCALAR_TYPES:
-            return _scalar_type(name)
         if name in ("r_", "c_"):
             return _Joiner(name)
         uses = [chain.is_called for chain in self._chains if chain.steps[:1] == ((True, name),)]
+        # Until the last attempt, a type that is never called stays itself, for `kind is np.int8`.
+        if name in _SCALAR_TYPES and ({*uses} != {False} or self._extent is Extent.ALL):
+            return _scalar_type(name)
         return _function(getattr(sys.modules["numpy"], name), {*uses} == {True}, self._extent)
 
 
