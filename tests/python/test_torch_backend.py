@@ -1,6 +1,7 @@
 """How the PyTorch backend meets PyTorch: fallbacks, aliases, sizes, memory, options and errors."""
 
 import gc
+import inspect
 import sys
 import threading
 import tomllib
@@ -226,6 +227,22 @@ def test_writes_into_inputs(device):
     x, y = randoms(device, (3, 4), (3, 4))()[0]
     compiled(update)(x, y)
     assert x._version > 0
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_views_of_a_written_input_lie_where_eagers_do(device, training):
+    def update(x):
+        x.mul_(2)
+        x[-1].sub_(3)
+        return x[1:, ::2], x.chunk(2, 1)[1].t()
+
+    def calls():
+        def memory():
+            return torch.randn(9, 12, device=device, requires_grad=training).clone()
+
+        return [(memory()[3:],), (memory()[2:7, 1::2],)]
+
+    check(update, calls, dynamic=True)
 
 
 def test_an_input_that_is_written_may_interleave_with_another(device):
@@ -473,6 +490,18 @@ def test_the_dump_and_the_log(device, tmp_path, monkeypatch, capsys):
     log = capsys.readouterr().err
     for expected in ("tanh x1", "fell back to ATen: aten.cumsum.default x2", "AOTAutograd", "plan"):
         assert expected in log
+
+
+def test_every_mode_of_inductor_and_a_name_are_accepted():
+    named = {"name": "block"} if "name" in inspect.signature(torch.compile).parameters else {}
+    for mode in torch._inductor.list_mode_options():
+        torch.compiler.reset()
+        assert compiled(lambda x: x + 1, mode=mode, **named)(torch.ones(1)) == 2
+
+
+def test_aotautograds_cache_is_left_to_other_backends():
+    with torch._functorch.config.patch(force_autograd_cache=True, bundled_autograd_cache=True):
+        check(lambda x: x.sin() + 1, lambda: [(torch.randn(3),)])
 
 
 @pytest.mark.parametrize(

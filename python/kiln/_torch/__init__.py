@@ -17,6 +17,7 @@ from kiln._torch.compiled import CompiledGraph, Request
 from kiln._torch.decompositions import decompositions
 from kiln._torch.jit_calls import teach_dynamo
 from kiln._torch.partition import partition
+from kiln._torch.returned_views import return_views_of_inputs
 from kiln._torch.shortcut import Shortcut
 
 # Importing them fills the table of rules.
@@ -24,7 +25,7 @@ _RULES = (arrange, composites, pointwise, products, reductions, views)
 
 _OPTIONS = ("dump",)
 # Inductor's, so that changing the backend's name is enough.
-_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _REPLAYING_MODES = ("reduce-overhead", "max-autotune")
 
 teach_dynamo()
@@ -42,28 +43,41 @@ def _dump_folder(options: Mapping[str, object]) -> str | None:
     return os.path.abspath(os.fsdecode(folder))
 
 
+def _compile(
+    request: Request, role: str, graph: torch.fx.GraphModule, examples: Sequence[object]
+) -> Any:
+    if role != "backward":
+        return_views_of_inputs(graph.graph)
+    compiler = products.following_precision(functools.partial(CompiledGraph, request, role))
+    return compiler(graph, examples)
+
+
 def backend(
     graph: torch.fx.GraphModule,
     example_inputs: Sequence[object],
     *,
     mode: str | None = None,
     options: Mapping[str, object] | None = None,
+    name: str | None = None,
 ) -> Callable[..., Any]:
-    """Compiles one of Dynamo's graphs."""
+    """Compiles one of Dynamo's graphs. Its `name` is a label for PyTorch's own logs."""
     if mode is not None and mode not in _MODES:
         raise KilnValueError(f"unknown mode {mode!r}; the modes are: {', '.join(_MODES)}")
     request = Request(_dump_folder(options or {}), time.perf_counter(), mode in _REPLAYING_MODES)
 
     def compiler(role: str) -> Callable[..., Any]:
-        return products.following_precision(functools.partial(CompiledGraph, request, role))
+        return functools.partial(_compile, request, role)
 
     shortcut = Shortcut(compiler("inference"), example_inputs)
-    compiled: Callable[..., Any] = aot_autograd(
+    compile_graph = aot_autograd(
         inference_compiler=shortcut,
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),
         decompositions=decompositions(),
         partition_fn=partition,
         keep_inference_input_mutations=True,
-    )(graph, example_inputs)
+    )
+    # AOTAutograd's cache cannot hold Kiln's graphs, and its keys do not tell backends apart.
+    with torch._functorch.config.patch(force_autograd_cache=False):
+        compiled: Callable[..., Any] = compile_graph(graph, example_inputs)
     return shortcut.call or compiled

@@ -50,6 +50,13 @@ def may_alias(node: Node) -> bool:
     return node.target is aten._unsafe_view.default or any(r.alias_info for r in returns)
 
 
+def is_view(node: Node) -> bool:
+    """Whether it only looks at its first argument, or at a part of that sequence."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        return may_alias(node) and not node.target._schema.is_mutable
+    return node.target is operator.getitem
+
+
 def describe(fake: object) -> str:
     if not isinstance(fake, torch.Tensor):
         return f"a {type(fake).__name__}"

@@ -6,12 +6,10 @@ from it, even of its clone, although the forward graph ends by overwriting that 
 
 from __future__ import annotations
 
-import operator
-
 import torch
 from torch.fx import GraphModule, Node
 
-from kiln._torch.inspection import fake_of, may_alias
+from kiln._torch.inspection import fake_of, is_view
 
 aten = torch.ops.aten
 
@@ -23,11 +21,7 @@ def _written_inputs(graph: torch.fx.Graph) -> list[Node]:
 
 def _owner(node: Node) -> Node:
     """The node whose memory this one is a view of, or itself."""
-    while node.target is operator.getitem or (
-        isinstance(node.target, torch._ops.OpOverload)
-        and may_alias(node)
-        and not node.target._schema.is_mutable
-    ):
+    while is_view(node):
         node = node.args[0]
     return node
 

@@ -1,0 +1,62 @@
+"""Makes the views that a graph returns of a written input views of that input again.
+
+AOTAutograd takes them from the input's new contents, which are another tensor. With symbolic sizes
+it then applies their strides and offset to the input, whose own may be quite different.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._guards import TracingContext
+from torch.fx import Node, map_arg
+
+from kiln._torch.inspection import fake_of, is_view
+
+aten = torch.ops.aten
+
+
+def _inputs_by_contents(graph: torch.fx.Graph, outputs: Sequence[Any]) -> dict[Node, Node]:
+    """Whether the graph writes the new contents itself, or returns them for AOTAutograd to."""
+    inputs = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
+    found = {
+        contents: inputs[description.mutated_input]
+        for contents, description in zip(graph.output_node().args[0], outputs, strict=False)
+        if hasattr(description, "mutated_input") and description.mutated_input in inputs
+    }
+    assignments = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    return found | {assignment.args[1]: assignment for assignment in assignments}
+
+
+def _of_input(view: Node, inputs: dict[Node, Node]) -> Node | None:
+    steps = []
+    while view not in inputs:
+        if not is_view(view) or view.meta.get("unbacked_bindings"):
+            return None
+        steps.append(view)
+        view = view.args[0]
+    view = inputs[view]
+    mode = fake_of(view).fake_mode
+    for step in reversed(steps):
+        view = view.graph.call_function(step.target, (view, *step.args[1:]), step.kwargs)
+        with mode:
+            view.meta["val"] = step.target(
+                *map_arg(view.args, fake_of), **map_arg(view.kwargs, fake_of)
+            )
+    return view
+
+
+def return_views_of_inputs(graph: torch.fx.Graph) -> None:
+    context, output = TracingContext.try_get(), graph.output_node()
+    facts, descriptions = context and context.fw_metadata, output.meta.get("desc", ())
+    if not facts or not (inputs := _inputs_by_contents(graph, descriptions)):
+        return
+    results = list(output.args[0])
+    for place, description in enumerate(descriptions):
+        is_plain = type(description).__name__ == "PlainAOTOutput"
+        if is_plain and facts.output_info[description.idx].output_type.name == "alias_of_input":
+            with graph.inserting_before(output):
+                results[place] = _of_input(results[place], inputs) or results[place]
+    output.args = (tuple(results),)
