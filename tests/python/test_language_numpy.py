@@ -22,6 +22,7 @@ def test_the_type_that_a_function_works_in(device):
     programs = [
         "np.clip(small, 0.5, halves), np.clip(small > 0, 0, halves), np.clip(2, 0.5, halves)",
         "np.concatenate([small, 1], axis=None), np.concatenate([halves, 2.5], axis=None)",
+        "import enum; two = enum.IntEnum('Count', 'one two').two; small * two, halves * two",
         "np.mean(small, dtype='uint8'), np.mean(small, dtype='uint8', where=small > 0)",
         "np.sum(halves, out=np.zeros_like(halves, 'float32', shape=()))",
         "np.cumsum(halves, out=np.zeros_like(halves, float))",

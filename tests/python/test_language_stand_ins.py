@@ -211,3 +211,16 @@ def test_a_type_that_is_not_called_stays_itself():
         return np.array([x[0], x[1]]) * (2 if x.dtype.type is np.float32 else 3)
 
     assert_same(kiln.jit(function)(sample(2)), function(sample(2)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_list_of_tensors_leaves_no_traced_value_in_a_cache():
+    tables = {}
+
+    def table(size):
+        return tables.setdefault(size, np.ones(size))
+
+    def function(x):
+        return np.array([x[0], x[1]]) * table(2)
+
+    assert_same(kiln.jit(function)(sample(2)), function(sample(2)))

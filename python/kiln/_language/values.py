@@ -35,7 +35,7 @@ def is_weak(value: object) -> bool:
     """Whether it is a Python number, which has a kind but no element type."""
     if isinstance(value, SymbolicFloat):
         return not value._is_typed
-    return isinstance(value, int | float) and not is_numpy(value, "generic")
+    return type(value) in (bool, int, float, SymbolicInt)  # a subclass has a type, as in NumPy
 
 
 def scalar(name: str, value: Any) -> _core.Scalar:

@@ -35,11 +35,11 @@ class Extent(enum.Enum):
     """Which arrays become traced, in the order tried.
 
     Too few leave a real array where a traced value is stored or looked up. Too many keep NumPy from
-    computing with constants, as in `np.linalg.inv(np.eye(3))`.
+    computing with constants, as in `np.linalg.inv(np.eye(3))`, and end up in caches.
     """
 
-    CONSTRUCTED = enum.auto()  # by np.zeros and its kin
     CONVERTED = enum.auto()  # only those that are made of traced tensors
+    CONSTRUCTED = enum.auto()  # also those of np.zeros and its kin
     ALL = enum.auto()  # every new array of NumPy's, and those in variables
 
 
