@@ -4,6 +4,7 @@
 
 #include "backends/targets.h"
 #include "ir/status.h"
+#include "pybind/constants.h"
 
 namespace kiln::python {
 namespace {
@@ -92,8 +93,7 @@ bool Entry::Suits(const Key& key, const Call& call) const {
     if (!HasLayout(arguments[index].as.tensor, axes)) return false;
   }
   for (size_t i = 0; i < key.constants().size(); ++i) {
-    const nb::handle constant = PyTuple_GET_ITEM(constants.ptr(), i);
-    if (!key.constants()[i].is(constant) && !key.constants()[i].equal(constant)) return false;
+    if (!IsSameConstant(key.constants()[i], PyTuple_GET_ITEM(constants.ptr(), i))) return false;
   }
   for (const nb::handle guard : guards) {
     if (!GuardHolds(guard)) return false;

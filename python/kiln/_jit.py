@@ -158,7 +158,7 @@ class Jit(_core.Dispatcher):
             causes.append("the last trace depended on the value of a size or an int")
         elif refused and not causes:
             causes.append("an array is misaligned, or overlaps one that is written")
-        return "; ".join(causes) or "a captured array or the identity of a constant changed"
+        return "; ".join(causes) or "a captured array or a constant changed"
 
     def _publish(self, key: bytes, family: _Family) -> None:
         self._families.pop(key, None)
