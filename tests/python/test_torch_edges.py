@@ -268,3 +268,15 @@ def test_a_bound_that_the_type_cannot_hold(device):
     limit = compiled(lambda x, bound: x.clamp(-bound, bound), dynamic=True)
     for bound in (50, 300):
         assert limit(pixels, bound).tolist() == [min(x, bound) for x in pixels.tolist()]
+
+
+def test_pythons_arithmetic_on_an_int_that_changes(device):
+    def schedule(x, step):
+        waves = math.cos(math.pi * step / 20), math.tanh(step / 9), math.atan(step), math.sin(step)
+        rounded = round(step / 7, 2), int(step * 0.3), math.ceil(step / 3), 0.9**step
+        return [x * factor for factor in (*waves, *rounded)]
+
+    def calls():
+        return [(ramp(device, 3, dtype=torch.float64), step) for step in (3, 5, 10)]
+
+    assert check(schedule, calls, dynamic=True)["links"] == 1

@@ -8,10 +8,9 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from kiln import _core
+from kiln._torch.python_arithmetic import evaluate_in_python
 from kiln._torch.values import Size, UnsupportedError
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -143,8 +142,7 @@ class Symbols:
         kind = _kind_of_expression(expr)
 
         def evaluate(*values: float) -> Any:
-            named = dict(zip(symbols, values, strict=True))
-            return kind(sympy_interp(PythonReferenceAnalysis, named, expr))
+            return kind(evaluate_in_python(expr, dict(zip(symbols, values, strict=True))))
 
         return self._evaluate(evaluate, list(map(self._convert_somehow, symbols)), kind)
 
