@@ -48,6 +48,19 @@ def test_gradients_see_a_buffer_as_it_was_before_its_update(device, step, dynami
     compare(use, step, dynamic=dynamic)
 
 
+def test_gradients_see_an_activation_as_it_was_before_a_write(device):
+    def consume(x, weight):
+        y = (weight * x.exp()).sin()
+        x.mul_(2)
+        return y
+
+    def use(consume):
+        x, weight = (torch.randn(3, device=device, requires_grad=True) for _ in range(2))
+        return torch.autograd.grad(consume(x.clone(), weight).sum(), (x, weight))
+
+    compare(use, consume)
+
+
 @pytest.mark.parametrize("budget", [0.0, 0.3])
 def test_a_memory_budget_keeps_the_masks_of_dropout(device, budget):
     def layers(x):

@@ -57,6 +57,19 @@ def is_view(node: Node) -> bool:
     return node.target is operator.getitem
 
 
+def input_updates(graph: torch.fx.Graph) -> dict[Node, Node]:
+    """The new contents of each written input, which the graph stores or returns to be stored."""
+    inputs = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
+    output = graph.output_node()
+    returned = {
+        inputs[description.mutated_input]: contents
+        for contents, description in zip(output.args[0], output.meta.get("desc", ()), strict=False)
+        if hasattr(description, "mutated_input") and description.mutated_input in inputs
+    }
+    assignments = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    return returned | dict(x.args[:2] for x in assignments if x.args[0].op == "placeholder")
+
+
 def describe(fake: object) -> str:
     if not isinstance(fake, torch.Tensor):
         return f"a {type(fake).__name__}"

@@ -6,28 +6,28 @@ it then applies their strides and offset to the input, whose own may be quite di
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import collections
 
 import torch
 from torch._guards import TracingContext
 from torch.fx import Node, map_arg
 
-from kiln._torch.inspection import fake_of, is_view
-
-aten = torch.ops.aten
+from kiln._torch.inspection import fake_of, input_updates, is_view
 
 
-def _inputs_by_contents(graph: torch.fx.Graph, outputs: Sequence[Any]) -> dict[Node, Node]:
-    """Whether the graph writes the new contents itself, or returns them for AOTAutograd to."""
-    inputs = {node.meta.get("desc"): node for node in graph.find_nodes(op="placeholder")}
-    found = {
-        contents: inputs[description.mutated_input]
-        for contents, description in zip(graph.output_node().args[0], outputs, strict=False)
-        if hasattr(description, "mutated_input") and description.mutated_input in inputs
+def _inputs_by_contents(graph: torch.fx.Graph) -> dict[Node, Node]:
+    """Where the graph stores an input's new contents, that `copy_` stands for the input."""
+    updates = input_updates(graph)
+    takers = collections.Counter(updates.values())
+    return {
+        contents: next((x for x in contents.users if _assigns(x, target)), target)
+        for target, contents in updates.items()
+        if takers[contents] == 1
     }
-    assignments = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    return found | {assignment.args[1]: assignment for assignment in assignments}
+
+
+def _assigns(node: Node, target: Node) -> bool:
+    return node.target is torch.ops.aten.copy_.default and node.args[0] is target
 
 
 def _of_input(view: Node, inputs: dict[Node, Node]) -> Node | None:
@@ -51,7 +51,7 @@ def _of_input(view: Node, inputs: dict[Node, Node]) -> Node | None:
 def return_views_of_inputs(graph: torch.fx.Graph) -> None:
     context, output = TracingContext.try_get(), graph.output_node()
     facts, descriptions = context and context.fw_metadata, output.meta.get("desc", ())
-    if not facts or not (inputs := _inputs_by_contents(graph, descriptions)):
+    if not facts or not (inputs := _inputs_by_contents(graph)):
         return
     results = list(output.args[0])
     for place, description in enumerate(descriptions):

@@ -9,14 +9,9 @@ from __future__ import annotations
 import torch
 from torch.fx import GraphModule, Node
 
-from kiln._torch.inspection import fake_of, is_view
+from kiln._torch.inspection import fake_of, input_updates, is_view
 
 aten = torch.ops.aten
-
-
-def _written_inputs(graph: torch.fx.Graph) -> list[Node]:
-    assignments = graph.find_nodes(op="call_function", target=aten.copy_.default)
-    return [node.args[0] for node in assignments if node.args[0].op == "placeholder"]
 
 
 def _owner(node: Node) -> Node:
@@ -38,8 +33,8 @@ def _clone(node: Node) -> Node:
 
 def save_old_contents(forward: GraphModule, backward: GraphModule, result_count: int) -> None:
     # What the backward graph writes too must reach it as itself.
-    shared = {node.name for node in _written_inputs(backward.graph)}
-    written = {node for node in _written_inputs(forward.graph) if node.name not in shared}
+    shared = {node.name for node in input_updates(backward.graph)}
+    written = {node for node in input_updates(forward.graph) if node.name not in shared}
     output = forward.graph.output_node()
     results, saved = output.args[0][:result_count], output.args[0][result_count:]
     clones = {node: _clone(node) for node in saved if _owner(node) in written}
