@@ -105,8 +105,12 @@ class CompiledGraph:
             if torch._C._is_any_autocast_enabled():
                 with torch._C._DisableAutocast():
                     return self(inputs)
-            if any(transforms.lacks_memory(inputs[place]) for place in self._gradients):
-                return self._run_in_aten(inputs)
+            # A batch under `is_grads_batched` has no memory, nor has a gradient known to be 0.
+            for place in self._gradients:
+                if isinstance(inputs[place], torch.Tensor) and (
+                    not torch._C._has_storage(inputs[place]) or inputs[place]._is_zerotensor()
+                ):
+                    return self._run_in_aten(inputs)
         if forward_ad._current_level >= 0 and transforms.have_tangents(inputs):
             return self._run_in_aten(inputs)
         if self._on_gpu and not _thread.has_context:

@@ -14,13 +14,6 @@ def gradient_places(graph: torch.fx.Graph) -> list[int]:
     return [place for place, node in enumerate(inputs) if node.name.startswith("tangents")]
 
 
-def lacks_memory(gradient: object) -> bool:
-    """True of a batch of gradients under `is_grads_batched`, and of one that is known to be 0."""
-    return isinstance(gradient, torch.Tensor) and (
-        not torch._C._has_storage(gradient) or gradient._is_zerotensor()
-    )
-
-
 def have_tangents(inputs: Iterable[object]) -> bool:
     """Whether forward-mode differentiation follows one of them."""
     tensors = (x for x in inputs if isinstance(x, torch.Tensor))
