@@ -441,7 +441,8 @@ def test_the_current_stream(real_gpu):
 
 
 def test_calls_from_several_threads(device):
-    function = compiled(lambda x: (x @ x).relu().sum(0) + 1)
+    # With fullgraph, threads race on a flag of PyTorch 2.11, which then spoils later tests.
+    function = compiled(lambda x: (x @ x).relu().sum(0) + 1, fullgraph=False)
     inputs = [torch.full((64, 64), float(n), device=device) for n in range(4)]
     function(inputs[0])
     right = []
