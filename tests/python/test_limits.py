@@ -5,6 +5,7 @@ With SOAK=1, as under `./dev soak limits`, it also reaches those that take long 
 
 import concurrent.futures
 import functools
+import itertools
 import os
 import resource
 import struct
@@ -168,14 +169,13 @@ def test_nesting():
         with refused("nest at most 100 deep"):
             nested(opening, 1_000_000, closing)
 
-    def inside(depth):
-        return repeated(lambda x, i: [x], depth)(x)
-
-    assert kiln.jit(lambda tree: x.size)(inside(60)) == 3
+    # It holds every level, since Python 3.13 would free them by recursion, beyond this stack.
+    inside = list(itertools.accumulate(range(100_000), lambda inner, _: [inner], initial=x))
+    assert kiln.jit(lambda tree: x.size)(inside[60]) == 3
     with refused("64"):
-        kiln.jit(lambda tree: 1)(inside(100_000))
+        kiln.jit(lambda tree: 1)(inside[-1])
     with refused("64"):
-        kiln.jit(lambda: inside(100_000))()
+        kiln.jit(lambda: inside[-1])()
 
 
 @capped(seconds=20)

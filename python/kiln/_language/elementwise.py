@@ -19,7 +19,7 @@ def apply(name: str, *inputs: Any) -> Tensor:
         # Beside a float, an integer need not fit any integer type.
         inputs = tuple(float(x) if type(x) is int and x.bit_length() > 63 else x for x in inputs)
     result = values.pointwise(name, inputs, lambda operands: builder().elementwise(name, operands))
-    result._storage.recipe = (name, *map(masks.origin, inputs))
+    masks.note_recipe(result, name, inputs)
     return result
 
 

@@ -43,7 +43,7 @@ class Origin(NamedTuple):
     id: int
     version: int
     view: _core.View | None
-    recipe: tuple[object, ...] | None
+    recipe: int | None
 
 
 class Graph:
@@ -55,6 +55,9 @@ class Graph:
         self.fixed_floats: set[int] = set()
         self.fixed_ints = 0
         self.masks: list[tuple[object, int]] = []  # the origin and the snapshot of each
+        # Elementwise functions, each with its operands' origins. As objects that held each other
+        # they would form one long chain, which Python 3.13 frees by recursion.
+        self.recipes: list[tuple[object, ...]] = []
         self.parameter_writes = collections.Counter[str]()  # by element type
         self.depends_on_layouts = False
         self.open_indices = 0  # of compute and reduce

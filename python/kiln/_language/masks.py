@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from kiln._language.graph import Origin, current, is_numpy
@@ -29,6 +30,12 @@ def origin(value: Any) -> object:
     return id(value) if current().captures.find(value) else object()
 
 
+def note_recipe(result: Tensor, function: str, operands: Iterable[object]) -> None:
+    recipes = current().recipes
+    recipes.append((function, *map(origin, operands)))
+    result._storage.recipe = len(recipes) - 1
+
+
 def _same(a: object, b: object, depth: int) -> bool:
     if not isinstance(a, Origin) or not isinstance(b, Origin):
         return type(a) is type(b) and a == b
@@ -37,9 +44,12 @@ def _same(a: object, b: object, depth: int) -> bool:
         return False
     if (a.id, a.version) == (b.id, b.version):
         return True
-    if depth == 0 or a.recipe is None or b.recipe is None or len(a.recipe) != len(b.recipe):
+    if depth == 0 or a.recipe is None or b.recipe is None:
         return False
-    return all(_same(*pair, depth - 1) for pair in zip(a.recipe, b.recipe, strict=True))
+    ours, theirs = current().recipes[a.recipe], current().recipes[b.recipe]
+    return len(ours) == len(theirs) and all(
+        _same(*pair, depth - 1) for pair in zip(ours, theirs, strict=True)
+    )
 
 
 def snapshot(mask: Tensor) -> int:

@@ -31,7 +31,7 @@ class Storage:
     # Conditions on a layout that chose between a view and a copy. Only a write can tell them apart.
     choices: list[_core.Scalar] = dataclasses.field(default_factory=list)
     # The rest describes how it was made.
-    recipe: tuple[object, ...] | None = None  # an elementwise function and its operands' origins
+    recipe: int | None = None  # its place in Graph.recipes
     counts_along: int | None = None  # the axis, from the back, along which it is 0, 1, 2, ...
     positions_along: int | None = None  # the axis of its mask, if `nonzero` made it
     is_array: bool = False  # even at rank 0, where NumPy's operations give scalars
