@@ -163,6 +163,6 @@ def test_the_declarations_are_nvidias(tmp_path):
     headers = in_package("nvidia", "cu13/include/cublasLt.h").parent
     compiler_headers = in_package("triton", "backends/nvidia/include/crt").parent
     (tmp_path / "check.cc").write_text(HEADER_CHECK)
-    folders = [f"-I{folder}" for folder in (ROOT, ROOT / "include", headers, compiler_headers)]
-    folders.append("-I/usr/local/cuda/include/cccl")  # where no package has <nv/target>
+    cccl = in_package("nvidia", "cu13/include/cccl")
+    folders = [f"-I{x}" for x in (ROOT, ROOT / "include", headers, compiler_headers, cccl)]
     assert run("c++", "-std=c++20", "-fsyntax-only", "-w", *folders, tmp_path / "check.cc") == ""

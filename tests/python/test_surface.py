@@ -23,6 +23,8 @@ def declaration(name, value):
         parameters = inspect.signature(value).parameters.values()
     except (TypeError, ValueError):  # no function, or a native one
         return name
+    if list(map(str, parameters)) == ["*args", "**kwargs"]:  # a native one, from Python 3.13
+        return name
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
     return f"{name}{inspect.Signature(bare)}"
 
