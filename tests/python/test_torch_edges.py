@@ -166,6 +166,19 @@ def test_one_shape_in_many_layouts(device):
     check(lambda x: (x.square() + 2, x.sum(-1), x.mean(0)), calls)
 
 
+@pytest.mark.parametrize("offset", [0, 5, 9])
+def test_as_strided_sees_the_memory_around_a_written_slice(device, offset):
+    def look(x):
+        x[1:].add_(1)
+        x[0].mul_(2)
+        return x.t().as_strided((2, 2), (1, 2), offset) * 2
+
+    def calls():
+        return [(ramp(device, 40)[4:20].view(4, 4),), (ramp(device, 5, 8)[:4, 2:6],)]
+
+    check(look, calls, falls_back=("slice_scatter", "select_scatter", "as_strided"))
+
+
 def test_the_first_operand_decides_the_layout(device):
     names = "add mul floor_divide copysign remainder maximum atan2 heaviside xlogy logaddexp eq"
     functions = [getattr(torch, name) for name in names.split()]

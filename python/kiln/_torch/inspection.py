@@ -122,6 +122,17 @@ def _disturbs_kernels(node: Node) -> bool:
     return target.namespace == "streams" or target._opname in ("set_", "resize_storage_bytes_")
 
 
+def _addressed_scatters(graph: torch.fx.Graph) -> set[Node]:
+    """ATen's copy all the memory around their first argument, where `as_strided` may then look."""
+    reached: set[Node] = set()
+    for node in reversed(graph.nodes):
+        name = getattr(node.target, "_opname", "")
+        passes_on = node in reached and (is_view(node) or name.endswith("_scatter"))
+        if name.startswith("as_strided") or passes_on:
+            reached.update(node.all_input_nodes[:1])
+    return {node for node in reached if getattr(node.target, "_opname", "").endswith("_scatter")}
+
+
 class Placement:
     """Decides which device the function runs on, and which tensors it holds."""
 
@@ -134,6 +145,7 @@ class Placement:
         )
         self.device = gpus.most_common(1)[0][0] if gpus else torch.device("cpu")
         self._lowers = not any(map(_disturbs_kernels, graph.nodes))
+        self._left_to_aten = _addressed_scatters(graph)
 
     @property
     def dlpack_device(self) -> tuple[int, int]:
@@ -146,7 +158,8 @@ class Placement:
         return _devices.device_name(self.dlpack_device)
 
     def rule_for(self, node: Node) -> Rule | None:
-        rule = RULES.get(node.target) if self._lowers and node.op == "call_function" else None
+        may_lower = self._lowers and node.op == "call_function" and node not in self._left_to_aten
+        rule = RULES.get(node.target) if may_lower else None
         return rule if rule is None or rule.applies is None or rule.applies(node) else None
 
     def can_hold(self, fake: Any) -> bool:
