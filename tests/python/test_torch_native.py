@@ -261,7 +261,8 @@ def test_threads_mix_native_calls_python_and_failures(device):
         square = x @ x.t() + torch.eye(8, device=x.device)
         return _factor(square * sign).cumsum(0) + torch.histc(x, 8, -9, 9)
 
-    function, right = compiled(mixed), []
+    # Under fullgraph, threads leave a flag of Dynamo 2.11 set, which spoils later tests.
+    function, right = compiled(mixed, fullgraph=False), []
     inputs = [torch.randn(8, 8, device=device) for _ in range(4)]
     good, bad = (torch.tensor(sign, device=device) for sign in (1.0, -1.0))
     function(inputs[0], good)

@@ -242,7 +242,8 @@ def test_side_streams(replays, random):
 
 @pytest.mark.parametrize("own_streams", [False, True])
 def test_threads(replays, own_streams):
-    runner = replayed(steps)
+    # Under fullgraph, threads leave a flag of Dynamo 2.11 set, which spoils later tests.
+    runner = replayed(steps, fullgraph=False)
     runner(*inputs(1))
     batches = [inputs(50) for _ in range(4)]
     torch.cuda.synchronize()
@@ -279,7 +280,7 @@ def test_a_thread_may_wait_for_the_device_while_another_records(replays):
 
 
 def test_threads_draw_different_random_numbers(replays):
-    runner = replayed(lambda x: steps(torch.rand_like(x)))
+    runner = replayed(lambda x: steps(torch.rand_like(x)), fullgraph=False)
     (x,) = inputs(1)
     runner(x)
     with ThreadPoolExecutor(4) as pool:
