@@ -260,8 +260,8 @@ def test_corners_of_recipes(device):
     check(programs, device, arguments(), slack=4)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "float16"])
-def test_scipy_computes_narrow_types_in_float64(dtype):
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int32", "float16"])
+def test_scipy_chooses_how_far_narrow_types_widen(dtype):
     special = pytest.importorskip("scipy.special")
     x = sample(5, dtype)
     assert_same(kiln.jit(lambda x: special.expit(x))(x), special.expit(x))

@@ -152,10 +152,11 @@ def _call_ufunc(name: str, inputs: Sequence[Any], options: dict[str, Any]) -> An
     return call_checked(f"np.{name}", function, *inputs, **options)
 
 
-def _as_scipy_operand(x: Any) -> Any:
-    """SciPy computes integers and float16 in float64, where NumPy takes the narrowest float."""
-    is_widened = isinstance(x, Tensor) and (x.dtype.kind != "f" or x.dtype is float16)
-    return elementwise.astype(x, float) if is_widened else x
+def _as_scipy_operand(ufunc: Any, x: Any) -> Any:
+    """SciPy widens integers and float16 further than NumPy, and how far depends on its version."""
+    if not isinstance(x, Tensor) or (x.dtype.kind == "f" and x.dtype is not float16):
+        return x
+    return elementwise.astype(x, ufunc.resolve_dtypes((x.dtype.dtype, *[None] * ufunc.nout))[0])
 
 
 def apply_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -192,8 +193,8 @@ def apply_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[st
     where, unsafe = options.pop("where", True), options.pop("casting", None) == "unsafe"
     for ignored in ("order", "subok"):
         options.pop(ignored, None)
-    if getattr(sys.modules.get("scipy.special"), name, None) is ufunc:
-        operands = [_as_scipy_operand(x) for x in operands]
+    if ufunc.nin == 1 and getattr(sys.modules.get("scipy.special"), name, None) is ufunc:
+        operands = [_as_scipy_operand(ufunc, x) for x in operands]
     made = _call_ufunc(name, operands, options)
     results = []
     for result, out in zip(made if isinstance(made, tuple) else [made], outs, strict=True):
