@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from torch_support import check, compiled, torch, torch_device
+from torch_support import assert_same, check, compiled, torch, torch_device
 
 device = torch_device
 
@@ -176,7 +176,20 @@ def test_as_strided_sees_the_memory_around_a_written_slice(device, offset):
     def calls():
         return [(ramp(device, 40)[4:20].view(4, 4),), (ramp(device, 5, 8)[:4, 2:6],)]
 
-    check(look, calls, falls_back=("slice_scatter", "select_scatter", "as_strided"))
+    check(look, calls, falls_back=("slice_scatter", "select_scatter", "t", "as_strided"))
+
+
+@pytest.mark.parametrize("offset", [0, 1, 3])
+def test_a_view_from_aten_keeps_its_place_though_kernels_read_it(device, offset):
+    """On a GPU, kernels get a copy of one that is misaligned."""
+
+    def look(x):
+        window = x.as_strided((3, 4), (4, 1), offset)
+        made = x * 2
+        bits = made[offset:].view(torch.int32)
+        return window + 1, window.as_strided((2,), (3,), 9) + 1, bits + 1, made, bits, bits[1:]
+
+    assert_same(compiled(look)(ramp(device, 20)), look(ramp(device, 20)))
 
 
 def test_the_first_operand_decides_the_layout(device):

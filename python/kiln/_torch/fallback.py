@@ -59,7 +59,9 @@ class Fallbacks:
 
         def value_of(node: Node) -> Any:
             value = self._values[node]
-            return value.real if isinstance(value, HostScalar) else value
+            if isinstance(value, HostScalar):
+                return value.real
+            return getattr(value, "original", None) or value
 
         return map_arg(arguments, value_of)
 
@@ -117,7 +119,8 @@ class Fallbacks:
                 continue
             given = kwargs.get(parameter.name) if parameter.kwarg_only else args[position]
             for value in tree_leaves(given):
-                if type(value) is Tensor and (parameter.alias_info.is_write or value.root.computed):
+                is_passed = type(value) is Tensor and value.original is None
+                if is_passed and (parameter.alias_info.is_write or value.root.computed):
                     written.append(value.root.id)
         return list(dict.fromkeys(written))
 
@@ -151,16 +154,27 @@ class Fallbacks:
         else:
             wanted = {(index,): (result[index], takers) for index, takers in parts.items()}
         declared = [self._declare(*part) for part in wanted.values()]
-        ids = self._calls.add(
-            adapt(name, target, args, kwargs, list(wanted), node), declared, writes
-        )
+        callee = adapt(name, target, args, kwargs, list(wanted), node)
+        if self._placement.is_exposed(node) and self._may_be_misaligned(node):
+            ids = self._calls.add(callee, [None] * len(declared), writes)
+            make = self._value_beside_original
+        else:
+            ids, make = self._calls.add(callee, declared, writes), self._value
         values = {
-            path: self._value(fake, how, number)
+            path: make(fake, how, number)
             for (path, (fake, _)), how, number in zip(wanted.items(), declared, ids, strict=True)
         }
         if parts is None:
             return values.get(())
         return [values.get((index,)) for index in range(len(result))]
+
+    def _may_be_misaligned(self, node: Node) -> bool:
+        if not self._placement.inherits_place(node):
+            return False
+        base, result = self._values[node.all_input_nodes[0]], fake_of(node)
+        offset = result.storage_offset() if is_plain(result) else None
+        is_at_start = type(offset) is int and offset == 0
+        return not (is_at_start and isinstance(base, Tensor) and base.root.computed)
 
     def _declare(self, fake: Any, takers: list[Node]) -> Any:
         if is_symbolic(fake) or isinstance(fake, int | float):
@@ -178,3 +192,12 @@ class Fallbacks:
             return Opaque(number, fake)
         self.held.add(number)
         return Tensor(number, fake)
+
+    def _value_beside_original(self, fake: Any, declared: Any, number: int) -> object:
+        """Kernels get a copy of a misaligned result. ATen and the caller get the result itself."""
+        original = Opaque(number, fake)
+        if declared is None:
+            return original
+        (held,) = self._calls.add(adapt("unpack", identity, [original], {}, [()]), [declared])
+        value = self._value(fake, declared, held)
+        return dataclasses.replace(value, original=original) if isinstance(value, Tensor) else value

@@ -122,15 +122,27 @@ def _disturbs_kernels(node: Node) -> bool:
     return target.namespace == "streams" or target._opname in ("set_", "resize_storage_bytes_")
 
 
-def _addressed_scatters(graph: torch.fx.Graph) -> set[Node]:
-    """ATen's copy all the memory around their first argument, where `as_strided` may then look."""
+def _opname(node: Node) -> str:
+    return getattr(node.target, "_opname", "")
+
+
+def _addressed(graph: torch.fx.Graph) -> set[Node]:
+    """Those in whose storage `as_strided` may look. ATen's scatters copy all of their base's."""
     reached: set[Node] = set()
     for node in reversed(graph.nodes):
-        name = getattr(node.target, "_opname", "")
-        passes_on = node in reached and (is_view(node) or name.endswith("_scatter"))
-        if name.startswith("as_strided") or passes_on:
+        passes_on = node in reached and (is_view(node) or _opname(node).endswith("_scatter"))
+        if _opname(node).startswith("as_strided") or passes_on:
             reached.update(node.all_input_nodes[:1])
-    return {node for node in reached if getattr(node.target, "_opname", "").endswith("_scatter")}
+    return reached
+
+
+def _returned(graph: torch.fx.Graph) -> set[Node]:
+    """Those whose memory leaves the graph."""
+    reached = set(graph.output_node().all_input_nodes)
+    for node in reversed(graph.nodes):
+        if node in reached and is_view(node):
+            reached.update(node.all_input_nodes[:1])
+    return reached
 
 
 class Placement:
@@ -145,7 +157,9 @@ class Placement:
         )
         self.device = gpus.most_common(1)[0][0] if gpus else torch.device("cpu")
         self._lowers = not any(map(_disturbs_kernels, graph.nodes))
-        self._left_to_aten = _addressed_scatters(graph)
+        addressed = _addressed(graph)
+        self._left_to_aten = {node for node in addressed if _opname(node).endswith("_scatter")}
+        self._exposed = addressed | _returned(graph)
 
     @property
     def dlpack_device(self) -> tuple[int, int]:
@@ -161,6 +175,14 @@ class Placement:
         may_lower = self._lowers and node.op == "call_function" and node not in self._left_to_aten
         rule = RULES.get(node.target) if may_lower else None
         return rule if rule is None or rule.applies is None or rule.applies(node) else None
+
+    def is_exposed(self, node: Node) -> bool:
+        """Whether it matters where its elements lie, so that a copy cannot stand in for it."""
+        return node in self._exposed
+
+    def inherits_place(self, node: Node) -> bool:
+        """Whether ATen's result lies where its argument does in a storage, aligned or not."""
+        return node in self._left_to_aten or (bool(_opname(node)) and may_alias(node))
 
     def can_hold(self, fake: Any) -> bool:
         return is_plain(fake) and fake.device == self.device

@@ -222,6 +222,8 @@ class Translator:
             self._check_operand(source, on_host)
 
         args, kwargs = inspection.arguments_of(node, self._values)
+        if rule.is_view and self._placement.is_exposed(node):
+            require(args[0].original is None, "a view of a view that ATen made")
         if all(fake is not None and is_empty(fake) for fake in fakes):
             made = [None] * len(fakes)
         else:

@@ -37,6 +37,7 @@ class Tensor:
     fake: torch.Tensor
     base: Tensor | None = None  # if this is a view, the tensor that owns the memory
     computed: bool = False  # by a stage
+    original: Opaque | None = None  # what ATen made, of which this may be an aligned copy
 
     @property
     def root(self) -> Tensor:
