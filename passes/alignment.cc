@@ -1,11 +1,13 @@
 #include "passes/alignment.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "ir/build.h"
 #include "ir/polynomial.h"
 #include "ir/traverse.h"
 #include "passes/estimate.h"
+#include "passes/flatten.h"
 #include "passes/interleave.h"
 #include "passes/strides.h"
 
@@ -25,6 +27,12 @@ constexpr int kMaxLanes = 8;
 constexpr int kMaxVectorBytes = 32;
 // Where a lane takes many registers, more threads gain more than wider accesses do.
 constexpr int kFewLanes = 4;
+// Memory moves in sectors. Storing a part of one costs more than loading a whole one twice.
+constexpr int kSectorBytes = 32;
+// A shear adds a sector to each line, and so may add a tile to it.
+constexpr int64_t kMinShearedSectors = 8;
+// Sheared lines meet the banks of a tile at random, and wide vectors crowd them more.
+constexpr int kShearedLanes = 2;
 
 // The extents that must be multiples of the lanes, peeling aside.
 Indices VectorExtents(const Kernel& kernel, const Shape& shape) {
@@ -50,7 +58,7 @@ ExprMap SomeVector(const Kernel& kernel, const Shape& shape, int lanes, Expr hea
   ExprMap bound;
   auto some_multiple = [&] { return pool.NewVariable(DType::kIndex, 1, Facts::Size()) * lanes; };
   if (shape.kind == Template::kTranspose) {
-    bound[turned ? axes[shape.across] : axes.back()] = some_multiple() + pool.Lane(lanes);
+    bound[turned ? axes[shape.across] : axes.back()] = head + some_multiple() + pool.Lane(lanes);
     return bound;
   }
   const Indices indices = Unflatten(head + some_multiple() + pool.Lane(lanes), extents);
@@ -96,7 +104,7 @@ double ShareInVectors(const Kernel& kernel, const Shape& shape, int lanes, Expr 
                                              ? TransposedLoads(kernel, shape.across)
                                              : std::vector<Expr>();
   ExprMap straight = SomeVector(kernel, shape, lanes, head, false);
-  ExprMap turned = SomeVector(kernel, shape, lanes, head, true);
+  ExprMap turned = SomeVector(kernel, shape, lanes, kernel.pool->Index(0), true);
   std::vector<VectorAccess> vectors;
   for (const Access& access : shape.accesses) {
     const bool is_turned = std::ranges::count(turned_loads, access.load) > 0;
@@ -181,6 +189,21 @@ std::optional<Vectorization> TryLanes(const Kernel& kernel, const Shape& shape, 
   return std::nullopt;
 }
 
+// The most lanes, up to `most`, that divide `extent` if there is one and suit these accesses.
+int LanesOfSide(const Kernel& kernel, const Shape& side, int most, Expr extent, Expr head) {
+  int lanes = most;
+  while (lanes > 1 && !((!extent || extent->facts.MultipleOf(lanes)) &&
+                        ShareInVectors(kernel, side, lanes, head) >= kEnoughShare)) {
+    lanes /= 2;
+  }
+  return lanes;
+}
+
+Access MainStore(const Kernel& kernel) {
+  return std::ranges::max(AccessesOf(kernel), {},
+                          [](const Access& a) { return std::pair(!a.load, a.weight); });
+}
+
 }  // namespace
 
 // The narrowest of the main buffers fills an access, unless that makes the widest too wide.
@@ -217,6 +240,37 @@ Expr UnalignedHead(const Kernel& kernel, int lanes) {
   const Expr base = std::ranges::max(AccessesOf(kernel), {}, claim).offset - axis;
   if (DependsOn(base, axis) || base->reads_memory) return {};
   return (CeilDiv(base, lanes) * lanes) - base;
+}
+
+Expr StartOfLine(const Kernel& kernel) {
+  const Expr axis = kernel.KeptAxes().back();
+  const Expr base = MainStore(kernel).offset - axis;
+  return DependsOn(base, axis) || base->reads_memory ? Expr() : base;
+}
+
+TileVectors ChooseTileVectors(const Kernel& kernel, const Shape& shape, int most_lanes) {
+  const std::vector<Expr> loads = TransposedLoads(kernel, shape.across);
+  const auto is_turned = [&](const Access& a) { return std::ranges::count(loads, a.load) > 0; };
+  Shape turned = shape;
+  Shape straight = shape;
+  std::erase_if(turned.accesses, std::not_fn(is_turned));
+  std::erase_if(straight.accesses, is_turned);
+  const Expr zero = kernel.pool->Index(0);
+  const Expr length = kernel.kept.back();
+  TileVectors vectors{LanesOfSide(kernel, straight, most_lanes, length, zero),
+                      LanesOfSide(kernel, turned, most_lanes, kernel.kept[shape.across], zero)};
+
+  const Buffer& result = kernel.buffers[MainStore(kernel).buffer];
+  const int sector = std::max(kSectorBytes / ByteSize(result.dtype), most_lanes);
+  const Expr start = StartOfLine(kernel);
+  vectors.splits_sectors = start && !start->facts.MultipleOf(sector);
+  if (vectors.splits_sectors && result.alignment >= kAlignment &&
+      Likely(length) >= kMinShearedSectors * sector) {
+    vectors.shear = sector;
+    vectors.vector = LanesOfSide(kernel, straight, std::min(most_lanes, kShearedLanes), {},
+                                 (FloorDiv(start, sector) * sector) - start);
+  }
+  return vectors;
 }
 
 Vectorization ChooseVectorization(const Kernel& kernel, const Shape& shape, const Target& target) {

@@ -100,37 +100,70 @@ class GpuLowering {
     });
   }
 
+  // A thread's vector in a tile: its line, where in the line its lanes are, and whether it exists.
+  struct Spot {
+    Expr line;
+    Expr along;
+    Expr mask;
+  };
+
+  // This thread's share of `lines` lines of `length` elements.
+  std::vector<Spot> SpotsIn(int64_t lines, int64_t length, int lanes) const {
+    const int64_t per_line = length / lanes;
+    std::vector<Spot> spots;
+    for (int64_t first = 0; first < lines * per_line; first += schedule_.rows_per_block->payload) {
+      const Expr number = builder_.thread() + first;
+      spots.push_back({FloorDiv(number, per_line),
+                       (Mod(number, per_line) * lanes) + pool_.Lane(lanes),
+                       Less(number, lines * per_line)});
+    }
+    return spots;
+  }
+
   void Transpose() {
     const Tile tile = TileAt(kernel_, schedule_, builder_.block());
-    const int64_t side = schedule_.tile;
-    const int64_t side_vectors = side / lanes_;
-    auto point_at = [&](Expr across, Expr inner) {
+    const int64_t width = schedule_.across_tile;
+    const int64_t lines = schedule_.tile + schedule_.shear;
+    auto line_at = [&](Expr across, Expr mask) {
       across = tile.across_start + across;
-      inner = tile.inner_start + inner;
-      return tile.others.With({tile.across_axis}, {across}, Less(across, tile.across_axis[0]))
-          .With({tile.inner_axis}, {inner}, Less(inner, tile.inner_axis[0]));
+      return tile.others.With({tile.across_axis}, {across},
+                              And(mask, Less(across, tile.across_axis[0])));
     };
-    // Each line of the tile is rotated by its own number of vectors, so that neither a line nor a
-    // column crowds one bank.
+    // The local tile begins a whole shear early, to hold the start of any line.
+    auto point_at = [&](const Point& line, Expr inner) {
+      inner = tile.inner_start + inner - schedule_.shear;
+      return line.With({tile.inner_axis}, {inner},
+                       And(LessEqual(0, inner), Less(inner, tile.inner_axis[0])));
+    };
+    // Threads read a column a vector's lines apart. An odd count of vectors in those lines puts
+    // neighbours in different banks.
+    const int64_t vector = std::max({lanes_, schedule_.across_vector, 2});
+    const int64_t padding = lanes_ * width % (2 * vector) == 0 ? vector : 0;
     auto place = [&](Expr across, Expr inner) {
-      const Expr vector = Mod(FloorDiv(across, lanes_) + FloorDiv(inner, lanes_), side_vectors);
-      return (inner * side) + (vector * lanes_) + Mod(across, lanes_);
+      return (inner * width) + (FloorDiv(inner, lanes_) * padding) + across;
     };
-    Indices lines;
-    for (int u = 0; u < schedule_.unroll; ++u) {
-      lines.push_back(FloorDiv((schedule_.rows_per_block * u) + builder_.thread(), side_vectors));
-    }
-    const Expr along = (Mod(builder_.thread(), side_vectors) * lanes_) + lane_;
 
     const Sweep& sweep = sweeps_.passes[0];
     const std::vector<Expr> turned = TransposedLoads(kernel_, schedule_.across);
+    const std::vector<Spot> sources = SpotsIn(lines, width, schedule_.across_vector);
     std::vector<std::vector<Expr>> fetched(turned.size());
-    std::vector<Point> points;
-    for (Expr line : lines) {
-      Point source = point_at(along, line);
+    for (const Spot& spot : sources) {
+      Point source = point_at(line_at(spot.along, spot.mask), spot.line);
       for (size_t l = 0; l < turned.size(); ++l)
         builder_.Evaluate(fetched[l].emplace_back(source(turned[l])));
-      points.push_back(point_at(line, along));
+    }
+    std::vector<Spot> results = SpotsIn(width, schedule_.tile, lanes_);
+    std::vector<Point> points;
+    for (Spot& spot : results) {
+      Point line = line_at(spot.line, spot.mask);
+      Expr inner = spot.along;
+      if (const int64_t shear = schedule_.shear; shear > 0) {
+        // One number in two forms: the first shows the alignment, the second the range.
+        const Expr start = line(StartOfLine(kernel_));
+        inner = spot.along + shear - start + (FloorDiv(start, shear) * shear);
+        spot.along = spot.along + shear - Mod(start, shear);
+      }
+      points.push_back(point_at(line, inner));
       for (Expr load : WorkOf(sweep.Roots()).loads) {
         const bool is_plain = !load[0]->reads_memory && !load[1]->reads_memory;
         if (is_plain && std::ranges::count(turned, load) == 0)
@@ -139,16 +172,18 @@ class GpuLowering {
     }
     std::vector<int> locals;
     for (size_t l = 0; l < turned.size(); ++l) {
-      locals.push_back(builder_.AddLocal(turned[l]->dtype, side * side));
-      for (size_t u = 0; u < lines.size(); ++u) {
-        builder_.Store(locals[l], place(along, lines[u]), fetched[l][u], pool_.Bool(true));
+      locals.push_back(
+          builder_.AddLocal(turned[l]->dtype, (lines * width) + (lines / lanes_ * padding)));
+      for (size_t s = 0; s < sources.size(); ++s) {
+        builder_.Store(locals[l], place(sources[s].along, sources[s].line), fetched[l][s],
+                       sources[s].mask);
       }
     }
     builder_.Barrier();
-    for (size_t u = 0; u < lines.size(); ++u) {
+    for (size_t r = 0; r < results.size(); ++r) {
       for (size_t l = 0; l < turned.size(); ++l) {
-        points[u].Bind(turned[l],
-                       builder_.Read(locals[l], place(lines[u], along), pool_.Bool(true)));
+        const Expr offset = place(results[r].line, results[r].along);
+        points[r].Bind(turned[l], builder_.Read(locals[l], offset, results[r].mask));
       }
     }
     EmitAccesses(builder_, sweep, points);

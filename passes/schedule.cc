@@ -127,6 +127,9 @@ std::string ToString(const Schedule& schedule) {
   add("rows_per_block", schedule.rows_per_block);
   add("walkers", schedule.walkers);
   if (schedule.tile > 0) absl::StrAppend(&text, " tile=", schedule.tile);
+  if (schedule.across_tile > 0) absl::StrAppend(&text, "x", schedule.across_tile);
+  if (schedule.across_vector > 1) absl::StrAppend(&text, " across_vector=", schedule.across_vector);
+  if (schedule.shear > 0) absl::StrAppend(&text, " shear=", schedule.shear);
   if (schedule.cluster > 1) absl::StrAppend(&text, " cluster=", schedule.cluster);
   if (schedule.resident) absl::StrAppend(&text, " resident");
   if (schedule.peel) absl::StrAppend(&text, " peeled");

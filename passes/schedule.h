@@ -15,6 +15,7 @@ namespace kiln {
 // The most threads in a GPU's block. Two such fit a processor, so one loads while the other
 // computes.
 inline constexpr int kLargeBlock = 512;
+inline constexpr int kUsualBlock = 256;
 // The shared memory that a block's large arrays may take, of the 48 KiB that every GPU has.
 inline constexpr int kSharedBytes = 40 << 10;
 
@@ -34,8 +35,12 @@ struct Schedule {
   Expr threads_per_row{};
   // On a GPU: the rows of a block, or its vectors of kept positions. On a CPU: rows in a task.
   Expr rows_per_block{};
-  int tile = 0;     // a transpose's side; on a CPU, the most that a task takes of the last axis
-  int across = 0;   // the axis along which a transpose loads, or a CPU steps from run to run
+  int tile = 0;         // the most that a transpose's tile, or a CPU's task, takes of the last axis
+  int across = 0;       // the axis along which a transpose loads, or a CPU steps from run to run
+  int across_tile = 0;  // what a transpose's tile takes of that axis
+  int across_vector = 1;  // on a GPU: the lanes of its loads along that axis
+  // If set, each line of such a tile starts early, where the result's offset is a multiple of this.
+  int shear = 0;
   int cluster = 1;  // blocks that share a row
   // On a GPU: one step covers a row, so it stays in registers. On a CPU: a row is one run.
   bool resident = false;
@@ -78,6 +83,9 @@ struct Shape {
 };
 
 Shape ShapeOf(const Kernel& kernel);
+
+// For a transpose.
+Schedule ChooseGpuTile(const Kernel& kernel, const Shape& shape, const Target& target);
 
 // `whole`, and a split into `parts` where `when` holds.
 std::vector<Choice> WithSplit(const Shape& shape, const Schedule& whole, Expr when, Expr parts,

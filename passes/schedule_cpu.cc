@@ -94,7 +94,8 @@ Schedule Transpose(const Kernel& kernel, const Shape& shape, const Target& targe
           .rows_per_block =
               RowsPerTask(shape, kernel.pool->Index(int64_t{kTransposeSide} * kTransposeSide)),
           .tile = kTransposeSide,
-          .across = shape.across};
+          .across = shape.across,
+          .across_tile = kTransposeSide};
 }
 
 std::vector<Choice> Rows(const Kernel& kernel, const Shape& shape, const Target& target,

@@ -16,7 +16,6 @@ namespace {
 
 // Small blocks balance well; each barrier waits for fewer warps.
 constexpr int kSmallBlock = 128;
-constexpr int kUsualBlock = 256;
 
 // A device starts under two billion blocks a second, so each must load this much to keep memory
 // busy.
@@ -25,7 +24,13 @@ constexpr int kBytesPerBlock = 2048;
 constexpr int kBusyThreads = 1024;
 // Values of a row that a thread holds: more would cost occupancy, then spill.
 constexpr int kHeldValues = 32;
-// The same down a column, where holding them saves reading them again.
+// Of a long row with several inputs it holds up to these bytes, which spares a second reading.
+constexpr int kLongRowBytes = 192;
+// Past this many vectors of an input, a thread holds more only if a row leaves it no choice.
+constexpr int kManyVectors = 8;
+// Costlier arithmetic on so many values takes all registers, and leaves room for one large block.
+constexpr int kLightCost = 48;
+// The values that it holds down a column, where that saves reading them again.
 constexpr int kHeldColumnValues = 64;
 constexpr int kMaxColumnUnroll = 16;
 // Loads that a thread should have in flight to cover the latency of memory.
@@ -33,8 +38,6 @@ constexpr int kBytesInFlight = 32;
 // Unrolling past this many nodes costs compile time and buys nothing: such code waits for
 // arithmetic.
 constexpr int kMaxUnrolledNodes = 400;
-// A kernel of so few nodes may be unrolled as far as a transpose's large tile needs.
-constexpr int kLightNodes = 24;
 // A block gets through a shorter row in less time than a second launch takes.
 constexpr int64_t kSplitRowLength = 32768;
 constexpr int64_t kSplitColumnLength = 512;
@@ -94,7 +97,7 @@ class GpuScheduler {
       case Template::kPointwise:
         return {{pool_.Bool(true), Pointwise()}};
       case Template::kTranspose:
-        return {{pool_.Bool(true), Transpose()}};
+        return {{pool_.Bool(true), ChooseGpuTile(kernel_, shape_, target_)}};
       case Template::kRow:
         return RowsOrRuns();
       case Template::kColumn:
@@ -133,10 +136,7 @@ class GpuScheduler {
   }
 
   Schedule Base() const {
-    return {.kind = shape_.kind,
-            .vector = vectors_.lanes,
-            .across = shape_.across,
-            .peel = vectors_.peel};
+    return {.kind = shape_.kind, .vector = vectors_.lanes, .peel = vectors_.peel};
   }
 
   int UnrollFor(int bytes_in_flight, int at_most) const {
@@ -159,32 +159,6 @@ class GpuScheduler {
     while (schedule.unroll > 1 && most_vectors / schedule.unroll < busy_threads_)
       schedule.unroll /= 2;
     schedule.rows_per_block = pool_.Index(BlockFor(schedule.unroll));
-    return schedule;
-  }
-
-  Schedule Transpose() const {
-    Schedule schedule = Base();
-    // Eight vectors to a side make 128-byte runs in memory and spread over all banks of the tile.
-    int widest = 1;
-    int bytes = 0;
-    for (Expr load : TransposedLoads(kernel_, shape_.across)) {
-      widest = std::max(widest, ByteSize(load->dtype));
-      bytes += ByteSize(load->dtype);
-    }
-    schedule.vector = std::min(schedule.vector, target_.vector_bytes / widest);
-    const int64_t side = std::min(Likely(kernel_.kept.back()), Likely(kernel_.kept[shape_.across]));
-    schedule.tile = std::max(widest <= 2 && side > 32 ? 64 : 32, 8 * schedule.vector);
-    // Runs that are not aligned waste a sector at each end, and longer runs have fewer ends.
-    const int doubled = 2 * schedule.tile;
-    if (schedule.vector == 1 && side > int64_t{3} * doubled / 2 && shape_.nodes <= kLightNodes &&
-        doubled * doubled * bytes <= kSharedBytes &&
-        LikelyProduct(kernel_.kept) > 2 * kCachedElements) {
-      schedule.tile = doubled;
-    }
-    const int vectors = schedule.tile * schedule.tile / schedule.vector;
-    const int threads = std::clamp(vectors / 8, std::min(kUsualBlock, vectors / 2), kLargeBlock);
-    schedule.unroll = vectors / threads;
-    schedule.rows_per_block = pool_.Index(threads);
     return schedule;
   }
 
@@ -239,8 +213,8 @@ class GpuScheduler {
   // Each byte is read once if the row fits the registers of a block, or failing that of a cluster.
   // Returns whether the choices cover every length.
   bool OfferResident(int usual_unroll, std::vector<Choice>& choices) const {
-    const int held = HeldVectors();
-    usual_unroll = std::min(usual_unroll, held);
+    usual_unroll = std::min(usual_unroll, HeldVectors());
+    const int held = std::max(HeldVectors(), UnrollFor(kLongRowBytes, 4));
     const Expr length = kernel_.RowLength();
     // A symbolic length gets the usual schedule, and the first that suits its hint.
     bool hint_served = false;
@@ -260,10 +234,14 @@ class GpuScheduler {
     if (offer(usual_unroll, kLargeBlock, 1) || (held > usual_unroll && offer(held, kLargeBlock, 1)))
       return true;
     // Several small blocks on a processor hide each other's waits at the cluster's barriers.
-    for (int cluster = 4; cluster <= target_.max_cluster; cluster *= 2) {
-      if (offer(held, kUsualBlock, cluster)) return true;
-    }
-    return target_.max_cluster > 1 && offer(2 * held, kUsualBlock, target_.max_cluster);
+    const int widest = target_.max_cluster;
+    if (widest == 1) return false;
+    if (offer(held, kUsualBlock, widest / 2)) return true;
+    // The more blocks wait for each other, the more each thread should have loaded by then.
+    const int threads =
+        held > HeldVectors() && shape_.cost > kLightCost ? kSmallBlock : kUsualBlock;
+    return offer(std::min(2 * held, kManyVectors), threads, widest) ||
+           offer(2 * held, threads, widest);
   }
 
   std::vector<Choice> Rows() const {

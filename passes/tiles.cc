@@ -1,5 +1,7 @@
 #include "passes/tiles.h"
 
+#include <algorithm>
+
 #include "ir/build.h"
 #include "passes/estimate.h"
 
@@ -8,8 +10,8 @@ namespace {
 
 Indices TileGrid(const Kernel& kernel, const Schedule& schedule) {
   Indices grid = kernel.kept;
-  grid[schedule.across] = CeilDiv(grid[schedule.across], schedule.tile);
-  grid.back() = CeilDiv(grid.back(), schedule.tile);
+  grid[schedule.across] = CeilDiv(grid[schedule.across], schedule.across_tile);
+  grid.back() = CeilDiv(grid.back() + std::max(schedule.shear - 1, 0), schedule.tile);
   return grid;
 }
 
@@ -30,7 +32,7 @@ Tile TileAt(const Kernel& kernel, const Schedule& schedule, Expr number) {
   Tile tile{Point(*kernel.pool),
             axes[schedule.across],
             axes.back(),
-            place[schedule.across] * schedule.tile,
+            place[schedule.across] * schedule.across_tile,
             place.back() * schedule.tile,
             across_first ? axes[schedule.across] : axes.back()};
   for (Indices* list : {&axes, &place}) {

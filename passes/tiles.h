@@ -1,4 +1,4 @@
-// The square tiles of a transpose.
+// The tiles of a transpose.
 #pragma once
 
 #include "passes/kernel.h"

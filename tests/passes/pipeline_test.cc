@@ -102,6 +102,13 @@ TEST_F(PipelineTest, LongRowsStayInTheRegistersOfACluster) {
   EXPECT_GT(All<Launch>()[0].kernel->cluster, 1);
 }
 
+TEST_F(PipelineTest, LongRowsOfTwoInputsAreReadOnce) {
+  const TensorId x = Parameter({1024, 131072}, DType::kBFloat16);
+  const TensorId y = Parameter({1024, 131072}, DType::kBFloat16);
+  Plan({Map("subtract", {Map("add", {x, y}), Sum(Map("multiply", {x, y}), 1)})});
+  EXPECT_THAT(OnlySchedule(), HasSubstr("resident"));
+}
+
 TEST_F(PipelineTest, FewResultsSplitTheReduction) {
   Plan({Sum(Parameter({1 << 26}), 0)});
   ASSERT_THAT(All<Launch>(), SizeIs(2));
@@ -118,6 +125,11 @@ TEST_F(PipelineTest, ATransposedLoadGoesThroughATile) {
   const TensorId a = Parameter({512, 256});
   Plan({Map("add", {a, Transposed(Parameter({256, 512}))})});
   EXPECT_THAT(OnlySchedule(), testing::StartsWith("transpose"));
+}
+
+TEST_F(PipelineTest, AnOddSideOfATransposeLeavesTheOtherItsVectors) {
+  Plan({Map("negative", {Transposed(Parameter({4099, 4096}, DType::kBFloat16))})});
+  EXPECT_THAT(OnlySchedule(), testing::AllOf(HasSubstr("across_vector=8"), HasSubstr("shear=16")));
 }
 
 TEST_F(PipelineTest, SiblingsAndChainedReductionsFuseThroughReshapes) {

@@ -63,6 +63,39 @@ def test_transposes(device, shape, dtype, dynamic):
     np.testing.assert_array_equal(result, a + a[::-1])
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", ["i1", "f2", "f4", "f8"])
+@pytest.mark.parametrize("shape", [(2, 301, 33), (1, 258, 200), (3, 17, 530), (2, 392, 71)])
+def test_tiles_of_any_shape_and_alignment(device, shape, dtype, dynamic):
+    def function(a, b, row):
+        turned = a.swapaxes(1, 2)
+        return turned.copy(), np.maximum(b, turned) > row
+
+    a = (normal(*shape) * 9).astype(dtype)
+    arguments = a, np.ascontiguousarray(a[:, ::-1].swapaxes(1, 2)), a[0, :, 0].copy()
+    results = run(function, device, *arguments, dynamic=dynamic)
+    for result, expected in zip(results, function(*arguments), strict=True):
+        np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f8"])
+@pytest.mark.parametrize("shape", [(301, 64), (301, 16), (16, 301), (1001, 33)])
+def test_tiles_of_many_inputs_fit_shared_memory(real_nvrtc, shape, dtype):
+    compiler = kiln.Compiler("cuda:sm_90")
+    function = kiln.jit(lambda a, b, c, d: (a + b > c * d).T.copy())
+    compiler.add(function.module(*[kiln.Spec(shape, np.dtype(dtype).name)] * 4, name="turn"))
+    assert "turn" in compiler.link()
+
+
+@pytest.mark.parametrize("length", [12000, 30000, 50304, 128256])
+def test_long_rows_of_two_inputs(device, length):
+    def function(a, b):
+        return [a - b * (a * b).max(axis=-1, keepdims=True)]
+
+    a, b = np.round(normal(2, 3, length) * 2).astype(np.float16)
+    np.testing.assert_array_equal(run(function, device, a, b), function(a, b))
+
+
 @pytest.mark.parametrize("shape", [(1 << 21,), (1 << 20, 2)])
 def test_long_sums_do_not_drift(device, shape):
     x = np.full(shape, 0.1, np.float32)
