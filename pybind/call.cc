@@ -9,6 +9,7 @@
 #include "ir/status.h"
 #include "pybind/errors.h"
 #include "pybind/gil.h"
+#include "pybind/other_threads.h"
 #include "runtime/capture.h"
 #include "runtime/gpu.h"
 #include "runtime/memory.h"
@@ -252,9 +253,10 @@ KilnStatus Call::RunOnGpu(KilnFunction function, Replayer* replayer, KilnContext
     return function(in, arguments, static_cast<int32_t>(values_.size()), to,
                     static_cast<int32_t>(results.size()));
   };
-  const KilnStatus status = replayer != nullptr
-                                ? replayer->Call({body, &context, values_, results, WithGil})
-                                : body(&context, values_.data(), results.data());
+  const KilnStatus status =
+      replayer != nullptr
+          ? replayer->Call({body, &context, values_, results, WithOtherThreadsAtRest})
+          : body(&context, values_.data(), results.data());
   if (status == KILN_MISMATCH) return status;
   runtime::Error error;
   for (void* stream : other_streams) {

@@ -11,6 +11,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "ir/status.h"
 #include "pybind/gil.h"
+#include "pybind/other_threads.h"
 #include "runtime/gpu_driver.h"
 #include "runtime/graph.h"
 
@@ -69,7 +70,10 @@ class TorchMemory : public ReplayMemory {
 
   absl::StatusOr<std::unique_ptr<Executable>> Record(
       absl::FunctionRef<absl::Status()> work) override {
-    KILN_RETURN_IF_ERROR(InPython([&] { pool().attr("enter")(); }));
+    KILN_RETURN_IF_ERROR(InPython([&] {
+      pool().attr("enter")();
+      LetOtherThreadsComeToRest();  // they have run meanwhile
+    }));
     auto recorded = ReplayMemory::Record(work);
     KILN_RETURN_IF_ERROR(InPython([&] { pool().attr("leave")(recorded.ok()); }));
     return recorded;
@@ -198,7 +202,7 @@ KilnStatus TorchReplay::Call(KilnContext& context, Values arguments, std::span<K
     if (failure) Forgive(in, failure);
     return status;
   };
-  return replayer_.Call({body, &context, revealed, results, WithGil}, baked);
+  return replayer_.Call({body, &context, revealed, results, WithOtherThreadsAtRest}, baked);
 }
 
 bool TorchReplay::Reveal(KilnDevice device, std::span<KilnValue> arguments, Arena& arena,

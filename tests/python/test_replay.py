@@ -1,6 +1,8 @@
 """kiln.jit(replay=True): the same effects as without, from fewer launches."""
 
+import hashlib
 import itertools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -190,6 +192,32 @@ def test_threads_share_a_graph(gpu):
     for result, x in zip(results, xs, strict=True):
         assert_same(result.numpy(), steps(x))
     assert replays.count > 0
+
+
+@pytest.mark.parametrize("is_in_driver", [True, False])
+def test_recording_beside_a_thread_that_runs_without_the_gil(simulator, is_in_driver):
+    function, replays = kiln.jit(steps, replay=True, dynamic=True), Replays()
+    xs = [ramp(rows, 8) for rows in range(8, 20)]
+    arrays, done = [put(x, "cuda") for x in xs], threading.Event()
+    function(arrays[0])
+
+    def keep_busy():
+        while not done.is_set():
+            if is_in_driver:
+                assert simulator.synchronize_slowly(2000) == 0
+            else:
+                hashlib.pbkdf2_hmac("sha256", b"", b"", 200_000)
+
+    with ThreadPoolExecutor(1) as pool:
+        busy = pool.submit(keep_busy)
+        try:
+            results = [[function(array) for _ in range(4)][-1] for array in arrays]
+        finally:
+            done.set()
+        busy.result()
+    for result, x in zip(results, xs, strict=True):
+        assert_same(result.numpy(), steps(x))
+    assert replays.count >= 2 * len(xs)
 
 
 def test_shapes_that_never_come_back_are_seldom_captured(gpu):

@@ -4,6 +4,7 @@ cuda:0 is an sm_90, cuda:1 the same with 64 lanes in a warp, and cuda:2 an sm_80
 with 64 lanes, and hip:1 a gfx1100, with 32.
 """
 
+import contextlib
 import ctypes
 from pathlib import Path
 from typing import NamedTuple
@@ -79,12 +80,23 @@ class Simulator:
         """How often cuBLASLt has been asked to choose a kernel."""
         return self._call("product_plans", ctypes.c_int64)
 
-    def create_stream(self, device=0):
-        """A new stream's handle, as `__dlpack__(stream=)` takes it."""
-        previous, context, stream = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()
+    @contextlib.contextmanager
+    def _on(self, device):
+        previous, context = ctypes.c_void_p(), ctypes.c_void_p()
         self._library.cuCtxGetCurrent(ctypes.byref(previous))
         self._library.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
         self._library.cuCtxSetCurrent(context)
-        self._library.cuStreamCreate(ctypes.byref(stream), 1)
+        yield
         self._library.cuCtxSetCurrent(previous)
+
+    def create_stream(self, device=0):
+        """A new stream's handle, as `__dlpack__(stream=)` takes it."""
+        stream = ctypes.c_void_p()
+        with self._on(device):
+            self._library.cuStreamCreate(ctypes.byref(stream), 1)
         return stream.value
+
+    def synchronize_slowly(self, microseconds):
+        """The driver's status after a wait for the whole of cuda:0, made without the GIL."""
+        with self._on(0):
+            return self._call("synchronize_slowly", ctypes.c_int, microseconds)

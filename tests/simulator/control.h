@@ -22,6 +22,9 @@ int64_t kiln_simulator_live_graphs();
 void kiln_simulator_fail_driver_call(int64_t n);
 void kiln_simulator_fail_next_compile();
 
+// A wait for the current device that takes this long. It fails if a capture begins meanwhile.
+int kiln_simulator_synchronize_slowly(int64_t microseconds);
+
 // Puts this text before every source from now on, to see that a test notices what it breaks.
 void kiln_simulator_prepend_to_sources(const char* text);
 

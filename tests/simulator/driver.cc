@@ -2,6 +2,7 @@
 
 #include "tests/simulator/driver.h"
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -211,6 +212,14 @@ int cuCtxSynchronize() {
     ++device.synchronizations;
     return kSuccess;
   });
+}
+
+int kiln_simulator_synchronize_slowly(int64_t microseconds) {
+  using Clock = std::chrono::steady_clock;
+  const Clock::time_point end = Clock::now() + std::chrono::microseconds(microseconds);
+  int result = kSuccess;
+  while (result == kSuccess && Clock::now() < end) result = cuCtxSynchronize();
+  return result;
 }
 
 // A pool is its device.
