@@ -92,6 +92,14 @@ void KernelTable::AddFastVariants(const Kernel& kernel, Expr when, std::vector<V
 }
 
 Variant KernelTable::MakeVariant(const Kernel& kernel, const Schedule& schedule, Expr when) {
+  if (kernel.narrow && schedule.shear > 0) {
+    const Expr fits = FitsNarrowIndices(kernel, schedule.shear);
+    if (IsTrue(fits) || (!IsTrue(when) && Likely(fits) != 0))
+      return {And(when, fits), {}, {Lower(kernel, schedule)}};
+    Kernel wide = kernel;
+    wide.narrow = false;
+    return {when, {}, {Lower(wide, schedule)}};
+  }
   if (!schedule.parts && !schedule.walkers) return {when, {}, {Lower(kernel, schedule)}};
   SplitKernel split = schedule.parts ? Split(kernel, schedule) : SplitColumnSums(kernel, schedule);
   Variant variant{when, std::move(split.scratch), {}};
@@ -106,6 +114,7 @@ Variant KernelTable::MakeVariant(const Kernel& kernel, const Schedule& schedule,
     part.buffers = buffers;
     const Choice choice = Schedules(part, may_split ? Breadth::kOne : Breadth::kOneWhole)[0];
     Variant inner = MakeVariant(part, choice.schedule, when);
+    variant.when = And(variant.when, inner.when);
     for (const Scratch& scratch : inner.scratch) {
       buffers.push_back({.dtype = scratch.dtype, .alignment = kAlignment});
       variant.scratch.push_back(scratch);

@@ -42,22 +42,23 @@ Expr Magnitude(Expr node, const ExprMap& bounds) {
 
 }  // namespace
 
-Expr FitsNarrowIndices(const Kernel& kernel) {
+Expr FitsNarrowIndices(const Kernel& kernel, int overhang) {
   Expr fits = LessEqual(kernel.Rows() * kernel.RowLength(), kLimit);
   fits = And(fits, LessEqual(kernel.Rows(), kLimit));
   ExprMap bounds;
   std::vector<Expr> required;
   auto require = [&](Expr index) {
     const Facts& facts = index->facts;
-    if (facts.min >= -kLimit && facts.max <= kLimit) return;
+    if (overhang == 0 && facts.min >= -kLimit && facts.max <= kLimit) return;
     const Expr bound = bounds.at(index);
     if (std::ranges::count(required, bound) > 0) return;
     required.push_back(bound);
     fits = And(fits, LessEqual(bound, kLimit));
   };
+  const Expr overhung = overhang > 0 ? kernel.KeptAxes().back() : Expr();
   for (Expr node : PostOrder(kernel.Roots())) {
     const bool is_index = node->dtype == DType::kIndex;
-    if (is_index) bounds[node] = Magnitude(node, bounds);
+    if (is_index) bounds[node] = node == overhung ? node[0] + overhang : Magnitude(node, bounds);
     // The host computes what is uniform, in 64 bits.
     if (node->uniform || (is_index && (node->op == Op::kAdd || node->op == Op::kMul))) continue;
     for (Expr operand : node->operands) {

@@ -15,7 +15,7 @@ namespace {
 
 // With a shorter side, most of a tile would be empty and the cache absorbs the gaps anyway.
 constexpr int64_t kMinTransposedExtent = 12;
-// Tiles are up to 8 KiB on a GPU, where a block has 48.
+// Each has a tile of its own. With more, those would have to be small to fit a GPU's block.
 constexpr size_t kMaxTransposedLoads = 4;
 // With fewer runs in a row, partial results would be a large share of the memory moved.
 constexpr int64_t kMinRuns = 32;

@@ -18,8 +18,8 @@
 namespace kiln::python {
 namespace {
 
-// Of 10 ms each. A thread that runs on for this long is busy with something else. Each recording
-// beside such a thread is delayed by as much.
+// Of 10 ms each. A thread that runs on for this long is busy with something else. Each wait
+// for such a thread lasts as long.
 constexpr int64_t kAmpleTicks = 3;
 // For a thread that gets no processor at all.
 constexpr std::chrono::seconds kLongestWait(1);

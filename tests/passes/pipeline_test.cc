@@ -132,6 +132,16 @@ TEST_F(PipelineTest, AnOddSideOfATransposeLeavesTheOtherItsVectors) {
   EXPECT_THAT(OnlySchedule(), testing::AllOf(HasSubstr("across_vector=8"), HasSubstr("shear=16")));
 }
 
+TEST_F(PipelineTest, TheLinesThatAShearAddsCountTowardsWideIndices) {
+  const auto turned = [&](int64_t columns) {
+    return Map("negative", {Transposed(Parameter({129, columns}, DType::kFloat16))});
+  };
+  Plan({turned(14'000'000), turned(16'000'000)});
+  ASSERT_THAT(All<Launch>(), SizeIs(2));
+  EXPECT_TRUE(All<Launch>()[0].kernel->narrow_indices);
+  EXPECT_FALSE(All<Launch>()[1].kernel->narrow_indices);
+}
+
 TEST_F(PipelineTest, SiblingsAndChainedReductionsFuseThroughReshapes) {
   const TensorId h = Map("exp", {Parameter({64, 32, 16})});
   const TensorId rows = Reshape(h, {128, 256});

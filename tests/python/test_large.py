@@ -26,6 +26,16 @@ def test_more_elements_than_32_bits_count(torch, dynamic):
     assert torch.equal(maxima, x.amax(0))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_transpose_just_short_of_32_bits(torch, step, dynamic):
+    function = kiln.jit(lambda x: x[::step].T.copy(), dynamic=dynamic)
+    if dynamic:
+        function(torch.zeros(259, 4096, dtype=torch.int8, device="cuda"))
+    x = torch.randint(-100, 100, (257, 8_200_000), dtype=torch.int8, device="cuda")
+    assert torch.equal(function(x), (x if step == 1 else x.flip(0)).T)
+
+
 @pytest.mark.parametrize("length", [5, 64])
 def test_five_million_rows(torch, length):
     x = torch.randn(5_000_000, length, device="cuda")
