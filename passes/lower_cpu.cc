@@ -24,8 +24,9 @@ constexpr int64_t kColumnRows = 8;
 constexpr int kUnrolledCost = 24;
 // A task with fewer units spends so long on each that finding its place costs nothing.
 constexpr int64_t kWalkedUnits = 16;
-// Of the squares that a transpose turns in registers. A larger one would not fit AVX2's.
-constexpr int kTurnedSide = 8;
+// The least side of the squares that a transpose turns in registers. A larger one fits only
+// AVX-512's.
+constexpr int kLeastTurned = 8;
 
 template <typename T>
 std::vector<T> WithoutLast(std::vector<T> list, size_t count = 1) {
@@ -172,35 +173,40 @@ class CpuLowering {
   void Transpose(Expr unit) {
     const Tile tile = TileAt(kernel_, schedule_, unit);
     const int64_t side = schedule_.tile;
-    const Expr across_count = Min(tile.across_axis[0] - tile.across_start, side);
+    const int64_t width = schedule_.across_tile;
+    const Expr across_count = Min(tile.across_axis[0] - tile.across_start, width);
     const Expr inner_count = Min(tile.inner_axis[0] - tile.inner_start, side);
     const std::vector<Expr> loads = TransposedLoads(kernel_, schedule_.across);
     std::vector<int> locals;
-    for (Expr load : loads) locals.push_back(builder_.AddLocal(load->dtype, side * side));
+    for (Expr load : loads) locals.push_back(builder_.AddLocal(load->dtype, side * width));
     const Expr always = pool_.Bool(true);
+    const Tile next = TileAt(kernel_, schedule_, Min(unit + 1, CountTiles(kernel_, schedule_) - 1));
     // Each cache line is read whole, once. Gathered straight from rows a power of two apart, it
     // would be evicted between its elements.
     builder_.For(inner_count, [&](Expr inner) {
       const Point line = tile.others.With({tile.inner_axis}, {tile.inner_start + inner});
       VectorLoop(across_count, tile.across_axis[0], [&](Expr across, Expr mask) {
         Point point = line.With({tile.across_axis}, {tile.across_start + across}, mask);
-        prefetcher_.InTile(tile, side, point);
+        Prefetch(next, across, inner);
         for (size_t l = 0; l < loads.size(); ++l) {
-          builder_.Store(locals[l], (inner * side) + across, point(loads[l]), always);
+          builder_.Store(locals[l], (inner * width) + across, point(loads[l]), always);
         }
       });
     });
+    const bool has_wide = std::ranges::any_of(loads, [](Expr e) { return ByteSize(e->dtype) > 4; });
+    const int turned = has_wide ? kLeastTurned : std::max(schedule_.vector, kLeastTurned);
     std::vector<int> strips;
-    for (Expr load : loads) strips.push_back(builder_.AddLocal(load->dtype, kTurnedSide * side));
-    builder_.For(CeilDiv(across_count, kTurnedSide), [&](Expr strip) {
-      const Expr first = strip * kTurnedSide;
-      for (size_t l = 0; l < loads.size(); ++l) TurnStrip(locals[l], first, inner_count, strips[l]);
-      builder_.For(Min(across_count - first, kTurnedSide), [&](Expr across) {
+    for (Expr load : loads) strips.push_back(builder_.AddLocal(load->dtype, turned * side));
+    builder_.For(CeilDiv(across_count, turned), [&](Expr strip) {
+      const Expr first = strip * turned;
+      for (size_t l = 0; l < loads.size(); ++l)
+        TurnStrip(locals[l], first, inner_count, strips[l], turned);
+      builder_.For(Min(across_count - first, turned), [&](Expr across) {
         const Point line =
             tile.others.With({tile.across_axis}, {tile.across_start + first + across});
         VectorLoop(inner_count, tile.inner_axis[0], [&](Expr inner, Expr mask) {
           Point point = line.With({tile.inner_axis}, {tile.inner_start + inner}, mask);
-          prefetcher_.InTile(tile, side, point);
+          Prefetch(next, first + across, inner);
           for (size_t l = 0; l < loads.size(); ++l) {
             point.Bind(loads[l], builder_.Read(strips[l], (across * side) + inner, always));
           }
@@ -210,19 +216,31 @@ class CpuLowering {
     });
   }
 
+  // The tile may have fewer lines than the one in hand, and an offset means nothing beyond them.
+  void Prefetch(const Tile& tile, Expr across, Expr inner) {
+    const auto within = [](Expr axis, Expr at) {
+      return at->lanes > 1 ? at : Min(at, axis[0] - 1);
+    };
+    Point point = tile.others.With({tile.across_axis, tile.inner_axis},
+                                   {within(tile.across_axis, tile.across_start + across),
+                                    within(tile.inner_axis, tile.inner_start + inner)});
+    prefetcher_.InTile(point);
+  }
+
   // Makes the columns of `tile` from `first` on the rows of `strip`, a square at a time.
-  void TurnStrip(int tile, Expr first, Expr rows, int strip) {
+  void TurnStrip(int tile, Expr first, Expr rows, int strip, int turned) {
     const int64_t side = schedule_.tile;
-    const Expr lane = pool_.Lane(kTurnedSide);
+    const int64_t width = schedule_.across_tile;
+    const Expr lane = pool_.Lane(turned);
     const Expr always = pool_.Bool(true);
-    builder_.For(CeilDiv(rows, kTurnedSide), [&](Expr square) {
-      const Expr top = square * kTurnedSide;
+    builder_.For(CeilDiv(rows, turned), [&](Expr square) {
+      const Expr top = square * turned;
       std::vector<Expr> lines;
-      for (int line = 0; line < kTurnedSide; ++line) {
-        lines.push_back(builder_.Read(tile, ((top + line) * side) + first + lane, always));
+      for (int line = 0; line < turned; ++line) {
+        lines.push_back(builder_.Read(tile, ((top + line) * width) + first + lane, always));
       }
-      lines = Interleave(lines, kTurnedSide);
-      for (int line = 0; line < kTurnedSide; ++line) {
+      lines = Interleave(lines, turned);
+      for (int line = 0; line < turned; ++line) {
         builder_.Store(strip, top + (line * side) + lane, lines[line], always);
       }
     });

@@ -44,8 +44,8 @@ void Prefetcher::InColumns(Point& point) {
   Emit(point, kernel_.KeptAxes().back(), kColumnDistance, Streams::kAll);
 }
 
-void Prefetcher::InTile(const Tile& tile, int64_t side, Point& point) {
-  Emit(point, tile.next_along, side, Streams::kAll);
+void Prefetcher::InTile(Point& in_next_tile) {
+  Emit(in_next_tile, kernel_.KeptAxes().back(), 0, Streams::kAll);
 }
 
 // Only the first sweep that reads or writes an array waits for it. The busiest has time to fetch

@@ -8,7 +8,6 @@
 #include "passes/loop_builder.h"
 #include "passes/point.h"
 #include "passes/sweeps.h"
-#include "passes/tiles.h"
 
 namespace kiln {
 
@@ -20,7 +19,7 @@ class Prefetcher {
 
   void InPointwise(Point& point);
   void InColumns(Point& point);
-  void InTile(const Tile& tile, int64_t side, Point& point);
+  void InTile(Point& in_next_tile);
   // `sweep` is one of `sweeps`.
   void InRow(const Sweeps& sweeps, const Sweep& sweep, Point& point);
 

@@ -41,7 +41,8 @@ struct Schedule {
   int across_vector = 1;  // on a GPU: the lanes of its loads along that axis
   // If set, each line of such a tile starts early, where the result's offset is a multiple of this.
   int shear = 0;
-  int cluster = 1;  // blocks that share a row
+  bool follows_lines = false;  // tiles go along the last axis first, even if it has more of them
+  int cluster = 1;             // blocks that share a row
   // On a GPU: one step covers a row, so it stays in registers. On a CPU: a row is one run.
   bool resident = false;
   bool peel = false;  // a row's unaligned ends go one element to a thread

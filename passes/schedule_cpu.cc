@@ -32,6 +32,9 @@ constexpr int kMaxColumns = 2048;
 constexpr int kChainCost = 16;
 // Wide enough to read whole pairs of cache lines, small enough for the first-level cache.
 constexpr int kTransposeSide = 64;
+// Along a shorter axis, tiles should follow each other while the cache has the lines that they
+// share. With a longer one it pays more to go on where the stores left off.
+constexpr int64_t kLongAcross = 512;
 
 int64_t TaskElements(const Shape& shape) {
   return static_cast<int64_t>(
@@ -89,13 +92,21 @@ Schedule Pointwise(const Kernel& kernel, const Shape& shape, const Target& targe
 }
 
 Schedule Transpose(const Kernel& kernel, const Shape& shape, const Target& target) {
-  return {.kind = Template::kTranspose,
-          .vector = target.vector_bytes / 4,
-          .rows_per_block =
-              RowsPerTask(shape, kernel.pool->Index(int64_t{kTransposeSide} * kTransposeSide)),
-          .tile = kTransposeSide,
-          .across = shape.across,
-          .across_tile = kTransposeSide};
+  const std::vector<Expr> loads = TransposedLoads(kernel, shape.across);
+  double turned = 0;
+  double straight = 0;
+  for (const Access& access : shape.accesses)
+    (std::ranges::count(loads, access.load) > 0 ? turned : straight) += access.weight;
+  // Memory is faster in longer runs, and those along the last axis carry most of the bytes.
+  const int length = (loads.size() == 1 && straight > 1.5 * turned ? 2 : 1) * kTransposeSide;
+  return {
+      .kind = Template::kTranspose,
+      .vector = target.vector_bytes / 4,
+      .rows_per_block = RowsPerTask(shape, kernel.pool->Index(int64_t{length} * kTransposeSide)),
+      .tile = length,
+      .across = shape.across,
+      .across_tile = kTransposeSide,
+      .follows_lines = Likely(kernel.kept[shape.across]) >= kLongAcross};
 }
 
 std::vector<Choice> Rows(const Kernel& kernel, const Shape& shape, const Target& target,

@@ -25,16 +25,13 @@ Tile TileAt(const Kernel& kernel, const Schedule& schedule, Expr number) {
   Indices axes = kernel.KeptAxes();
   Indices grid = TileGrid(kernel, schedule);
   // Tiles share the cache lines at their edges, so all neighbours should follow soon.
-  const bool across_first = Likely(grid[schedule.across]) < Likely(grid.back());
+  const bool across_first =
+      !schedule.follows_lines && Likely(grid[schedule.across]) < Likely(grid.back());
   if (across_first) std::swap(grid[schedule.across], grid.back());
   Indices place = Unflatten(number, grid);
   if (across_first) std::swap(place[schedule.across], place.back());
-  Tile tile{Point(*kernel.pool),
-            axes[schedule.across],
-            axes.back(),
-            place[schedule.across] * schedule.across_tile,
-            place.back() * schedule.tile,
-            across_first ? axes[schedule.across] : axes.back()};
+  Tile tile{Point(*kernel.pool), axes[schedule.across], axes.back(),
+            place[schedule.across] * schedule.across_tile, place.back() * schedule.tile};
   for (Indices* list : {&axes, &place}) {
     list->pop_back();
     list->erase(list->begin() + schedule.across);

@@ -14,7 +14,6 @@ struct Tile {
   Expr inner_axis;
   Expr across_start;
   Expr inner_start;
-  Expr next_along;  // the one of its axes along which the next tile usually lies
 };
 
 Expr CountTiles(const Kernel& kernel, const Schedule& schedule);

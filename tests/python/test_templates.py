@@ -78,6 +78,16 @@ def test_tiles_of_any_shape_and_alignment(device, shape, dtype, dynamic):
         np.testing.assert_array_equal(result, expected)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", ["i2", "f4", "f8"])
+@pytest.mark.parametrize("shape", [(2, 529, 300), (1, 1024, 640), (3, 20, 4099)])
+def test_cpu_tiles_that_follow_the_lines_of_the_result(shape, dtype, dynamic):
+    a = (normal(*shape) * 9).astype(dtype)
+    b = np.ascontiguousarray(a[:, ::-1].swapaxes(1, 2))
+    (result,) = run(lambda a, b: [a + b.swapaxes(1, 2)], "cpu", a, b, dynamic=dynamic)
+    np.testing.assert_array_equal(result, a + a[:, ::-1])
+
+
 @pytest.mark.parametrize("dtype", ["f2", "f8"])
 @pytest.mark.parametrize("shape", [(301, 64), (301, 16), (16, 301), (1001, 33)])
 def test_tiles_of_many_inputs_fit_shared_memory(real_nvrtc, shape, dtype):
