@@ -7,6 +7,7 @@
 #include "passes/lower.h"
 #include "passes/point.h"
 #include "passes/prefetch.h"
+#include "passes/strides.h"
 #include "passes/tiles.h"
 
 namespace kiln {
@@ -133,8 +134,7 @@ class CpuLowering {
       absl::FunctionRef<States(const Indices& positions, Expr mask, const States& carried)>;
 
   // Covers [0, count) of an axis of length `extent` with whole vectors, then one that is masked.
-  States VectorLoop(Expr count, Expr extent, int unroll, States states, Step step) {
-    const int lanes = schedule_.vector;
+  States VectorLoop(Expr count, Expr extent, int lanes, int unroll, States states, Step step) {
     const Expr always = pool_.Bool(true);
     const Expr lane = pool_.Lane(lanes);
     const Expr turns = FloorDiv(count, int64_t{lanes} * unroll);
@@ -153,11 +153,18 @@ class CpuLowering {
     });
   }
 
-  void VectorLoop(Expr count, Expr extent, absl::FunctionRef<void(Expr position, Expr mask)> step) {
-    VectorLoop(count, extent, 1, {}, [&](const Indices& positions, Expr mask, const States&) {
-      step(positions[0], mask);
-      return States();
-    });
+  using PlainStep = absl::FunctionRef<void(Expr position, Expr mask)>;
+
+  void VectorLoop(Expr count, Expr extent, int lanes, PlainStep step) {
+    VectorLoop(count, extent, lanes, 1, {},
+               [&](const Indices& positions, Expr mask, const States&) {
+                 step(positions[0], mask);
+                 return States();
+               });
+  }
+
+  void VectorLoop(Expr count, Expr extent, PlainStep step) {
+    VectorLoop(count, extent, schedule_.vector, step);
   }
 
   void Pointwise(Segment segment) {
@@ -170,79 +177,104 @@ class CpuLowering {
     });
   }
 
-  void Transpose(Expr unit) {
+  // What a tile covers of one axis.
+  struct Side {
+    Expr axis;
+    Expr start;
+    Expr count;
+  };
+
+  struct Patch {
+    Point others;
+    Side across;
+    Side inner;
+  };
+
+  Patch PatchAt(Expr unit) const {
     const Tile tile = TileAt(kernel_, schedule_, unit);
-    const int64_t side = schedule_.tile;
-    const int64_t width = schedule_.across_tile;
-    const Expr across_count = Min(tile.across_axis[0] - tile.across_start, width);
-    const Expr inner_count = Min(tile.inner_axis[0] - tile.inner_start, side);
+    const auto side = [](Expr axis, Expr start, int most) {
+      return Side{axis, start, Min(axis[0] - start, most)};
+    };
+    return {tile.others, side(tile.across_axis, tile.across_start, schedule_.across_tile),
+            side(tile.inner_axis, tile.inner_start, schedule_.tile)};
+  }
+
+  // Transposed loads are turned into local tiles, from which the lines of the result are computed.
+  // Each of the two steps prefetches what it will access of the next tile.
+  void Transpose(Expr unit) {
+    const Patch patch = PatchAt(unit);
+    const Patch next = PatchAt(Min(unit + 1, CountTiles(kernel_, schedule_) - 1));
     const std::vector<Expr> loads = TransposedLoads(kernel_, schedule_.across);
-    std::vector<int> locals;
-    for (Expr load : loads) locals.push_back(builder_.AddLocal(load->dtype, side * width));
-    const Expr always = pool_.Bool(true);
-    const Tile next = TileAt(kernel_, schedule_, Min(unit + 1, CountTiles(kernel_, schedule_) - 1));
-    // Each cache line is read whole, once. Gathered straight from rows a power of two apart, it
-    // would be evicted between its elements.
-    builder_.For(inner_count, [&](Expr inner) {
-      const Point line = tile.others.With({tile.inner_axis}, {tile.inner_start + inner});
-      VectorLoop(across_count, tile.across_axis[0], [&](Expr across, Expr mask) {
-        Point point = line.With({tile.across_axis}, {tile.across_start + across}, mask);
-        Prefetch(next, across, inner);
+    const std::vector<int> locals = Turn(loads, patch, next);
+    const Expr share = CeilDiv(next.across.count, Max(patch.across.count, 1));
+    builder_.Evaluate(share);
+    builder_.For(patch.across.count, [&](Expr row) {
+      PrefetchLines(next.others, next.across, next.inner, row * share, share);
+      const Point line = patch.others.With({patch.across.axis}, {patch.across.start + row});
+      VectorLoop(patch.inner.count, patch.inner.axis[0], [&](Expr columns, Expr mask) {
+        Point point = line.With({patch.inner.axis}, {patch.inner.start + columns}, mask);
         for (size_t l = 0; l < loads.size(); ++l) {
-          builder_.Store(locals[l], (inner * width) + across, point(loads[l]), always);
+          point.Bind(loads[l],
+                     builder_.Read(locals[l], (row * schedule_.tile) + columns, pool_.Bool(true)));
+        }
+        EmitAccesses(builder_, sweeps_.passes[0], {&point, 1});
+      });
+    });
+  }
+
+  // Returns a local tile for each of `loads`, with its lines along the last axis. Squares are
+  // turned in registers, in the order of memory: gathered straight from rows a power of two apart,
+  // a cache line would be evicted between its elements.
+  std::vector<int> Turn(const std::vector<Expr>& loads, const Patch& patch, const Patch& next) {
+    const Side& across = patch.across;
+    const Side& inner = patch.inner;
+    std::vector<int> locals;
+    for (Expr load : loads) {
+      locals.push_back(
+          builder_.AddLocal(load->dtype, int64_t{schedule_.tile} * schedule_.across_tile));
+    }
+    const bool has_wide = std::ranges::any_of(loads, [](Expr e) { return ByteSize(e->dtype) > 4; });
+    const int square = has_wide ? kLeastTurned : std::max(schedule_.vector, kLeastTurned);
+    const Expr bands = CeilDiv(inner.count, square);
+    const Expr in_band = CeilDiv(across.count, square);
+    const Expr share = CeilDiv(next.inner.count, Max(bands * in_band, 1));
+    builder_.Evaluate(share);
+    builder_.For(bands, [&](Expr band) {
+      const Expr top = band * square;
+      VectorLoop(across.count, across.axis[0], square, [&](Expr columns, Expr mask) {
+        const Expr left = ContiguousBase(columns);
+        const Expr turn = (band * in_band) + FloorDiv(left, square);
+        PrefetchLines(next.others, next.inner, next.across, turn * share, share);
+        const Point edge = patch.others.With({across.axis}, {across.start + columns}, mask);
+        std::vector<Point> points;
+        for (int line = 0; line < square; ++line) {
+          // A short band repeats its last row, in lanes that are masked when they are read.
+          const bool is_whole = inner.axis[0]->facts.MultipleOf(square);
+          const Expr row = is_whole ? top + line : Min(top + line, inner.count - 1);
+          points.push_back(edge.With({inner.axis}, {inner.start + row}));
+        }
+        for (size_t l = 0; l < loads.size(); ++l) {
+          std::vector<Expr> lines;
+          for (Point& point : points) lines.push_back(point(loads[l]));
+          lines = Interleave(lines, square);
+          for (int line = 0; line < square; ++line) {
+            builder_.Store(locals[l], ((left + line) * schedule_.tile) + top + pool_.Lane(square),
+                           lines[line], pool_.Bool(true));
+          }
         }
       });
     });
-    const bool has_wide = std::ranges::any_of(loads, [](Expr e) { return ByteSize(e->dtype) > 4; });
-    const int turned = has_wide ? kLeastTurned : std::max(schedule_.vector, kLeastTurned);
-    std::vector<int> strips;
-    for (Expr load : loads) strips.push_back(builder_.AddLocal(load->dtype, turned * side));
-    builder_.For(CeilDiv(across_count, turned), [&](Expr strip) {
-      const Expr first = strip * turned;
-      for (size_t l = 0; l < loads.size(); ++l)
-        TurnStrip(locals[l], first, inner_count, strips[l], turned);
-      builder_.For(Min(across_count - first, turned), [&](Expr across) {
-        const Point line =
-            tile.others.With({tile.across_axis}, {tile.across_start + first + across});
-        VectorLoop(inner_count, tile.inner_axis[0], [&](Expr inner, Expr mask) {
-          Point point = line.With({tile.inner_axis}, {tile.inner_start + inner}, mask);
-          Prefetch(next, first + across, inner);
-          for (size_t l = 0; l < loads.size(); ++l) {
-            point.Bind(loads[l], builder_.Read(strips[l], (across * side) + inner, always));
-          }
-          EmitAccesses(builder_, sweeps_.passes[0], {&point, 1});
-        });
-      });
-    });
+    return locals;
   }
 
-  // The tile may have fewer lines than the one in hand, and an offset means nothing beyond them.
-  void Prefetch(const Tile& tile, Expr across, Expr inner) {
-    const auto within = [](Expr axis, Expr at) {
-      return at->lanes > 1 ? at : Min(at, axis[0] - 1);
-    };
-    Point point = tile.others.With({tile.across_axis, tile.inner_axis},
-                                   {within(tile.across_axis, tile.across_start + across),
-                                    within(tile.inner_axis, tile.inner_start + inner)});
-    prefetcher_.InTile(point);
-  }
-
-  // Makes the columns of `tile` from `first` on the rows of `strip`, a square at a time.
-  void TurnStrip(int tile, Expr first, Expr rows, int strip, int turned) {
-    const int64_t side = schedule_.tile;
-    const int64_t width = schedule_.across_tile;
-    const Expr lane = pool_.Lane(turned);
-    const Expr always = pool_.Bool(true);
-    builder_.For(CeilDiv(rows, turned), [&](Expr square) {
-      const Expr top = square * turned;
-      std::vector<Expr> lines;
-      for (int line = 0; line < turned; ++line) {
-        lines.push_back(builder_.Read(tile, ((top + line) * width) + first + lane, always));
-      }
-      lines = Interleave(lines, turned);
-      for (int line = 0; line < turned; ++line) {
-        builder_.Store(strip, top + (line * side) + lane, lines[line], always);
-      }
+  // Those of `count` lines from `first` on that the tile has.
+  void PrefetchLines(const Point& others, const Side& lines, const Side& along, Expr first,
+                     Expr count) {
+    if (!prefetcher_.HasStreamsAlong(along.axis)) return;
+    builder_.For(Max(Min(lines.count - first, count), 0), [&](Expr line) {
+      Point start =
+          others.With({lines.axis, along.axis}, {lines.start + first + line, along.start});
+      prefetcher_.Line(start, along.axis, along.count);
     });
   }
 
@@ -299,8 +331,8 @@ class CpuLowering {
       const Point line = row.With(WithoutLast(axes), place);
       const Expr start = place.back() * kRunLength;
       return VectorLoop(
-          in_runs ? Min(inner - start, kRunLength) : inner, inner, unroll, Identities(sweep),
-          [&](const Indices& positions, Expr mask, const States& carried) {
+          in_runs ? Min(inner - start, kRunLength) : inner, inner, schedule_.vector, unroll,
+          Identities(sweep), [&](const Indices& positions, Expr mask, const States& carried) {
             std::vector<Point> points;
             for (Expr position : positions) {
               points.push_back(line.With({axes.back()}, {start + position}, mask));

@@ -21,6 +21,11 @@ constexpr int64_t kColumnDistance = 256;
 // A longer next row would push the present one out of the second-level cache.
 constexpr int64_t kLongestNextRow = 1 << 16;
 
+bool RunsAlong(const Access& access, Expr axis) {
+  const Expr stride = StrideAlong(access.offset, axis);
+  return stride && IntegerOf(stride) == 1;
+}
+
 }  // namespace
 
 Prefetcher::Prefetcher(const Kernel& kernel, LoopBuilder& builder)
@@ -44,10 +49,6 @@ void Prefetcher::InColumns(Point& point) {
   Emit(point, kernel_.KeptAxes().back(), kColumnDistance, Streams::kAll);
 }
 
-void Prefetcher::InTile(Point& in_next_tile) {
-  Emit(in_next_tile, kernel_.KeptAxes().back(), 0, Streams::kAll);
-}
-
 // Only the first sweep that reads or writes an array waits for it. The busiest has time to fetch
 // the next row.
 void Prefetcher::InRow(const Sweeps& sweeps, const Sweep& sweep, Point& point) {
@@ -64,6 +65,22 @@ void Prefetcher::InRow(const Sweeps& sweeps, const Sweep& sweep, Point& point) {
     Emit(point, kernel_.KeptAxes().back(), std::max<int64_t>(kDistance / length, 1),
          Streams::kLoads);
   }
+}
+
+void Prefetcher::Line(Point& start, Expr axis, Expr count) {
+  for (const Access& stream : streams_) {
+    if (!RunsAlong(stream, axis)) continue;
+    const int line = kLineBytes / ByteSize(kernel_.buffers[stream.buffer].dtype);
+    const Expr first = start(stream.offset);
+    builder_.For(CeilDiv(count, line),
+                 [&](Expr step) { builder_.Prefetch(stream.buffer, first + (step * line)); });
+    // Elements that start inside a cache line reach into one more.
+    builder_.Prefetch(stream.buffer, first + count - 1);
+  }
+}
+
+bool Prefetcher::HasStreamsAlong(Expr axis) const {
+  return std::ranges::any_of(streams_, [&](const Access& s) { return RunsAlong(s, axis); });
 }
 
 void Prefetcher::Emit(Point& point, Expr axis, int64_t steps, Streams which) {

@@ -11,17 +11,20 @@
 
 namespace kiln {
 
-// Each function serves one vector step of a template, at `point`. Accesses that are not contiguous
-// there, or are likely to be in a cache, are left out.
+// Accesses that are not contiguous, or are likely to be in a cache, are left out.
 class Prefetcher {
  public:
   Prefetcher(const Kernel& kernel, LoopBuilder& builder);
 
+  // Each of these serves one vector step of a template, at `point`.
   void InPointwise(Point& point);
   void InColumns(Point& point);
-  void InTile(Point& in_next_tile);
   // `sweep` is one of `sweeps`.
   void InRow(const Sweeps& sweeps, const Sweep& sweep, Point& point);
+
+  // For `count` elements along `axis`, from `start` on.
+  void Line(Point& start, Expr axis, Expr count);
+  bool HasStreamsAlong(Expr axis) const;
 
  private:
   enum class Streams : uint8_t { kAll, kLoads, kStores };

@@ -99,14 +99,16 @@ Schedule Transpose(const Kernel& kernel, const Shape& shape, const Target& targe
     (std::ranges::count(loads, access.load) > 0 ? turned : straight) += access.weight;
   // Memory is faster in longer runs, and those along the last axis carry most of the bytes.
   const int length = (loads.size() == 1 && straight > 1.5 * turned ? 2 : 1) * kTransposeSide;
-  return {
-      .kind = Template::kTranspose,
-      .vector = target.vector_bytes / 4,
-      .rows_per_block = RowsPerTask(shape, kernel.pool->Index(int64_t{length} * kTransposeSide)),
-      .tile = length,
-      .across = shape.across,
-      .across_tile = kTransposeSide,
-      .follows_lines = Likely(kernel.kept[shape.across]) >= kLongAcross};
+  // Narrow elements need more of them for a run of the same bytes.
+  const bool is_narrow = std::ranges::all_of(loads, [](Expr e) { return ByteSize(e->dtype) < 4; });
+  const int width = (is_narrow ? 2 : 1) * kTransposeSide;
+  return {.kind = Template::kTranspose,
+          .vector = target.vector_bytes / 4,
+          .rows_per_block = RowsPerTask(shape, kernel.pool->Index(int64_t{length} * width)),
+          .tile = length,
+          .across = shape.across,
+          .across_tile = width,
+          .follows_lines = Likely(kernel.kept[shape.across]) >= kLongAcross};
 }
 
 std::vector<Choice> Rows(const Kernel& kernel, const Shape& shape, const Target& target,

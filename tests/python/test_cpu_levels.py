@@ -3,6 +3,8 @@
 With SOAK=1, as under `./dev soak levels`, it tries every template on every type, and more programs.
 """
 
+import ctypes
+import mmap
 import os
 import re
 import struct
@@ -168,6 +170,36 @@ def test_every_template(level, dtype, tmp_path):
             results = program["composites"](x, y, rows)
             for got, expected in zip(results, [shares, wide[1].var(0)], strict=True):
                 np.testing.assert_allclose(got.astype(float), expected, tolerance, least)
+
+
+def before_a_fence(array):
+    """A copy whose last byte is followed by a page that cannot be read."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    fence = ctypes.c_void_p(memory.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def turned(x, rows):
+    views = x, x[rows], np.pad(x, ((2, 1), (0, 0))), np.concatenate([x, x[:3]])
+    return [np.ascontiguousarray(view.T) for view in views]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32", "float64"])
+@pytest.mark.parametrize("sizes", [("m", "n"), (147, 83)])
+def test_squares_at_the_edges_of_a_transpose_read_nothing_beyond(level, sizes, dtype, tmp_path):
+    specs = kiln.Spec(sizes, dtype), kiln.Spec((41,), "int64")
+    program = link_for(level, tmp_path, kiln.jit(turned).module(*specs))
+    skip_unless_it_runs(level)
+    random = np.random.default_rng(0)
+    for shape in [(147, 83), (17, 145), (64, 129), (65, 16)] if "m" in sizes else [sizes]:
+        x = before_a_fence(random.integers(-99, 99, shape).astype(dtype))
+        rows = before_a_fence(random.integers(-len(x), len(x), 41))
+        for got, expected in zip(program["turned"](x, rows), turned(x, rows), strict=True):
+            np.testing.assert_array_equal(got, expected)
 
 
 def test_random_programs(level, tmp_path):
