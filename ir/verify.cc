@@ -83,7 +83,7 @@ class Verifier {
     for (const Expr extent : extents) {
       KILN_RETURN_IF_ERROR(CheckUniform(extent, DType::kIndex, "an extent"));
       // Text keeps `7 - 9` as it was written, which hides its sign.
-      simple.push_back(extent->operands.empty() ? extent : Import(scratch_, extent, simplified_));
+      simple.push_back(Simplified(extent));
     }
     return VerifySize(simple);
   }
@@ -129,6 +129,23 @@ class Verifier {
     }
     for (const Expr stride : tensor.strides) {
       KILN_RETURN_IF_ERROR(CheckUniform(stride, DType::kIndex, "a stride"));
+    }
+    return origin == Origin::kStage ? CheckAdvances(tensor) : absl::OkStatus();
+  }
+
+  // The passes would put a whole axis in one element if its stride folded to zero. VerifyBounds()
+  // finds other overlaps, but only where it has sample sizes.
+  absl::Status CheckAdvances(const Tensor& tensor) {
+    const auto most = [&](Expr e) { return Simplified(e)->facts.max; };
+    if (tensor.strides.empty() ||
+        std::ranges::any_of(tensor.shape, [&](Expr e) { return most(e) == 0; })) {
+      return absl::OkStatus();
+    }
+    for (size_t axis = 0; axis < tensor.strides.size(); ++axis) {
+      if (most(tensor.shape[axis]) > 1 && most(tensor.strides[axis]) <= 0) {
+        return ValueError("the strides ", ShapeToString(tensor.strides), " of shape ",
+                          ShapeToString(tensor.shape), " are negative or overlap, on axis ", axis);
+      }
     }
     return absl::OkStatus();
   }
@@ -294,6 +311,10 @@ class Verifier {
       }
     }
     return absl::OkStatus();
+  }
+
+  Expr Simplified(Expr uniform) {
+    return uniform->operands.empty() ? uniform : Import(scratch_, uniform, simplified_);
   }
 
   const Function& function_;
