@@ -7,7 +7,6 @@
 #include "passes/lower.h"
 #include "passes/point.h"
 #include "passes/prefetch.h"
-#include "passes/strides.h"
 #include "passes/tiles.h"
 
 namespace kiln {
