@@ -132,7 +132,9 @@ absl::Status Key::AddLeaf(nb::handle object) {
     case Leaf::Kind::kArray: {
       KILN_RETURN_IF_ERROR(call_.AddArray(object, *leaf.framework));
       const KilnTensor& tensor = call_.arguments().back().as.tensor;
-      Append('a', tensor.dtype.code, tensor.dtype.bits, static_cast<uint8_t>(tensor.ndim));
+      // The class decides what operators mean. A link holds it, so its address stays its own.
+      Append('a', reinterpret_cast<uintptr_t>(Py_TYPE(object.ptr())), tensor.dtype.code,
+             tensor.dtype.bits, static_cast<uint8_t>(tensor.ndim));
       return absl::OkStatus();
     }
     case Leaf::Kind::kInt:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
-import enum
 import inspect
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from kiln import _core, _stand_ins
 from kiln._errors import KilnTypeError
 from kiln._language import creation
-from kiln._language.dtypes import DType
 from kiln._language.spec import Parameter, TensorParameter
 from kiln._specialize import describe_array
-from kiln._trace import Constant, Trace, trace
+from kiln._trace import Trace, trace
 from kiln._tree import Tree
 
 Function = Callable[..., Any]
@@ -84,17 +81,11 @@ def _refuse_changes(name: str, before: Tree, after: Tree) -> None:
             )
 
 
-def _is_plain(value: object) -> bool:
-    """Whether a result can be handed out at every call: it cannot change or hide a traced value."""
-    plain = (numbers.Number, str, bytes, range, enum.Enum, type, DType)
-    return value is None or isinstance(value, plain) or type(value).__module__.startswith("numpy")
-
-
 def _describe_capture(value: object, name: str) -> TensorParameter | None:
     if _core.classify(value)[0] != "array":
         return None
     array = describe_array(value, name, "a captured array")
-    return TensorParameter(name, array.dtype, array.shape, array.strides)
+    return TensorParameter(name, array.dtype, array.shape, array.strides, type(value))
 
 
 def trace_site(
@@ -113,9 +104,9 @@ def trace_site(
     def attempt() -> tuple[Trace, Tree]:
         trees: list[Tree] = []
 
-        def run(values: list[Any]) -> list[object]:
+        def run(values: list[Any]) -> list[tuple[str, object]]:
             trees.append(Tree([("the result", site.run(leaves_of(values)))]))
-            return trees[0].leaves
+            return list(zip(trees[0].paths, trees[0].leaves, strict=True))
 
         made = trace(
             run, parameters, name=site.name, exact_layouts=exact_layouts, describe=_describe_capture
@@ -129,12 +120,6 @@ def trace_site(
     finally:
         _core.count_trace(-1)
         _capture.reset(token)
-    for path, result in zip(returned.paths, traced.results, strict=True):
-        if isinstance(result, Constant) and not _is_plain(result.value):
-            raise KilnTypeError(
-                f"{site.name}: {path} is a {type(result.value).__name__}; a function may return "
-                "arrays, numbers, strings and None, alone or in tuples, lists and dicts"
-            )
     return traced, returned.emptied()
 
 

@@ -11,16 +11,16 @@ from typing import Any
 
 from kiln import _array, _core, _devices
 from kiln._array_guards import Guard
-from kiln._core import Build
 from kiln._errors import KilnValueError
 from kiln._guards import Reads
 from kiln._invoke import Site, trace_site
 from kiln._language import creation, elementwise
 from kiln._language.graph import is_numpy
 from kiln._program import Compiler
+from kiln._results import step_of
 from kiln._specialize import Arguments, Plan, describe_array
-from kiln._trace import Input, Output, Trace
-from kiln._tree import Step, Tree
+from kiln._trace import Trace
+from kiln._tree import Tree
 
 # Programs kept for traces that come out the same again, as after an array is rebound.
 MAX_PROGRAMS = 64
@@ -105,14 +105,6 @@ def _place_captures(traced: Trace, device: _devices.Device, name: str) -> list[o
     return placed
 
 
-def _step_of(result: Any) -> Step:
-    if isinstance(result, Output):
-        return Build.RESULT, result.index, None
-    if isinstance(result, Input):
-        return Build.ARGUMENT, result.index, None
-    return Build.CONSTANT, 0, result.value
-
-
 class Linker:
     """Makes the links of one function."""
 
@@ -144,7 +136,7 @@ class Linker:
             fixed=[(index, arguments.scalars[index].bits) for index in fixed],
             layouts=list(plan.layouts.items()),
             captures=tuple(captures),
-            steps=returned.steps(lambda number: _step_of(traced.results[number])),
+            steps=returned.steps(lambda number: step_of(traced.results[number])),
         )
         if self._replay and device != _devices.CPU:
             entry.replay()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import reprlib
 
 from kiln import _core
@@ -26,6 +27,7 @@ class ArrayArgument:
     strides: tuple[int, ...]
     device: Device
     address: int
+    array_type: type
 
     def __str__(self) -> str:
         strides = "" if self.is_row_major() else f" with strides {self.strides}"
@@ -68,7 +70,7 @@ class ScalarArgument:
 
 
 def describe_array(array: object, name: str, subject: str) -> ArrayArgument:
-    return ArrayArgument(name, *_core.describe(array, subject))
+    return ArrayArgument(name, *_core.describe(array, subject), type(array))
 
 
 class Arguments:
@@ -125,14 +127,17 @@ class Plan:
         return declared
 
     def _tensor(self, index: int, array: ArrayArgument) -> TensorParameter:
+        declare = functools.partial(
+            TensorParameter, array.name, array.dtype, array_type=array.array_type
+        )
         if self.exact:
-            return TensorParameter(array.name, array.dtype, array.shape, array.strides)
+            return declare(array.shape, array.strides)
         shape = tuple(
             Symbol(f"{array.name}.shape[{axis}]", size) if (index, axis) in self.sizes else size
             for axis, size in enumerate(array.shape)
         )
         if index not in self.layouts or array.is_row_major():
-            return TensorParameter(array.name, array.dtype, shape, None)
+            return declare(shape, None)
         strides: dict[int, int | Symbol | tuple[int | Symbol, ...]] = {}
         inside: tuple[int | Symbol, ...] = (1,)
         for axis, kind in self.layouts[index]:
@@ -144,7 +149,7 @@ class Plan:
             strides[axis] = inside[0] if len(inside) == 1 else inside
             inside = (*inside, shape[axis])
         ordered = tuple(strides[axis] for axis in range(len(shape)))
-        return TensorParameter(array.name, array.dtype, shape, ordered)
+        return declare(shape, ordered)
 
 
 class History:

@@ -5,37 +5,17 @@ from __future__ import annotations
 import dataclasses
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from kiln import _core
 from kiln._bytecode import Place, is_library, source_line
 from kiln._errors import Error, KilnTypeError
-from kiln._language import spellings, values
+from kiln._language import spellings
 from kiln._language.graph import Describe, Graph
-from kiln._language.scalars import Symbolic, SymbolicFloat, SymbolicInt
+from kiln._language.scalars import SymbolicFloat, SymbolicInt
 from kiln._language.spec import IntParameter, Parameter, TensorParameter
-from kiln._language.tensor import ElementsNeededError, Storage, Tensor
-
-Shape = tuple[int | str, ...]  # a symbolic size is its text
-
-
-@dataclasses.dataclass(frozen=True)
-class Output:
-    """A result of the compiled function."""
-
-    index: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Input:
-    """A parameter that was returned itself."""
-
-    index: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Constant:
-    value: object
+from kiln._language.storage import ElementsNeededError, Storage
+from kiln._language.tensor import Tensor
+from kiln._results import Result, Results, Shape, shape_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +23,7 @@ class Trace:
     module: _core.Module
     captures: list[object]  # the arrays for the last parameters
     capture_places: list[list[Place]]  # where traced operations were given each of them
-    results: list[Output | Input | Constant]
+    results: list[Result]
     written: frozenset[int]
     fixed_floats: frozenset[int]  # parameters whose values the module depends on without checking
     fixed_count: int  # of the sizes, ints and floats whose values tracing needed
@@ -55,7 +35,8 @@ class Trace:
 
 def _declare(graph: Graph, position: int, parameter: Parameter) -> object:
     if isinstance(parameter, TensorParameter):
-        return Tensor(graph, Storage(graph.add_parameter(parameter), parameter=position))
+        number = graph.add_parameter(parameter)
+        return Tensor(graph, Storage(number, position, array_type=parameter.array_type))
     if isinstance(parameter, IntParameter):
         symbol = graph.builder.symbol("int", parameter.name, parameter.value)
         graph.builder.scalar_parameter(symbol)
@@ -63,36 +44,6 @@ def _declare(graph: Graph, position: int, parameter: Parameter) -> object:
     symbol = graph.builder.symbol("float", parameter.name, None)
     graph.builder.scalar_parameter(symbol)
     return SymbolicFloat(graph, symbol, parameter.value, {position: None})
-
-
-def _shape_of(tensor: Tensor) -> Shape:
-    sizes: tuple[Any, ...] = tensor.shape
-    return tuple(size if type(size) is int else str(size._scalar) for size in sizes)
-
-
-class _Results:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self.positions: dict[values.Operand, int] = {}
-        self.types: dict[int, tuple[str, Shape]] = {}
-
-    def add(self, place: int, leaf: object) -> Output | Input | Constant:
-        if isinstance(leaf, Symbolic):
-            operand = values.operand("return", leaf)
-        elif isinstance(leaf, Tensor) or self._graph.is_array(leaf):
-            tensor = values.tensor("return", leaf)
-            self.types[place] = tensor.dtype.name, _shape_of(tensor)
-            if tensor._storage.parameter is not None and tensor._is_whole():
-                return Input(tensor._storage.parameter)
-            operand = tensor._id
-        elif isinstance(leaf, str) and "<traced " in leaf:
-            raise KilnTypeError(
-                f"return: the text {leaf!r} needs elements, which are not known while tracing; "
-                "return the tensor, and format it outside the jit function"
-            )
-        else:
-            return Constant(leaf)
-        return Output(self.positions.setdefault(operand, len(self.positions)))
 
 
 def _users_line(error: Exception) -> str:
@@ -106,21 +57,21 @@ def _users_line(error: Exception) -> str:
 
 
 def trace(
-    run: Callable[[list[object]], Sequence[object]],
+    run: Callable[[list[object]], Sequence[tuple[str, object]]],
     parameters: Sequence[Parameter],
     *,
     name: str,
     exact_layouts: bool,
     describe: Describe,
 ) -> Trace:
-    """`run` gets a traced value for each parameter, and returns the leaves of its result."""
+    """`run` gets a traced value for each parameter, and returns its result's paths and leaves."""
     graph = Graph(name, exact_layouts, describe)
-    results = _Results(graph)
+    results = Results(graph)
     try:
         with graph.recording():
             arguments = [_declare(graph, *numbered) for numbered in enumerate(parameters)]
-            recipe = [results.add(*numbered) for numbered in enumerate(run(arguments))]
-            shapes = [_shape_of(each) for each in arguments if isinstance(each, Tensor)]
+            recipe = results.add(run(arguments))
+            shapes = [shape_of(each) for each in arguments if isinstance(each, Tensor)]
         captures = graph.captures.finish()
     except Error as error:
         if len(error.args) == 1 and "\n  at " not in str(error):

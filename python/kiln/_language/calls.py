@@ -11,7 +11,8 @@ from kiln._language import indexing, values
 from kiln._language.graph import Size, current
 from kiln._language.scalars import SymbolicFloat, SymbolicInt
 from kiln._language.spec import Spec
-from kiln._language.tensor import Storage, Tensor
+from kiln._language.storage import Storage
+from kiln._language.tensor import Tensor
 from kiln._language.values import builder
 
 

@@ -12,7 +12,8 @@ from kiln._language import elementwise, values, views
 from kiln._language.dtypes import DType, as_dtype, dtype_of, float64
 from kiln._language.graph import operation
 from kiln._language.scalars import fixed, wrap_size
-from kiln._language.tensor import Storage, Tensor
+from kiln._language.storage import Storage
+from kiln._language.tensor import Tensor
 from kiln._language.values import Shape, builder, tensor, wrap
 
 

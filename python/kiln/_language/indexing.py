@@ -13,7 +13,8 @@ from kiln._errors import KilnIndexError, KilnTypeError, KilnValueError
 from kiln._language import creation, elementwise, masks, scatter, selections, values, views
 from kiln._language.graph import Size, is_numpy
 from kiln._language.scalars import SymbolicInt
-from kiln._language.tensor import ElementsNeededError, Scope, Storage, Tensor
+from kiln._language.storage import ElementsNeededError, Scope, Storage
+from kiln._language.tensor import Tensor
 from kiln._language.values import builder, wrap
 
 _LONGEST = 1 << 62

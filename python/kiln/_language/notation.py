@@ -14,7 +14,8 @@ from kiln._errors import KilnTypeError, KilnValueError
 from kiln._language import reductions, values, views
 from kiln._language.graph import current, is_tracing, jit
 from kiln._language.scalars import wrap_size
-from kiln._language.tensor import Scope, Tensor
+from kiln._language.storage import Scope
+from kiln._language.tensor import Tensor
 from kiln._language.values import Shape, builder, wrap
 
 _ELEMENT = Scope(mask=None)

@@ -12,7 +12,8 @@ from typing import Any, TypeGuard
 from kiln._errors import KilnValueError
 from kiln._language import creation, elementwise, masks, values
 from kiln._language.dtypes import ends_of
-from kiln._language.tensor import Scope, Tensor
+from kiln._language.storage import Scope
+from kiln._language.tensor import Tensor
 
 
 def is_selection(x: object) -> TypeGuard[Tensor]:

@@ -27,6 +27,7 @@ class TensorParameter:
     shape: tuple[int | Symbol, ...]
     # In elements, where a tuple is a product. None is row-major.
     strides: tuple[int | Symbol | tuple[int | Symbol, ...], ...] | None
+    array_type: type | None = None  # of the real array; None for a Spec
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,8 @@ from kiln._errors import KilnAxisError, KilnOverflowError, KilnTypeError, KilnVa
 from kiln._language.dtypes import DType, as_dtype
 from kiln._language.graph import Size, current, is_numpy
 from kiln._language.scalars import Symbolic, SymbolicFloat, SymbolicInt
-from kiln._language.tensor import Scope, Storage, Tensor
+from kiln._language.storage import Scope, Storage
+from kiln._language.tensor import Tensor
 
 Operand = int | _core.Scalar  # a tensor's number, or a weak scalar
 Axes = int | Sequence[int] | None
@@ -105,7 +106,8 @@ def _untyped(name: str, value: Any, dtype: DType | None) -> Tensor:
             f"{name}: expected a tensor, an array or a real number, not {type(value).__name__}"
         )
     capture.places.append(users_place())
-    return Tensor(current(), Storage(capture.id, capture=capture, is_lent=True))
+    storage = Storage(capture.id, capture=capture, array_type=type(value), is_lent=True)
+    return Tensor(current(), storage)
 
 
 def tensor(name: str, value: object, dtype: DType | None = None) -> Tensor:

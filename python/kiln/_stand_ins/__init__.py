@@ -19,7 +19,7 @@ from kiln import _core
 from kiln._bytecode import Chain, is_library, scan
 from kiln._language.indexing import reads_masks
 from kiln._language.scalars import ValueNeededError
-from kiln._language.tensor import ElementsNeededError, MaskNeededError
+from kiln._language.storage import ElementsNeededError, MaskNeededError
 from kiln._stand_ins import arrays, numbers
 from kiln._trace import Trace
 

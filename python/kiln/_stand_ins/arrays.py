@@ -17,7 +17,8 @@ from kiln import _core
 from kiln._bytecode import Chain
 from kiln._language import arrange, creation, values
 from kiln._language.graph import is_numpy
-from kiln._language.tensor import ElementsNeededError, Tensor
+from kiln._language.storage import ElementsNeededError
+from kiln._language.tensor import Tensor
 
 # NumPy does not ask traced tensors about these if they come in a list, or as the indices.
 _CONVERSIONS = (

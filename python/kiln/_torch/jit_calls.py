@@ -21,7 +21,7 @@ from torch._dynamo.variables.tensor import SymNodeVariable, TensorVariable
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import _disable_current_modes
 
-from kiln import _trace
+from kiln import _results
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._invoke import Site, trace_site
 from kiln._jit import Jit
@@ -100,7 +100,9 @@ class _Inference:
         self.site = Site(site.function, site.name, site.keywords, tree, frozenset())
         shapes = [tuple(map(self._declare, tensor.shape)) for tensor in self.tensors]
         parameters: list[spec.Parameter] = [
-            spec.TensorParameter(site.tree.paths[at], DTYPES[leaves[at].dtype], shape, None)
+            spec.TensorParameter(
+                site.tree.paths[at], DTYPES[leaves[at].dtype], shape, None, torch.Tensor
+            )
             for at, shape in zip(tensors, shapes, strict=True)
         ]
         parameters += [spec.IntParameter(f"int{at}", hint_of(leaves[at])) for at in ints]
@@ -137,7 +139,7 @@ class _Inference:
 
     def _returns_numbers(self) -> bool:
         return any(
-            isinstance(result, _trace.Output) and at not in self.trace.result_types
+            isinstance(result, _results.Output) and at not in self.trace.result_types
             for at, result in enumerate(self.trace.results)
         )
 
@@ -166,7 +168,7 @@ def _record(
         found = _Inference(site, symbolic=False)
     leaves = found.trace.results
     # A tensor that is returned twice is one result.
-    new = {leaf.index: at for at, leaf in enumerate(leaves) if isinstance(leaf, _trace.Output)}
+    new = {leaf.index: at for at, leaf in enumerate(leaves) if isinstance(leaf, _results.Output)}
     written = sorted(found.trace.written)
     if any(at >= len(found.tensors) for at in written):
         raise KilnTypeError(f"{site.name}: under torch.compile it cannot write a captured array")
@@ -218,9 +220,9 @@ class _JitVariable(VariableTracker):  # type: ignore[misc]
         tensors = [variable for variable in variables if isinstance(variable, TensorVariable)]
 
         def variable_of(leaf: Any) -> object:
-            if isinstance(leaf, _trace.Output):
+            if isinstance(leaf, _results.Output):
                 return made[numbers.index(leaf.index)]
-            return tensors[leaf.index] if isinstance(leaf, _trace.Input) else leaf.value
+            return tensors[leaf.index] if isinstance(leaf, _results.Input) else leaf.value
 
         return VariableTracker.build(tx, returned.rebuild(map(variable_of, leaves))[0])
 
