@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from kiln import _core
+from kiln._devices import CPU, Device
 from kiln._errors import Error, KilnTypeError
-from kiln._language import spellings
+from kiln._language import ambient, spellings
 from kiln._language.captures import Capture, Captures
 from kiln._language.spec import Symbol, TensorParameter
 
@@ -61,6 +62,10 @@ class Graph:
         self.parameter_writes = collections.Counter[str]()  # by element type
         self.depends_on_layouts = False
         self.open_indices = 0  # of compute and reduce
+        self.device: Device | None = None  # of the arrays; None for Specs
+        self.in_user_code = False  # else in Kiln's own, where tensors of all libraries are alike
+        self.ambient: list[ambient.Reading] = []  # what the trace depends on, as the call found it
+        self._settings = ambient.read_all()
         self._describe = describe
 
     @contextlib.contextmanager
@@ -70,6 +75,24 @@ class Graph:
             yield
         finally:
             _recording.graph = outer
+
+    @contextlib.contextmanager
+    def user_code(self, is_users: bool = True) -> Iterator[None]:
+        """Inside, a tensor's operators and methods mean what its library means."""
+        outer, self.in_user_code = self.in_user_code, is_users
+        try:
+            yield
+        finally:
+            self.in_user_code = outer
+
+    def setting(self, description: str) -> Any:
+        """Its value now, which the function may have set. The trace comes to depend on it."""
+        if description not in self._settings:  # the function has imported the library
+            self._settings = ambient.read_all() | self._settings
+        found = self._settings[description]
+        if found not in self.ambient:
+            self.ambient.append(found)
+        return found.read(*found.arguments)
 
     def _size(self, size: int | Symbol | tuple[int | Symbol, ...], kind: str) -> Size:
         if isinstance(size, tuple):
@@ -84,6 +107,8 @@ class Graph:
         return self.symbols[size.name]
 
     def add_parameter(self, tensor: TensorParameter) -> int:
+        if self.device in (None, CPU):  # a captured NumPy array may serve a function on a GPU
+            self.device = tensor.device or self.device
         shape = [self._size(size, "size") for size in tensor.shape]
         strides = [self._size(stride, "int") for stride in tensor.strides or ()]
         return self.builder.tensor_parameter(tensor.name, tensor.dtype, shape, strides)
@@ -147,15 +172,42 @@ def jit(function: Callable[..., _R]) -> Callable[..., _R]:
     return compiled
 
 
+def builtin(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Marks Kiln's code that a traced function calls: it treats all libraries' tensors alike."""
+
+    @functools.wraps(function)
+    def apply(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        graph = _recording.graph
+        if graph is None or not graph.in_user_code:
+            return function(*args, **kwargs)
+        with graph.user_code(False):
+            return function(*args, **kwargs)
+
+    return apply
+
+
+def operation_with_body(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """As `operation`, for a function whose last argument is a function of the user's."""
+
+    @functools.wraps(function)
+    def apply(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if _recording.graph is None:
+            return jit(lambda: apply(*args, **kwargs))()
+        return builtin(function)(*args, **kwargs)
+
+    return apply
+
+
 def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Makes a function of the language, which outside a trace compiles itself for its arguments."""
     compiled = functools.cache(lambda: jit(function))
+    checked = builtin(functools.partial(call_checked, function.__name__, function))
     takes_device = "device" in (function.__kwdefaults__ or {})
 
     @functools.wraps(function)
     def apply(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         if _recording.graph is not None:
-            return call_checked(function.__name__, function, *args, **kwargs)
+            return checked(*args, **kwargs)
         for argument in args:
             if isinstance(argument, Traced):
                 _ = argument._builder

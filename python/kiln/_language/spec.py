@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kiln import _core
+from kiln._devices import Device
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._language.dtypes import DType, as_dtype
 
@@ -28,6 +29,7 @@ class TensorParameter:
     # In elements, where a tuple is a product. None is row-major.
     strides: tuple[int | Symbol | tuple[int | Symbol, ...], ...] | None
     array_type: type | None = None  # of the real array; None for a Spec
+    device: Device | None = None  # likewise
 
 
 @dataclasses.dataclass(frozen=True)
