@@ -35,7 +35,7 @@ class Link:
 
     def rank(self) -> int:
         """The more special a link, the faster, and the earlier it is tried."""
-        return 0 if self.plan.exact else 1 if self.plan.layouts else 2
+        return 0 if self.plan.exact else 1
 
     def changed(self) -> list[str]:
         """What the trace read that is now different."""
@@ -118,9 +118,6 @@ class Linker:
         named = ((p if p in site.parameter_names else None, v) for p, v in arguments.constants)
         reads = Reads(site.function, named)
         traced, returned, plan, arrays_traced = _trace_generally(site, arguments, plan)
-        if traced.depends_on_layouts and arguments.arrays and not plan.layouts:
-            plan = dataclasses.replace(plan, layouts=arguments.layouts())
-            traced, returned, plan, arrays_traced = _trace_generally(site, arguments, plan)
         guards = reads.guards(traced, watch_all=not arrays_traced)
 
         devices = [array.device for array in arguments.arrays.values()] or [

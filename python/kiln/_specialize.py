@@ -12,9 +12,6 @@ from kiln._devices import CPU, Device, device_name
 from kiln._language.spec import FloatParameter, IntParameter, Parameter, Symbol, TensorParameter
 from kiln._tree import Tree
 
-# Combinations of layouts that get kernels of their own. Later ones share one slower link.
-MAX_LAYOUTS = 4
-
 # Axes in memory order, innermost first.
 Layout = tuple[tuple[int, Stride], ...]
 
@@ -112,7 +109,7 @@ class Arguments:
 class Plan:
     sizes: frozenset[tuple[int, int]]  # the symbolic ones, by argument and axis
     scalars: frozenset[int]  # the symbolic ones
-    layouts: dict[int, Layout]  # by argument; empty for the link that takes any
+    layouts: dict[int, Layout]  # by argument
     exact: bool  # for these very strides, aligned data and no overlap
 
     def parameters(self, arguments: Arguments) -> list[Parameter]:
@@ -128,7 +125,11 @@ class Plan:
 
     def _tensor(self, index: int, array: ArrayArgument) -> TensorParameter:
         declare = functools.partial(
-            TensorParameter, array.name, array.dtype, array_type=array.array_type
+            TensorParameter,
+            array.name,
+            array.dtype,
+            array_type=array.array_type,
+            device=array.device,
         )
         if self.exact:
             return declare(array.shape, array.strides)
@@ -136,7 +137,7 @@ class Plan:
             Symbol(f"{array.name}.shape[{axis}]", size) if (index, axis) in self.sizes else size
             for axis, size in enumerate(array.shape)
         )
-        if index not in self.layouts or array.is_row_major():
+        if array.is_row_major():
             return declare(shape, None)
         strides: dict[int, int | Symbol | tuple[int | Symbol, ...]] = {}
         inside: tuple[int | Symbol, ...] = (1,)
@@ -160,7 +161,6 @@ class History:
         self._first_bits = {index: scalar.bits for index, scalar in first.scalars.items()}
         self._sizes = frozenset(first.sizes if dynamic else ())
         self._scalars = frozenset(first.scalars) if dynamic else first.floats
-        self._layouts: tuple[dict[int, Layout], ...] = ()
 
     def plan(self, arguments: Arguments, refused: bool) -> Plan:
         """`refused`: a link of the right sizes and layouts did not take the call."""
@@ -171,10 +171,6 @@ class History:
         self._scalars |= {i for i, a in arguments.scalars.items() if a.bits != self._first_bits[i]}
 
         layouts = arguments.layouts()
-        if layouts not in self._layouts:
-            if len(self._layouts) == MAX_LAYOUTS:
-                return Plan(self._sizes, self._scalars, {}, exact=False)
-            self._layouts += (layouts,)
         is_fixed = not self._sizes and self._scalars == arguments.floats
         is_aligned = all(array.is_aligned() for array in arguments.arrays.values())
         return Plan(self._sizes, self._scalars, layouts, is_fixed and is_aligned and not refused)

@@ -27,7 +27,6 @@ class Trace:
     written: frozenset[int]
     fixed_floats: frozenset[int]  # parameters whose values the module depends on without checking
     fixed_count: int  # of the sizes, ints and floats whose values tracing needed
-    depends_on_layouts: bool  # for more than speed: whether a write reaches the base of a reshape
     # With all that tracing has learnt of the sizes.
     tensor_shapes: list[Shape]  # of the parameters that are tensors
     result_types: dict[int, tuple[str, Shape]]  # of the results that are tensors, by their places
@@ -70,7 +69,9 @@ def trace(
     try:
         with graph.recording():
             arguments = [_declare(graph, *numbered) for numbered in enumerate(parameters)]
-            recipe = results.add(run(arguments))
+            with graph.user_code():
+                leaves = run(arguments)
+            recipe = results.add(leaves)
             shapes = [shape_of(each) for each in arguments if isinstance(each, Tensor)]
         captures = graph.captures.finish()
     except Error as error:
@@ -97,7 +98,6 @@ def trace(
         written=frozenset(graph.written),
         fixed_floats=frozenset(graph.fixed_floats),
         fixed_count=len(graph.fixed_floats) + graph.fixed_ints,
-        depends_on_layouts=graph.depends_on_layouts,
         tensor_shapes=shapes,
         result_types=results.types,
     )

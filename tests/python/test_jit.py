@@ -15,7 +15,7 @@ import pytest
 from calling import Links, assert_same, on, ramp, refused
 
 import kiln
-from kiln import _jit, _specialize
+from kiln import _jit
 
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -170,16 +170,15 @@ def test_symbolic_sizes_still_broadcast_and_still_refuse():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_few_layouts_get_their_own_links_and_the_rest_share_one(device, dynamic):
+def test_each_layout_gets_its_own_link(device, dynamic):
     double = kiln.jit(lambda x: x + x, dynamic=dynamic)
     views = [ramp(4, 4, 4).transpose(order) for order in itertools.permutations(range(3))]
     views += [ramp(4, 4, 8)[..., ::2], np.broadcast_to(ramp(4), (4, 4, 4)), views[0][::-1]]
     for count, x in enumerate(views * 2, start=1):
         result = double(on(device, x))
         assert_same(result, x + x)
-        assert len(double.reasons) == min(count - 1, _specialize.MAX_LAYOUTS)
-        if count <= _specialize.MAX_LAYOUTS:
-            assert np.asarray(result).strides == (x + x).strides
+        assert len(double.reasons) == min(count, len(views)) - 1
+        assert np.asarray(result).strides == (x + x).strides
 
 
 def test_a_layout_serves_all_its_sizes():

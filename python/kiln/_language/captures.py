@@ -7,6 +7,7 @@ import gc
 import sys
 import types
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 from kiln._bytecode import Place, line_of
@@ -61,6 +62,8 @@ class Capture:
 class Captures:
     def __init__(self) -> None:
         self._by_identity: dict[int, Capture] = {}
+        self.is_outside: Callable[[object], bool] = lambda array: False
+        self.read: list[object] = []
 
     def __len__(self) -> int:
         return len(self._by_identity)
@@ -70,6 +73,14 @@ class Captures:
 
     def add(self, array: object, tensor: int) -> Capture:
         return self._by_identity.setdefault(id(array), Capture(array, tensor, checksum_of(array)))
+
+    def outlives(self, array: object) -> bool:
+        """Whether its memory was there before the trace, and so belongs to the surroundings."""
+        return self.is_outside(array)
+
+    def note_read(self, array: object) -> None:
+        """Another library has seen its elements, and may have computed from them."""
+        self.read.append(array)
 
     def places(self) -> list[list[Place]]:
         return [capture.places for capture in self._by_identity.values()]

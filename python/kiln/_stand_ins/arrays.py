@@ -16,7 +16,7 @@ from typing import Any
 from kiln import _core
 from kiln._bytecode import Chain
 from kiln._language import arrange, creation, values
-from kiln._language.graph import is_numpy
+from kiln._language.graph import builtin, is_numpy
 from kiln._language.storage import ElementsNeededError
 from kiln._language.tensor import Tensor
 
@@ -128,6 +128,7 @@ class _Joiner:
     def __init__(self, name: str) -> None:
         self._name, self._real = name, getattr(sys.modules["numpy"], name)
 
+    @builtin
     def __getitem__(self, key: Any) -> Any:
         items = key if isinstance(key, tuple) else (key,)
         if not _holds_tensor(items):
