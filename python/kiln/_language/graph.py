@@ -16,7 +16,7 @@ from kiln._devices import CPU, Device
 from kiln._errors import Error, KilnTypeError
 from kiln._language import ambient, spellings
 from kiln._language.captures import Capture, Captures
-from kiln._language.spec import Symbol, TensorParameter
+from kiln._language.spec import Symbol, TensorParameter, library_of
 
 Size = int | _core.Scalar
 Describe = Callable[[object, str], TensorParameter | None]
@@ -63,6 +63,8 @@ class Graph:
         self.depends_on_layouts = False
         self.open_indices = 0  # of compute and reduce
         self.device: Device | None = None  # of the arrays; None for Specs
+        self._passed: list[str] = []  # the library of each array among the arguments
+        self._captured: list[str] = []
         self.in_user_code = False  # else in Kiln's own, where tensors of all libraries are alike
         self.ambient: list[ambient.Reading] = []  # what the trace depends on, as the call found it
         self._settings = ambient.read_all()
@@ -106,7 +108,13 @@ class Graph:
             self.symbols[size.name] = self.builder.symbol(kind, size.name, size.hint)
         return self.symbols[size.name]
 
-    def add_parameter(self, tensor: TensorParameter) -> int:
+    @property
+    def library(self) -> str:
+        """That of the call's results."""
+        return next((each for each in self._passed or self._captured if each != "numpy"), "numpy")
+
+    def add_parameter(self, tensor: TensorParameter, is_captured: bool = False) -> int:
+        (self._captured if is_captured else self._passed).append(library_of(tensor.array_type))
         if self.device in (None, CPU):  # a captured NumPy array may serve a function on a GPU
             self.device = tensor.device or self.device
         shape = [self._size(size, "size") for size in tensor.shape]
@@ -121,9 +129,9 @@ class Graph:
         if known := self.captures.find(array):
             return known
         described = self._describe(array, f"captured_{len(self.captures)}")
-        return (
-            None if described is None else self.captures.add(array, self.add_parameter(described))
-        )
+        if described is None:
+            return None
+        return self.captures.add(array, self.add_parameter(described, is_captured=True))
 
 
 class Traced:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,19 @@ class TensorParameter:
     strides: tuple[int | Symbol | tuple[int | Symbol, ...], ...] | None
     array_type: type | None = None  # of the real array; None for a Spec
     device: Device | None = None  # likewise
+
+
+_LIBRARIES = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "jaxlib": "jax", "kiln": "kiln"}
+
+
+def library_of(array_type: type | None) -> str:
+    """Where an array's class, or a base of it, is from: "kiln" for a Spec, or else "other"."""
+    if array_type is None:
+        return "kiln"
+    if array_type is getattr(sys.modules.get("cupy"), "ndarray", None):
+        return "cupy"
+    packages = (each.__module__.partition(".")[0] for each in array_type.__mro__)
+    return next(filter(None, map(_LIBRARIES.get, packages)), "other")
 
 
 @dataclasses.dataclass(frozen=True)
