@@ -34,6 +34,11 @@ KILN_DEVICE u32 kiln_thread() { return threadIdx.x; }
 KILN_DEVICE u32 kiln_block() { return blockIdx.x; }
 KILN_DEVICE void kiln_barrier() { __syncthreads(); }
 KILN_DEVICE void kiln_fence() { __threadfence_system(); }
+KILN_DEVICE bool kiln_claim(u64* flag) { return atomicExch(flag, 1ull) == 0; }
+KILN_DEVICE void kiln_trap(const char* message) {
+  __assertfail(message, "kiln", 0, "a compiled kernel", 1);
+  __builtin_unreachable();
+}
 KILN_DEVICE u32 kiln_shuffle(u32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 #if __CUDA_ARCH__ >= 900
 KILN_DEVICE void kiln_cluster_barrier() {
@@ -160,6 +165,9 @@ KILN_DEVICE u32 kiln_thread() { return __builtin_amdgcn_workitem_id_x(); }
 KILN_DEVICE u32 kiln_block() { return __builtin_amdgcn_workgroup_id_x(); }
 KILN_DEVICE void kiln_barrier() { __syncthreads(); }
 KILN_DEVICE void kiln_fence() { __threadfence_system(); }
+KILN_DEVICE bool kiln_claim(u64* flag) { return __atomic_exchange_n(flag, 1ull, __ATOMIC_RELAXED) == 0; }
+// Printing would need the host's services in every launch of the kernel.
+KILN_DEVICE void kiln_trap(const char*) { __builtin_trap(); }
 KILN_DEVICE u32 kiln_shuffle(u32 x, int mask) { return __shfl_xor((int)x, mask); }
 KILN_DEVICE void kiln_wave_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
@@ -238,11 +246,27 @@ KILN_DEVICE u64 kiln_power(u64 base, u64 exponent) {
   return power;
 }
 
-KILN_DEVICE void kiln_fault(volatile i64* record, i64 value, i64 extent) {
-  record[1] = value;
-  record[2] = extent;
-  kiln_fence();
-  record[0] = 1;
+// The record is a KilnFault, in the host's memory. One thread describes the fault. The others give
+// it time before they trap, but not for ever: they may be in its warp.
+KILN_DEVICE void kiln_fault(volatile i64* record, i64 value, i64 extent, int status = 0,
+                            const char* message = "index out of range") {
+  if (!record[0]) {
+    if (kiln_claim((u64*)record + 4)) {
+      record[1] = value;
+      record[2] = extent;
+      record[3] = status;
+      volatile char* to = (volatile char*)(record + 6);
+#pragma unroll 1
+      for (const char* from = message; status && (*to++ = *from, *from); ++from) {}
+    } else {
+#pragma unroll 1
+      for (int tries = 0; tries < 4096 && !record[0]; ++tries) {}
+    }
+    kiln_fence();
+    record[0] = 1;
+    kiln_fence();
+  }
+  if (record[5]) kiln_trap(message);
 }
 )";
 

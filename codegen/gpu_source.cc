@@ -3,7 +3,10 @@
 #include <variant>
 #include <vector>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "codegen/faults.h"
 #include "codegen/gpu_arithmetic.h"
 #include "codegen/gpu_memory.h"
 #include "codegen/gpu_prelude.h"
@@ -15,6 +18,16 @@ namespace {
 using absl::StrCat;
 
 std::string BufferName(size_t buffer) { return StrCat("b", buffer); }
+
+// The text is the user's, so nothing in it may mean anything to what reads the source.
+std::string StringLiteral(const std::string& text) {
+  std::string literal = "\"";
+  for (const char c : text) {
+    const bool plain = absl::ascii_isalnum(c) || c == ' ';
+    literal += plain ? std::string(1, c) : absl::StrFormat("\\%03o", static_cast<unsigned char>(c));
+  }
+  return literal + '"';
+}
 
 class KernelEmitter {
  public:
@@ -176,7 +189,18 @@ class KernelEmitter {
                                                                BufferName(buffer), AccessOf(node)));
     }
     if (node->op == Op::kCheckIndex && kernel_.checks_indices) return EmitCheckIndex(node);
+    if (node->op == Op::kCheck && kernel_.checks_indices) return EmitCheck(node);
     return EmitGpuArithmetic(writer_, node);
+  }
+
+  ValueParts EmitCheck(Expr node) {
+    const Failure& failure = kernel_.failures[node->payload];
+    const ValueParts faulty = MakeParts(node->lanes, [&](int lane) {
+      return StrCat("(", writer_.Part(node[0], lane), " & !", writer_.Part(node[1], lane), ")");
+    });
+    writer_.Line("if (", absl::StrJoin(faulty, " | "), ") kiln_fault(fault, 0, 0, ",
+                 StatusOf(failure), ", ", StringLiteral(MessageOf(failure)), ");");
+    return MakeParts(node->lanes, [&](int lane) { return writer_.Part(node[1], lane); });
   }
 
   // One branch for all lanes.

@@ -3,6 +3,7 @@
 #include <variant>
 #include <vector>
 
+#include "codegen/faults.h"
 #include "codegen/libm.h"
 #include "codegen/llvm_arithmetic.h"
 #include "codegen/llvm_helpers.h"
@@ -193,6 +194,8 @@ class KernelEmitter {
                             AccessOf(node));
       case Op::kCheckIndex:
         return fault_ != nullptr ? EmitCheckIndex(node) : nullptr;
+      case Op::kCheck:
+        return fault_ != nullptr ? EmitCheck(node) : nullptr;
       case Op::kFallback:
         return EmitFallback(node);
       default:
@@ -202,24 +205,51 @@ class KernelEmitter {
     }
   }
 
+  Value* FaultAddress(FaultWord word) {
+    return builder_.CreateConstGEP1_64(builder_.getInt64Ty(), fault_, static_cast<int>(word));
+  }
+
+  // The first thread to fail describes the fault. The stub reads it once all have finished.
+  void EmitFault(Value* faulty, KilnStatus status, absl::FunctionRef<void()> describe) {
+    EmitRarely(faulty, [&] {
+      Value* before = builder_.CreateAtomicRMW(
+          llvm::AtomicRMWInst::Xchg, FaultAddress(FaultWord::kFailed), builder_.getInt64(1),
+          llvm::Align(8), llvm::AtomicOrdering::Monotonic);
+      EmitBranch(builder_.CreateIsNull(before), nullptr, [&] {
+        builder_.CreateStore(builder_.getInt64(status), FaultAddress(FaultWord::kStatus));
+        describe();
+      });
+    });
+  }
+
+  Value* EmitCheck(Expr node) {
+    const Failure& failure = kernel_.failures[node->payload];
+    Value* holds = ValueOf(node[1], node->lanes);
+    Value* faulty = builder_.CreateAnd(builder_.CreateNot(holds), ValueOf(node[0], node->lanes));
+    EmitFault(faulty, StatusOf(failure), [&] {
+      const std::string message = MessageOf(failure);
+      builder_.CreateMemCpyInline(FaultAddress(FaultWord::kMessage), llvm::Align(8),
+                                  builder_.CreateGlobalString(message), llvm::Align(1),
+                                  builder_.getInt64(message.size() + 1));
+    });
+    return holds;
+  }
+
   Value* EmitCheckIndex(Expr node) {
     const int lanes = node->lanes;
     Value* value = ValueOf(node[1], lanes);
     Value* extent = builder_.CreateSExt(ValueOf(node[2], lanes), value->getType());
     Value* in_range = builder_.CreateICmpULT(value, extent);
     Value* faulty = builder_.CreateAnd(builder_.CreateNot(in_range), ValueOf(node[0], lanes));
-    EmitRarely(faulty, [&] {
+    EmitFault(faulty, KILN_OK, [&] {
       Value* lane = builder_.CreateBinaryIntrinsic(llvm::Intrinsic::cttz,
                                                    MaskBits(builder_, faulty), builder_.getTrue());
-      auto record = [&](int field, Value* part) {
+      auto record = [&](FaultWord word, Value* part) {
         if (part->getType()->isVectorTy()) part = builder_.CreateExtractElement(part, lane);
-        Value* address = builder_.CreateConstGEP1_64(builder_.getInt64Ty(), fault_, field);
-        builder_.CreateAlignedStore(part, address, llvm::Align(8))
-            ->setAtomic(llvm::AtomicOrdering::Release);
+        builder_.CreateStore(part, FaultAddress(word));
       };
-      record(1, value);
-      record(2, extent);
-      record(0, builder_.getInt64(1));
+      record(FaultWord::kValue, value);
+      record(FaultWord::kExtent, extent);
     });
     Value* index =
         builder_.CreateSelect(in_range, value, llvm::Constant::getNullValue(value->getType()));

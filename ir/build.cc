@@ -73,11 +73,13 @@ Expr SimplifyLogic(Op op, Expr a, Expr b) {
 }
 
 Expr MakeSelect(Expr condition, Expr a, Expr b) {
-  if (IntegerOf(condition)) return IsTrue(condition) ? a : b;
+  // Both sides are evaluated, so the checks of either can fail the call.
+  if (IsTrue(condition) && !b->has_check) return a;
+  if (IsFalse(condition) && !a->has_check) return b;
   if (condition->op == Op::kNot) return MakeSelect(condition[0], b, a);
-  if (a->op == Op::kSelect && a[0] == condition) a = a[1];
-  if (b->op == Op::kSelect && b[0] == condition) b = b[2];
-  if (b->op == Op::kSelect && b[0] == Not(condition)) b = b[1];
+  if (a->op == Op::kSelect && a[0] == condition && !a[2]->has_check) a = a[1];
+  if (b->op == Op::kSelect && b[0] == condition && !b[1]->has_check) b = b[2];
+  if (b->op == Op::kSelect && b[0] == Not(condition) && !b[2]->has_check) b = b[1];
   if (a == b && !condition->has_check) return a;
   if (a->op == Op::kLoad && a[0] == condition && IsZero(b)) return a;
   if (!condition->reads_memory && AsIndex(a) && AsIndex(b)) {
@@ -184,6 +186,8 @@ Expr Rebuild(Expr like, std::span<const Expr> operands) {
       return Load(like->dtype, payload, operands[0], operands.subspan(1));
     case Op::kCheckIndex:
       return CheckIndex(operands[0], operands[1], operands[2]);
+    case Op::kCheck:
+      return CheckThat(operands[0], operands[1], payload);
     case Op::kCast:
       return Cast(like->dtype, operands[0]);
     case Op::kBitcast:
@@ -242,6 +246,11 @@ Expr Bitcast(DType type, Expr value) {
 }
 
 Expr ConstantLike(Expr like, double value) { return like->pool->Float(like->dtype, value); }
+
+Expr CheckThat(Expr guard, Expr condition, int failure) {
+  if (IsFalse(guard) || IsTrue(condition)) return condition;
+  return guard->pool->Intern(Op::kCheck, DType::kBool, std::array{guard, condition}, failure);
+}
 
 Expr ExtractLane(Expr vector, int lane) {
   if (vector->lanes == 1) return vector;

@@ -91,6 +91,10 @@ Expr operator*(Expr, std::floating_point auto) = delete;
 
 // Only in lowered code.
 
+// Gives `condition`. Where `guard` holds and it does not, the call fails. Payload: the number of
+// the failure, in the list of the graph or kernel. Operands: guard, condition.
+Expr CheckThat(Expr guard, Expr condition, int failure);
+
 // One lane of a vector, as a scalar. Payload: the lane.
 Expr ExtractLane(Expr vector, int lane);
 // Lane l takes the value of lane l ^ mask. Payload: the mask.

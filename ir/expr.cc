@@ -34,8 +34,8 @@ struct NodeEqual {
 // Fills in what follows from the operation and its operands.
 void Summarize(ExprNode& node) {
   node.lanes = 1;
-  node.reads_memory = node.op == Op::kLoad || node.op == Op::kCheckIndex;
-  node.has_check = node.op == Op::kCheckIndex;
+  node.reads_memory = IsGuarded(node.op);
+  node.has_check = IsCheck(node.op);
   node.has_reduce = node.op == Op::kReduce;
   node.uniform = !node.reads_memory && !node.has_reduce && node.op != Op::kAxis &&
                  node.op != Op::kVariable && node.op != Op::kLane;

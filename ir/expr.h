@@ -64,8 +64,8 @@ struct ExprNode {
   // stand for every lane.
   uint8_t lanes;
   bool uniform;       // made of constants and symbols alone: fixed for a whole call
-  bool reads_memory;  // holds a load or an index check
-  bool has_check;     // holds an index check, which simplifying must not lose
+  bool reads_memory;  // holds a load or a check
+  bool has_check;     // holds a check, which simplifying must not lose
   bool has_reduce;
   uint32_t id;    // dense in its pool, and greater than the ids of its operands
   uint32_t axes;  // bit k: mentions the axis at position k, even under a reduction

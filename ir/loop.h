@@ -16,12 +16,14 @@
 
 #include "absl/functional/function_ref.h"
 #include "ir/expr.h"
+#include "ir/failure.h"
 
 namespace kiln {
 
 enum class Space : uint8_t {
   kParameter,  // global memory, passed by pointer
   kLocal,      // one per block: shared memory on a GPU, the stack on a CPU
+  kNowhere,    // only before lowering: what is stored to it is evaluated for its checks alone
 };
 
 struct Buffer {
@@ -117,7 +119,8 @@ struct LoopFunction {
   int min_resident_blocks = 0;  // if set, keep registers low enough for this many on a processor
   int cluster = 1;              // consecutive blocks that form a cluster
   bool narrow_indices = false;  // every index that matters fits 32 signed bits
-  bool checks_indices = false;
+  bool checks_indices = false;  // or has any other check
+  std::vector<Failure> failures;
   Body body;
 };
 

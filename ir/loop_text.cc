@@ -30,6 +30,7 @@ class LoopPrinter {
       printer_.Line(
           absl::StrCat(printer_.Text(reciprocal), " divides by ", printer_.Text(divisor)));
     }
+    for (const Failure& failure : function.failures) printer_.Line("failure " + ToString(failure));
     printer_.SetName(function.block, "block");
     printer_.Line(Declared(function.block));
     if (function.thread) {

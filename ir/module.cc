@@ -37,7 +37,7 @@ Function Clone(const Function& function) {
                             import_scalars(call.arguments);
                             import_scalars(call.results);
                           },
-                          [&](Require& require) { import(require.condition); }},
+                          [&](Require& require) { import(require.condition); }, [](Assertion&) {}},
                statement);
   }
   import_scalars(clone.results);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ir/expr.h"
+#include "ir/failure.h"
 #include "ir/shape.h"
 
 namespace kiln {
@@ -70,7 +71,14 @@ struct Require {
   std::string message;
 };
 
-using Statement = std::variant<Stage, Write, Call, Require>;
+// Fails the call unless every element of the bool tensor `condition` is true. It guards no access:
+// on a GPU, later statements may still run.
+struct Assertion {
+  TensorId condition;
+  Failure failure;
+};
+
+using Statement = std::variant<Stage, Write, Call, Require, Assertion>;
 
 struct Function {
   std::string name;

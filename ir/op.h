@@ -95,6 +95,7 @@ enum class OpTyping : uint8_t {
   X(kNormalCdf, "normal_cdf", 1, kFloat, 25)            \
   /* Only in lowered code. */                           \
   X(kVariable, "variable", 0, kSpecial, 0)              \
+  X(kCheck, "check", 2, kSpecial, 1)                    \
   X(kLane, "lane", 0, kSpecial, 0)                      \
   X(kExtractLane, "extract_lane", 1, kSpecial, 1)       \
   X(kSwapLanes, "swap_lanes", 1, kSpecial, 1)           \
@@ -130,6 +131,12 @@ std::optional<Op> OpNamed(std::string_view name);
 
 // False for the operations that only lowering makes.
 constexpr bool AllowedInStages(Op op) { return op < Op::kVariable; }
+
+// Whether it can fail the call.
+constexpr bool IsCheck(Op op) { return op == Op::kCheckIndex || op == Op::kCheck; }
+
+// Whether its first operand is a guard, and it has no effect where that is false.
+constexpr bool IsGuarded(Op op) { return op == Op::kLoad || IsCheck(op); }
 
 // The accuracy that a floating operation owes.
 enum class Accuracy : uint8_t {

@@ -89,7 +89,8 @@ class FunctionParser {
     if (lexer_.Accept("write")) return ParseWrite();
     if (lexer_.Accept("call")) return ParseCall();
     if (lexer_.Accept("require")) return ParseRequire();
-    return lexer_.Expected("symbol, parameter, a stage, write, call, require or return");
+    if (lexer_.Accept("check")) return ParseAssertion();
+    return lexer_.Expected("symbol, parameter, a stage, write, call, require, check or return");
   }
 
   absl::Status ParseSymbol() {
@@ -246,6 +247,18 @@ class FunctionParser {
     KILN_ASSIGN_OR_RETURN(require.condition, exprs_.Parse());
     KILN_ASSIGN_OR_RETURN(require.message, ParseString("a message in double quotes"));
     function_.body.emplace_back(std::move(require));
+    return absl::OkStatus();
+  }
+
+  absl::Status ParseAssertion() {
+    Assertion assertion{};
+    KILN_ASSIGN_OR_RETURN(assertion.condition, exprs_.ParseTensor());
+    const std::optional<ErrorKind> kind = ErrorKindNamed(lexer_.Peek().text);
+    if (!kind) return lexer_.Expected("a kind of error: index, value or runtime");
+    lexer_.Take();
+    assertion.failure.kind = *kind;
+    KILN_ASSIGN_OR_RETURN(assertion.failure.message, ParseString("a message in double quotes"));
+    function_.body.emplace_back(std::move(assertion));
     return absl::OkStatus();
   }
 

@@ -58,6 +58,7 @@ std::string ConstantText(Expr constant, bool typed) {
 std::string CallName(Expr node) {
   std::string name(node->op == Op::kCast ? Name(node->dtype) : Info(node->op).name);
   if (node->op == Op::kBitcast) name.append(".").append(Name(node->dtype));
+  if (node->op == Op::kCheck) absl::StrAppend(&name, ".", node->payload);
   if (node->op == Op::kReduce) name.append(".").append(Name(ReducerOf(node)));
   if (node->accuracy != Accuracy::kExact) name.append(".").append(Name(node->accuracy));
   return name;

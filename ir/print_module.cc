@@ -92,8 +92,8 @@ class FunctionPrinter {
       } else if (const auto* call = std::get_if<Call>(&statement)) {
         add_operands(call->arguments);
         add_operands(call->results);
-      } else {
-        roots.push_back(std::get<Require>(statement).condition);
+      } else if (const auto* require = std::get_if<Require>(&statement)) {
+        roots.push_back(require->condition);
       }
     }
     add_operands(function_.results);
@@ -188,6 +188,11 @@ class FunctionPrinter {
   void Print(const Require& require) {
     printer_.Line(
         absl::StrCat("require ", printer_.Text(require.condition), " ", Quoted(require.message)));
+  }
+
+  void Print(const Assertion& assertion) {
+    printer_.Line(
+        absl::StrCat("check ", Label(assertion.condition), " ", ToString(assertion.failure)));
   }
 
   const Function& function_;

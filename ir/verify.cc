@@ -301,6 +301,12 @@ class Verifier {
     return CheckUniform(require.condition, DType::kBool, "a requirement");
   }
 
+  absl::Status Check(const Assertion& assertion) {
+    KILN_RETURN_IF_ERROR(CheckDefined(assertion.condition));
+    const Tensor& condition = function_.tensors[assertion.condition];
+    return CheckAccess(assertion.condition, DType::kBool, condition.shape.size());
+  }
+
   absl::Status CheckResults() {
     absl::flat_hash_set<TensorId> returned;
     for (const Operand& result : function_.results) {

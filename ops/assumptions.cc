@@ -169,7 +169,7 @@ absl::Status Assumptions::ApplyTo(Function& function) {
                           },
                           [&](Write& write) { write.indices = Resolve(std::move(write.indices)); },
                           [&](Call& call) { SubstituteScalars(call.arguments, resolved_); },
-                          [](kiln::Require&) {}},
+                          [](kiln::Require&) {}, [](Assertion&) {}},
                statement);
   }
   for (size_t id = 0; id < function.tensors.size(); ++id) {

@@ -102,6 +102,14 @@ void FunctionBuilder::AddWrite(TensorId target, Indices indices, TensorId source
   function_.body.emplace_back(Write{target, std::move(indices), source});
 }
 
+absl::Status FunctionBuilder::AddCheck(TensorId condition, Failure failure) {
+  if (TypeOf(condition) != DType::kBool) {
+    return TypeError("a check takes a tensor of bool, not of ", TypeName(TypeOf(condition)));
+  }
+  function_.body.emplace_back(Assertion{condition, std::move(failure)});
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::vector<Operand>> FunctionBuilder::AddCall(std::string callee,
                                                               std::vector<Operand> arguments,
                                                               std::vector<CallResult> results,

@@ -47,6 +47,9 @@ class FunctionBuilder {
   // See Write. The target must not be the result of a call.
   void AddWrite(TensorId target, Indices indices, TensorId source);
 
+  // See Assertion.
+  absl::Status AddCheck(TensorId condition, Failure failure);
+
   // Symbols in `results` that nothing has bound yet are bound by the call.
   absl::StatusOr<std::vector<Operand>> AddCall(std::string callee, std::vector<Operand> arguments,
                                                std::vector<CallResult> results,

@@ -54,8 +54,10 @@ class Matcher {
     auto through = [&](TensorId tensor, std::span<const Expr> indices) {
       const auto shared = host_accesses.find(tensor);
       if (shared == host_accesses.end() || matches_.size() >= kMaxMatches) return;
-      const std::optional<Indices> in_host = DenseOrder(tensor, shared->second, host_axes_);
-      const std::optional<Indices> in_guest = DenseOrder(tensor, indices, guest_axes_);
+      const std::optional<Indices> in_host =
+          DenseOrder(RowMajorOffset(tensor, shared->second), host_axes_);
+      const std::optional<Indices> in_guest =
+          DenseOrder(RowMajorOffset(tensor, indices), guest_axes_);
       if (in_host && in_guest) Align(*in_host, *in_guest);
       host_accesses.erase(shared);
     };
@@ -75,21 +77,8 @@ class Matcher {
     return a == b || (!graph_.required.empty() && graph_.required.contains(Equal(a, b)));
   }
 
-  // The axes that an access uses, slowest first, if it steps through consecutive elements.
-  std::optional<Indices> DenseOrder(TensorId tensor, std::span<const Expr> indices,
-                                    Indices axes) const {
-    const Expr flat = Offset(pool_, indices, RowMajorStrides(pool_, graph_.tensor(tensor).shape));
-    std::erase_if(axes, [&](Expr axis) { return !DependsOn(flat, axis); });
-    if (AxisBitsOf(axes) != flat->axes) return std::nullopt;
-    Expr stride = pool_.Index(1);
-    for (auto end = axes.end(); end != axes.begin(); --end) {
-      const auto next = std::find_if(axes.begin(), end,
-                                     [&](Expr axis) { return StrideAlong(flat, axis) == stride; });
-      if (next == end) return std::nullopt;
-      stride = stride * (*next)[0];
-      std::iter_swap(next, end - 1);
-    }
-    return axes;
+  Expr RowMajorOffset(TensorId tensor, std::span<const Expr> indices) const {
+    return Offset(pool_, indices, RowMajorStrides(pool_, graph_.tensor(tensor).shape));
   }
 
   // Pairs the given runs of axes as a reshape would, and then the others in their own order.

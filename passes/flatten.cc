@@ -1,5 +1,7 @@
 #include "passes/flatten.h"
 
+#include <algorithm>
+
 #include "ir/build.h"
 #include "ir/traverse.h"
 #include "passes/estimate.h"
@@ -49,8 +51,17 @@ class Flattener {
       if (node->op == Op::kConstant) {
         return flat_.kernel.pool->Intern(Op::kConstant, node->dtype, {}, node->payload);
       }
+      if (node->op == Op::kCheck) return ConvertCheck(node, operands);
       return node->op == Op::kLoad ? ConvertLoad(node, operands) : Expr();
     });
+  }
+
+  Expr ConvertCheck(Expr check, std::span<const Expr> operands) {
+    std::vector<Failure>& failures = flat_.kernel.failures;
+    const Failure& failure = graph_.failures[check->payload];
+    const auto number = std::ranges::find(failures, failure) - failures.begin();
+    if (number == std::ssize(failures)) failures.push_back(failure);
+    return CheckThat(operands[0], operands[1], static_cast<int>(number));
   }
 
   Expr ConvertLoad(Expr load, std::span<const Expr> operands) {
@@ -85,7 +96,9 @@ class Flattener {
     strides_.push_back(std::move(strides));
     flat_.tensors.push_back(id);
     flat_.kernel.buffers.push_back(
-        {.dtype = tensor.dtype, .alignment = as_expected ? kAlignment : ByteSize(tensor.dtype)});
+        {.dtype = tensor.dtype,
+         .space = id == graph_.sink ? Space::kNowhere : Space::kParameter,
+         .alignment = as_expected ? kAlignment : ByteSize(tensor.dtype)});
     return buffer;
   }
 

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "ir/overloaded.h"
 #include "ir/print.h"
+#include "passes/checks.h"
 #include "passes/estimate.h"
 #include "passes/products.h"
 
@@ -38,7 +39,7 @@ class Fuser {
     std::vector<FusedNode> nodes;
     for (size_t u : UnitsInOrder()) {
       if (auto* group = std::get_if<Group>(&units_[u].node)) {
-        Forward(*group, [&](TensorId tensor) { return IsNeededOutside(tensor, u); });
+        Forward(graph_, *group, [&](TensorId tensor) { return IsNeededOutside(tensor, u); });
         if (group->members.empty()) continue;
       }
       nodes.push_back(std::move(units_[u].node));
@@ -119,6 +120,18 @@ class Fuser {
     history = {unit, {}};
   }
 
+  // A write into an argument counts as a reader of what the checks store.
+  void OrderChecksAndWrites(const GraphNode& node, size_t unit) {
+    History& checks = HistoryOf(*graph_.sink);
+    const auto* nest = std::get_if<Nest>(&node);
+    if (WritesArgument(graph_, node)) {
+      Order(checks.writer, unit);
+      checks.readers.push_back(unit);
+    } else if (nest != nullptr && nest->value->has_check) {
+      for (size_t write : checks.readers) Order(write, unit);
+    }
+  }
+
   void Add(const GraphNode& node) {
     const size_t unit = units_.size();
     units_.push_back(
@@ -130,6 +143,7 @@ class Fuser {
          {},
          {}});
     Order(barrier_, unit);
+    if (graph_.checks_before_writes) OrderChecksAndWrites(node, unit);
     std::vector<size_t> producers;
     std::vector<size_t> siblings;
     for (TensorId tensor : TensorsReadBy(node)) {

@@ -7,6 +7,7 @@
 #include "ir/overloaded.h"
 #include "ir/reducer.h"
 #include "ir/traverse.h"
+#include "passes/checks.h"
 #include "passes/estimate.h"
 
 namespace kiln {
@@ -57,6 +58,21 @@ Nest ToNest(const Function& function, const Write& write) {
   const Expr value =
       Load(source.dtype, write.source, function.pool->Bool(true), AxesOf(source.shape));
   return {source.shape, {}, write.target, write.indices, value, true};
+}
+
+Nest ToNest(Graph& graph, const Assertion& assertion) {
+  std::vector<Failure>& failures = graph.failures;
+  const auto number = std::ranges::find(failures, assertion.failure) - failures.begin();
+  if (number == std::ssize(failures)) failures.push_back(assertion.failure);
+  const Indices shape = graph.tensor(assertion.condition).shape;
+  const Expr always = graph.pool().Bool(true);
+  const Expr holds = Load(DType::kBool, assertion.condition, always, AxesOf(shape));
+  return {shape, {}, *graph.sink, {}, CheckThat(always, holds, static_cast<int>(number))};
+}
+
+bool CanFail(const Statement& statement) {
+  const auto* stage = std::get_if<Stage>(&statement);
+  return stage != nullptr ? stage->value->has_check : std::holds_alternative<Assertion>(statement);
 }
 
 void ShareLocation(Graph& graph, const std::vector<TensorId>& tensors) {
@@ -111,10 +127,12 @@ std::optional<int> Graph::LocationOf(TensorId id) const {
 Graph MakeGraph(Function& function, const std::vector<Statement>& body, bool arguments_overlap) {
   Graph graph{&function, {}, {}, {}};
   graph.nodes.reserve(body.size());
+  if (std::ranges::any_of(body, CanFail)) graph.sink = graph.AddTensor({.dtype = DType::kBool});
   for (const Statement& statement : body) {
     graph.nodes.push_back(std::visit(
         Overloaded{[&](const Stage& stage) { return GraphNode(ToNest(function, stage)); },
                    [&](const Write& write) { return GraphNode(ToNest(function, write)); },
+                   [&](const Assertion& check) { return GraphNode(ToNest(graph, check)); },
                    [](const auto& other) { return GraphNode(other); }},
         statement));
   }
@@ -152,8 +170,11 @@ void RemoveDeadNests(Graph& graph) {
   for (const auto& [tensor, location] : graph.locations) needed[tensor] = true;
   std::vector<GraphNode> live;
   for (size_t n = graph.nodes.size(); n-- > 0;) {
-    const auto* nest = std::get_if<Nest>(&graph.nodes[n]);
-    if (nest != nullptr && !needed[nest->target]) continue;
+    if (auto* nest = std::get_if<Nest>(&graph.nodes[n]); nest != nullptr && !needed[nest->target]) {
+      std::optional<Nest> checks = ChecksOf(graph, *nest);
+      if (!checks) continue;
+      *nest = *std::move(checks);
+    }
     for (TensorId tensor : TensorsReadBy(graph.nodes[n])) needed[tensor] = true;
     live.push_back(std::move(graph.nodes[n]));
   }

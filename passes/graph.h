@@ -21,6 +21,8 @@ struct Nest {
   Indices indices;
   Expr value;
   bool overwrites = false;  // a write, as opposed to the stage that defines `target`
+  // If set, the uniform condition under which other nests make all the checks that `value` makes.
+  Expr checked_elsewhere;
 };
 
 using GraphNode = std::variant<Nest, View, Call, Require>;
@@ -35,6 +37,12 @@ struct Graph {
   absl::flat_hash_set<Expr> required;
   // The stages that are offered to a library. Nothing is inlined into them, or fused with them.
   absl::flat_hash_set<TensorId> products;
+
+  // The target of the nests that run for their checks alone. It has rank 0 and no memory.
+  std::optional<TensorId> sink;
+  std::vector<Failure> failures;
+  // Whether no check may share a kernel with, or follow, a later write into an argument.
+  bool checks_before_writes = false;
 
   ExprPool& pool() const { return *function->pool; }
   const Tensor& tensor(TensorId id) const { return function->tensors[id]; }
@@ -54,7 +62,7 @@ std::vector<TensorId> TensorsReadBy(const GraphNode& node);
 inline TensorId SourceOf(Expr load) { return static_cast<TensorId>(load->payload); }
 inline std::span<const Expr> IndicesOf(Expr load) { return load->operands.subspan(1); }
 
-// Drops the nests whose values nothing needs.
+// Drops the nests whose values nothing needs, but not their checks.
 void RemoveDeadNests(Graph& graph);
 
 // A kernel's parameters must fit 4,096 bytes, the limit of older GPUs, with room left for sizes.

@@ -6,6 +6,7 @@
 #include "ir/build.h"
 #include "ir/traverse.h"
 #include "passes/axis_match.h"
+#include "passes/checks.h"
 #include "passes/estimate.h"
 
 namespace kiln {
@@ -100,6 +101,29 @@ int ChainedReductions(const std::vector<Member>& members) {
   return deepest;
 }
 
+bool WritesArgumentAfterCheck(const Graph& graph, const std::vector<Member>& members) {
+  const auto check = std::ranges::find(members, *graph.sink, &Member::target);
+  return std::any_of(check, members.end(), [&](const Member& member) {
+    return member.overwrites && IsArgument(graph, member.target);
+  });
+}
+
+// Adds to `kept` the checks that only `dropped` members make.
+void KeepChecks(const Graph& graph, const std::vector<Member>& dropped, std::vector<Member>& kept) {
+  absl::flat_hash_set<Expr> made;
+  const auto makes_more = [&](const Member& member) {
+    const size_t before = made.size();
+    for (Expr check : ChecksIn({&member.value, 1})) made.insert(check);
+    return made.size() > before;
+  };
+  std::ranges::for_each(kept, makes_more);
+  for (const Member& member : dropped) {
+    if (!makes_more(member)) continue;
+    kept.push_back(
+        {member.position, *graph.sink, {}, OnlyChecks(member.value), {}, false, member.per_row});
+  }
+}
+
 }  // namespace
 
 bool FitsOneKernel(const Graph& graph, const Group& a, const Group& b) {
@@ -149,12 +173,13 @@ std::optional<Group> Merge(const Graph& graph, const Group& a, const Group& b, S
     std::ranges::merge(host.members, guests, std::back_inserter(merged.members), {},
                        &Member::position, &Member::position);
     if (ChainedReductions(merged.members) > kMaxChainedReductions) break;
+    if (graph.checks_before_writes && WritesArgumentAfterCheck(graph, merged.members)) break;
     if (IterationsAreIndependent(graph, merged.members)) return merged;
   }
   return std::nullopt;
 }
 
-void Forward(Group& group, absl::FunctionRef<bool(TensorId)> is_needed) {
+void Forward(const Graph& graph, Group& group, absl::FunctionRef<bool(TensorId)> is_needed) {
   absl::flat_hash_map<TensorId, const Member*> latest;
   for (Member& member : group.members) {
     ExprMap done;
@@ -167,11 +192,14 @@ void Forward(Group& group, absl::FunctionRef<bool(TensorId)> is_needed) {
     latest[member.target] = &member;
   }
   std::vector<Member> stores;
+  std::vector<Member> dropped;
   for (const Member& member : group.members) {
-    if (latest[member.target] != &member || !is_needed(member.target)) continue;
-    stores.push_back(member);
-    stores.back().loads = WorkOf({&member.value, 1}).loads;
+    const bool stays = member.target == graph.sink ||
+                       (latest[member.target] == &member && is_needed(member.target));
+    (stays ? stores : dropped).push_back(member);
   }
+  KeepChecks(graph, dropped, stores);
+  for (Member& store : stores) store.loads = WorkOf({&store.value, 1}).loads;
   group.members = std::move(stores);
 }
 

@@ -48,7 +48,7 @@ enum class Saving : uint8_t { kTraffic, kLaunch };
 std::optional<Group> Merge(const Graph& graph, const Group& a, const Group& b, Saving saving);
 
 // Replaces loads of what members store by the stored values, then drops the members for which
-// `is_needed` is false and those that a later one overwrites.
-void Forward(Group& group, absl::FunctionRef<bool(TensorId)> is_needed);
+// `is_needed` is false and those that a later one overwrites. Their checks stay.
+void Forward(const Graph& graph, Group& group, absl::FunctionRef<bool(TensorId)> is_needed);
 
 }  // namespace kiln

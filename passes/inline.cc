@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "ir/build.h"
 #include "ir/traverse.h"
+#include "passes/checks.h"
 #include "passes/estimate.h"
 
 namespace kiln {
@@ -35,7 +36,7 @@ Expr ValueAt(const Nest& producer, std::span<const Expr> load_operands) {
   }
   const Expr value =
       RewriteVarying(producer.value, done, [&](Expr node, std::span<const Expr> operands) {
-        if (node->op != Op::kLoad && node->op != Op::kCheckIndex) return Expr();
+        if (!IsGuarded(node->op)) return Expr();
         std::vector<Expr> guarded(operands.begin(), operands.end());
         guarded[0] = And(guard, guarded[0]);
         return Rebuild(node, guarded);
@@ -51,7 +52,7 @@ double Iterations(const Nest& nest) {
 class Inliner {
  public:
   struct Producer {
-    const Nest* nest;
+    Nest* nest;
     size_t position;
     Work work;
   };
@@ -69,7 +70,7 @@ class Inliner {
         continue;
       InlineInto(*nest, worthwhile);
       if (nest->overwrites) NoteWrite(nest->target, position);
-      if (graph_.LocationOf(nest->target)) continue;
+      if (graph_.LocationOf(nest->target) || nest->target == graph_.sink) continue;
       ShareWithEqual(*nest);
       if (!nest->value->has_reduce) {
         producers_[nest->target] = {nest, position, WorkOf({&nest->value, 1})};
@@ -116,6 +117,7 @@ class Inliner {
       }
       nodes += producer.work.nodes;
       take_sources(producer.work);
+      NoteInlinedChecks(graph_, *producer.nest, user, operands);
       return ValueAt(*producer.nest, operands);
     });
   }

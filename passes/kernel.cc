@@ -94,8 +94,10 @@ std::string ToString(const Kernel& kernel) {
   printer.Line(printer.List(kernel.kept));
   printer.Line(printer.List(kernel.reduced));
   for (const Buffer& buffer : kernel.buffers) {
-    printer.Line(absl::StrCat(std::string(Name(buffer.dtype)), " aligned ", buffer.alignment));
+    printer.Line(absl::StrCat(std::string(Name(buffer.dtype)), " aligned ", buffer.alignment,
+                              buffer.space == Space::kNowhere ? " nowhere" : ""));
   }
+  for (const Failure& failure : kernel.failures) printer.Line(ToString(failure));
   for (const Output& output : kernel.outputs) {
     const std::string operands = printer.List(std::vector{output.offset, output.value});
     const char* level = output.per_column ? "column " : (output.per_row ? "row " : "element ");

@@ -35,6 +35,7 @@ struct Kernel {
   std::vector<Output> outputs;
   bool narrow = false;  // indices fit 32 bits
   int copies = 1;       // of the same work in `outputs`, where an axis was unrolled
+  std::vector<Failure> failures;
 
   bool reduces() const { return !reduced.empty(); }
   bool sums_columns() const;

@@ -40,7 +40,7 @@ std::vector<int> KeepUsedBuffers(std::vector<Buffer> buffers, const std::vector<
   });
   std::vector<int> numbers(buffers.size(), -1);
   for (size_t b = 0; b < buffers.size(); ++b) {
-    if (!used[b] && buffers[b].space == Space::kParameter) continue;
+    if (!used[b] && buffers[b].space != Space::kLocal) continue;
     numbers[b] = static_cast<int>(lowered.function.buffers.size());
     lowered.function.buffers.push_back(buffers[b]);
     if (buffers[b].space == Space::kParameter) lowered.buffers.push_back(static_cast<int>(b));
@@ -92,7 +92,12 @@ void LoopBuilder::Evaluate(Expr value) {
 }
 
 void LoopBuilder::Store(int buffer, Expr offset, Expr value, Expr guard) {
-  if (!IsFalse(guard)) open_.back().emplace_back(kiln::Store{buffer, offset, value, guard});
+  if (IsFalse(guard)) return;
+  if (buffers_[buffer].space == Space::kNowhere) {
+    Evaluate(value);
+  } else {
+    open_.back().emplace_back(kiln::Store{buffer, offset, value, guard});
+  }
 }
 
 void LoopBuilder::Prefetch(int buffer, Expr offset) {
@@ -171,6 +176,7 @@ Lowered LoopBuilder::Finish() && {
     return true;
   });
   function.checks_indices = std::ranges::any_of(roots, [](Expr root) { return root->has_check; });
+  if (function.checks_indices) function.failures = kernel_.failures;
   const std::vector<int> numbers = KeepUsedBuffers(std::move(buffers_), nodes, lowered);
 
   // Variables go first and in their order, which keeps outer loops ahead of inner ones in sums.

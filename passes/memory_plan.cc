@@ -45,7 +45,7 @@ std::vector<Life> LivesOf(const Graph& graph, const std::vector<FusedNode>& node
     };
     if (const auto* group = std::get_if<Group>(&nodes[n])) {
       for (const Member& member : group->members) {
-        define(member.target, true);
+        if (member.target != graph.sink) define(member.target, true);
         for (Expr load : member.loads) lives[SourceOf(load)].last = n;
       }
     } else if (const auto* view = std::get_if<View>(&nodes[n])) {

@@ -51,6 +51,7 @@ std::optional<ExprMap> Crosswise(ExprPool& pool, const Group& rows, const Group&
 
 std::optional<Group> Paired(const Graph& graph, const Group& rows, const Group& columns) {
   if (!rows.reduces() || !rows.apart.empty() || !columns.apart.empty() || !IsPlainSums(columns) ||
+      std::ranges::count(columns.members, graph.sink, &Member::target) > 0 ||
       !FitsOneKernel(graph, rows, columns) || IsProduct(graph, rows) || IsProduct(graph, columns)) {
     return std::nullopt;
   }

@@ -6,6 +6,7 @@
 #include "ir/status.h"
 #include "ir/traverse.h"
 #include "passes/call_views.h"
+#include "passes/checks.h"
 #include "passes/fuse.h"
 #include "passes/inline.h"
 #include "passes/kernel_table.h"
@@ -67,6 +68,7 @@ absl::StatusOr<Steps> PlanSteps(HostFunction& host, const std::vector<Statement>
   Function& function = host.interface;
   Graph graph = MakeGraph(function, body, arguments_overlap);
   for (const Require& require : host.requirements) graph.required.insert(require.condition);
+  if (!target.is_gpu()) CheckBeforeWrites(graph);
   RemoveDeadNests(graph);
   InlineViews(graph);
   IsolateProducts(graph, target);

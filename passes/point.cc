@@ -64,7 +64,7 @@ Point Point::WithFlat(const Indices& axes, Expr flat, Expr mask) const {
 
 Expr Point::operator()(Expr expr) {
   return Rewrite(expr, done_, [&](Expr node, std::span<const Expr> operands) {
-    if (masks_.empty() || (node->op != Op::kLoad && node->op != Op::kCheckIndex)) return Expr();
+    if (masks_.empty() || !IsGuarded(node->op)) return Expr();
     std::vector<Expr> guarded(operands.begin(), operands.end());
     for (const auto& [axes, mask] : masks_) {
       // An index may come from a reduction's result, which hides the axes that it depends on.

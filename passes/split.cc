@@ -42,6 +42,9 @@ class Splitter {
         AddReduction(s);
       }
     }
+    // What is stored for each row goes with the last reduction, but all may have been overwritten.
+    const bool reduces = !sweeps_.passes.empty() && !sweeps_.passes[0].reductions.empty();
+    if (!reduces && !sweeps_.row_outputs.empty()) AddRows();
     for (Kernel& kernel : split_.kernels) kernel.buffers = buffers_;
     for (Kernel& kernel : split_.kernels) {
       if (!kernel.length) ArrangeAxes(kernel);
@@ -91,6 +94,13 @@ class Splitter {
     Kernel kernel = WithOutputs(sweep.outputs, at_elements_);
     kernel.kept.insert(kernel.kept.end(), kernel.reduced.begin(), kernel.reduced.end());
     kernel.reduced.clear();
+    split_.kernels.push_back(std::move(kernel));
+  }
+
+  void AddRows() {
+    Kernel kernel = WithOutputs(sweeps_.row_outputs, {});
+    kernel.reduced.clear();
+    for (Output& output : kernel.outputs) output.per_row = false;
     split_.kernels.push_back(std::move(kernel));
   }
 
@@ -247,6 +257,7 @@ SplitKernel SplitColumnSums(const Kernel& kernel, const Schedule& schedule) {
     columns.outputs.push_back({output.buffer, Substitute(output.offset, done), value, true});
   }
   columns.buffers = rows.buffers;
+  columns.failures = rows.failures;
   ArrangeAxes(columns);
   return {{std::move(rows), std::move(columns)}, std::move(scratch)};
 }

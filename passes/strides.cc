@@ -25,4 +25,18 @@ Expr StrideAlong(Expr offset, Expr axis) {
   return stride;
 }
 
+std::optional<Indices> DenseOrder(Expr offset, Indices axes) {
+  std::erase_if(axes, [&](Expr axis) { return !DependsOn(offset, axis); });
+  if (AxisBitsOf(axes) != offset->axes) return std::nullopt;
+  Expr stride = offset->pool->Index(1);
+  for (auto end = axes.end(); end != axes.begin(); --end) {
+    const auto next = std::find_if(axes.begin(), end,
+                                   [&](Expr axis) { return StrideAlong(offset, axis) == stride; });
+    if (next == end) return std::nullopt;
+    stride = stride * (*next)[0];
+    std::iter_swap(next, end - 1);
+  }
+  return axes;
+}
+
 }  // namespace kiln

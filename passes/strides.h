@@ -1,7 +1,10 @@
 // Reading strides back out of offsets.
 #pragma once
 
+#include <optional>
+
 #include "ir/expr.h"
+#include "ir/shape.h"
 
 namespace kiln {
 
@@ -17,5 +20,8 @@ inline bool DependsOn(Expr expr, Expr axis) { return (expr->axes & axis->axes) !
 // How far `offset` moves for each step along `axis`; null unless that is the same uniform amount
 // everywhere.
 Expr StrideAlong(Expr offset, Expr axis);
+
+// Those of `axes` that `offset` uses, slowest first, if it steps through consecutive elements.
+std::optional<Indices> DenseOrder(Expr offset, Indices axes);
 
 }  // namespace kiln

@@ -135,7 +135,8 @@ void ParkCostlyValues(const Kernel& kernel, Sweeps& sweeps) {
     for (const Output& output : sweep.outputs) {
       const auto value =
           std::ranges::find(shared, output.value->dtype, [](Expr e) { return e->dtype; });
-      if (value == shared.end() || IsLoaded(kernel, output.buffer)) continue;
+      const bool has_memory = kernel.buffers[output.buffer].space != Space::kNowhere;
+      if (value == shared.end() || !has_memory || IsLoaded(kernel, output.buffer)) continue;
       sweep.recalled.push_back({output.buffer, output.offset, *value, false});
       before.outputs.push_back(sweep.recalled.back());
       shared.erase(value);

@@ -70,6 +70,16 @@ nb::list Call(const PyBuilder& self, std::string callee, nb::handle arguments, n
   return tensors;
 }
 
+void AddCheck(const PyBuilder& self, nb::handle ok, std::string_view error, std::string message) {
+  const std::optional<ErrorKind> kind = ErrorKindNamed(error);
+  if (!kind) Raise(ValueError("there is no kind of error ", Quoted(error)));
+  Operand condition = self.OperandOf(ok);
+  if (const auto* scalar = std::get_if<Expr>(&condition)) {
+    condition = ValueOrRaise(self->AddStage({}, *scalar));
+  }
+  RaiseIfError(self->AddCheck(std::get<TensorId>(condition), {*kind, std::move(message)}));
+}
+
 void BindScalars(nb::class_<PyBuilder>& builder) {
   builder.def("symbol", NewSymbol, nb::arg(), nb::arg(), nb::arg().none())
       .def("constant", Constant)
@@ -119,6 +129,7 @@ void BindStatements(nb::class_<PyBuilder>& builder) {
              return copy;
            })
       .def("call", Call)
+      .def("check", AddCheck)
       .def("finish", [](const PyBuilder& self, nb::handle results) {
         Module module;
         module.functions.push_back(ValueOrRaise(self->Finish(self.OperandsOf(results))));

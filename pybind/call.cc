@@ -157,6 +157,7 @@ KilnContext Call::MakeContext(KilnDevice device) {
   KilnContext context;
   kiln_context_init(&context, device);
   context.user = this;
+  context.flags = KILN_DEFER_FAULTS;
   context.allocate = AllocateFromLender;
   context.free = [](KilnContext* context, KilnValue* value) {
     CallOf(context).lender_->Free(context, value);

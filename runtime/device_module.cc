@@ -27,7 +27,7 @@ struct LoadedModule {
   GpuDriver* driver = nullptr;
   std::atomic<int> references = 1;  // the KilnDeviceModule, and each graph that captured a launch
   std::atomic<uint64_t> last_capture = 0;
-  std::atomic<KilnFault*> fault = nullptr;
+  std::array<std::atomic<KilnFault*>, 2> faults = {};  // by whether a fault traps
   LoadedModule* next_retired = nullptr;
 
   std::mutex mutex;
@@ -61,7 +61,9 @@ Error Unload(LoadedModule& module) {
     if (Error error = module.driver->Check(module.driver->api.unload_module, binary)) return error;
     binary = nullptr;
   }
-  if (module.fault != nullptr) ReturnFaultRecord(module.fault);
+  for (KilnFault* record : module.faults) {
+    if (record != nullptr) ReturnFaultRecord(record);
+  }
   return {};
 }
 
@@ -212,9 +214,11 @@ Error CheckLimits(const Gpu& gpu, const char* kernel, const LaunchShape& shape,
   return {};
 }
 
-KilnFault* ExistingFaultRecord(KilnDeviceModule& module) {
+bool Traps(const KilnContext& context) { return (context.flags & KILN_DEFER_FAULTS) == 0; }
+
+KilnFault* ExistingFaultRecord(KilnDeviceModule& module, bool traps) {
   void* state = std::atomic_ref(module.state).load(std::memory_order_acquire);
-  return state == nullptr ? nullptr : static_cast<LoadedModule*>(state)->fault.load();
+  return state == nullptr ? nullptr : static_cast<LoadedModule*>(state)->faults[traps].load();
 }
 
 Error MakeFaultRecord(const KilnContext& context, KilnDeviceModule& module, KilnFault** record) {
@@ -224,10 +228,12 @@ Error MakeFaultRecord(const KilnContext& context, KilnDeviceModule& module, Kiln
   if (Error error = scope.Enter(*gpu)) return error;
   LoadedModule& loaded = StateOf(module, *gpu);
   const std::scoped_lock lock(loaded.mutex);
-  *record = loaded.fault;
+  const bool traps = Traps(context);
+  *record = loaded.faults[traps];
   if (*record != nullptr) return {};
   if (Error error = TakeFaultRecord(*gpu->driver, record)) return error;
-  loaded.fault = *record;
+  (*record)->traps = traps ? 1 : 0;
+  loaded.faults[traps] = *record;
   return {};
 }
 
@@ -271,6 +277,8 @@ Error Launch(const KilnContext& context, KilnKernelSlot& slot, const LaunchShape
   const int code = driver.api.launch(handle, grid[0], grid[1], grid[2], block[0], block[1],
                                      block[2], shared_bytes, context.stream, addresses, nullptr);
   if (code == 0) return {};
+  // After a trap every launch fails, and only the record has the cause.
+  if (Error fault = ConsumeAllFaults()) return fault;
   Error error = driver.Failure(driver.api.launch.name, code);
   error.message = std::string("kernel ") + slot.name + " on " + gpu->Name() + ": " + error.message;
   return error;
@@ -280,8 +288,9 @@ Error Synchronize() {
   if (GpusInUse().empty()) return {};
   RunPostponed();
   const auto no_recording = Recorder::KeepOut();
-  if (Error error = WaitAndUnload(WaitForAll)) return error;
-  return ConsumeAllFaults();
+  const Error error = WaitAndUnload(WaitForAll);
+  const Error fault = ConsumeAllFaults();
+  return fault ? fault : error;
 }
 
 }  // namespace kiln::runtime
@@ -296,19 +305,22 @@ KilnStatus kiln_gpu_launch(KilnContext* context, KilnKernelSlot* slot, int64_t b
 }
 
 KilnStatus kiln_gpu_fault_record(KilnContext* context, KilnKernelSlot* slot, KilnFault** record) {
-  *record = runtime::ExistingFaultRecord(*slot->module);
+  *record = runtime::ExistingFaultRecord(*slot->module, runtime::Traps(*context));
   if (*record != nullptr) return KILN_OK;
   return Report(context, runtime::MakeFaultRecord(*context, *slot->module, record));
 }
 
 KilnStatus kiln_gpu_check_fault(KilnContext* context, KilnKernelSlot* slot) {
-  KilnFault* record = runtime::ExistingFaultRecord(*slot->module);
-  if (record == nullptr || runtime::ForkedAfterOpening()) return KILN_OK;
-  if (runtime::Recorder* recorder = runtime::Recorder::Current()) {
-    recorder->fault_records.push_back(record);
-    return KILN_OK;
+  for (const bool traps : {true, false}) {
+    KilnFault* record = runtime::ExistingFaultRecord(*slot->module, traps);
+    if (record == nullptr || runtime::ForkedAfterOpening()) continue;
+    if (runtime::Recorder* recorder = runtime::Recorder::Current()) {
+      recorder->fault_records.push_back(record);
+    } else if (const runtime::Error fault = runtime::ConsumeFault(*record)) {
+      return Report(context, fault);
+    }
   }
-  return Report(context, runtime::ConsumeFault(*record));
+  return KILN_OK;
 }
 
 void kiln_gpu_release_module(KilnDeviceModule* module) {

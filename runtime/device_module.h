@@ -8,6 +8,7 @@
 
 #include "kiln/abi.h"
 #include "runtime/error.h"
+#include "runtime/stub.h"
 
 extern "C" {
 
@@ -30,11 +31,16 @@ struct KilnKernelSlot {
   void** handles;    // the runtime's, one for each device; starts null
 };
 
-// Where a kernel leaves an index that was out of range. It stores `failed` = 1 last.
+// Where a kernel leaves the check that failed. Generated code addresses it as 64-bit words, and
+// stored programs know the first three, so fields can only be added.
 struct KilnFault {
-  int64_t failed;
-  int64_t value;
+  int64_t failed;  // stored last
+  int64_t value;   // for an index out of range
   int64_t extent;
+  int64_t status;   // KILN_OK for an index out of range, else that of `message`
+  int64_t claimed;  // by the thread that fills in the rest
+  int64_t traps;    // set by the host: a kernel on a GPU must not go on
+  std::array<char, kiln::stub::kFaultMessageBytes> message;
 };
 
 // Each of these reports its own failure through the context.
@@ -44,10 +50,11 @@ struct KilnFault {
 KilnStatus kiln_gpu_launch(KilnContext* context, KilnKernelSlot* slot, int64_t blocks,
                            int64_t threads, const uint64_t* arguments, int32_t argument_count);
 
-// The fault record of the slot's module, to pass to a kernel. The first request makes it.
+// The fault record of the slot's module for contexts with these flags, to pass to a kernel. The
+// first request makes it.
 KilnStatus kiln_gpu_fault_record(KilnContext* context, KilnKernelSlot* slot, KilnFault** record);
 
-// KILN_INDEX_ERROR, once, if a kernel of the slot's module has left a fault. It never waits and
+// Fails, once, if a kernel of the slot's module has left a fault. It never waits and
 // makes no driver call: a function calls it on entry.
 KilnStatus kiln_gpu_check_fault(KilnContext* context, KilnKernelSlot* slot);
 
@@ -69,7 +76,7 @@ struct LaunchShape {
 Error Launch(const KilnContext& context, KilnKernelSlot& slot, const LaunchShape& shape,
              std::span<const uint64_t> arguments);
 
-// Waits for every GPU that Kiln has used, then fails with KILN_INDEX_ERROR if a kernel left a
+// Waits for every GPU that Kiln has used, then fails if a kernel left a
 // fault, and clears it. Does nothing if no GPU was used.
 Error Synchronize();
 

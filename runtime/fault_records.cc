@@ -1,6 +1,7 @@
 #include "runtime/fault_records.h"
 
 #include <atomic>
+#include <cstring>
 #include <limits>
 #include <mutex>
 #include <string>
@@ -12,7 +13,7 @@ namespace {
 
 // Mapping host memory is slow and unmapping it waits for the device, so records come a page at a
 // time and are recycled.
-constexpr size_t kRecordsPerPage = 4096 / sizeof(KilnFault);
+constexpr size_t kRecordsPerPage = (32 << 10) / sizeof(KilnFault);
 constexpr unsigned kPortableAndMapped = 3;
 
 struct Records {
@@ -65,20 +66,26 @@ void ReturnFaultRecord(KilnFault* record) {
   records.unused.push_back(record);
 }
 
-std::string DescribeFault(int64_t value, int64_t extent) {
+Error DescribeFault(const KilnFault& record) {
+  if (record.status != KILN_OK) {
+    const char* text = record.message.data();
+    return {static_cast<KilnStatus>(record.status), {text, strnlen(text, record.message.size())}};
+  }
   // The greatest int64 also stands for the uint64 values above it.
-  const char* beyond = value == std::numeric_limits<int64_t>::max() ? " or more" : "";
-  return "index " + std::to_string(value) + beyond + " is out of range for an axis of size " +
-         std::to_string(extent);
+  const char* beyond = record.value == std::numeric_limits<int64_t>::max() ? " or more" : "";
+  return {KILN_INDEX_ERROR, "index " + std::to_string(record.value) + beyond +
+                                " is out of range for an axis of size " +
+                                std::to_string(record.extent)};
 }
 
 Error ConsumeFault(KilnFault& record) {
   if (!HasFailed(record)) return {};
-  const int64_t value = std::atomic_ref(record.value).load();
-  const int64_t extent = std::atomic_ref(record.extent).load();
-  if (std::atomic_ref(record.failed).exchange(0) == 0) return {};
-  return {KILN_INDEX_ERROR, DescribeFault(value, extent) +
-                                " (in an earlier call on the GPU, whose results are wrong)"};
+  Error error = DescribeFault(record);
+  error.message += record.traps != 0
+                       ? " (in an earlier call on the GPU, which this process can no longer use)"
+                       : " (in an earlier call on the GPU, whose results are wrong)";
+  std::atomic_ref(record.claimed).store(0);
+  return std::atomic_ref(record.failed).exchange(0) != 0 ? error : Error();
 }
 
 Error ConsumeAllFaults() {

@@ -13,12 +13,12 @@ Error TakeFaultRecord(const GpuDriver& driver, KilnFault** record);
 // No kernel may use it any more. A fault in it stays for ConsumeAllFaults.
 void ReturnFaultRecord(KilnFault* record);
 
-// "index 7 is out of range for an axis of size 5"
-std::string DescribeFault(int64_t value, int64_t extent);
+// That of a record that has failed: "index 7 is out of range for an axis of size 5".
+Error DescribeFault(const KilnFault& record);
 
 bool HasFailed(KilnFault& record);
 
-// The index error that the record holds, if any, which is then cleared.
+// The error that the record holds, if any, which is then cleared.
 Error ConsumeFault(KilnFault& record);
 
 // The first such error of any record. All are cleared.

@@ -20,6 +20,9 @@ inline constexpr int32_t kVersion = 1;
 // Larger frames come from the heap. Trades a malloc against the stack that nested calls use.
 inline constexpr int kMaxStackWords = 256;
 
+// The room for a message in a fault record, with its closing zero. Records are in pinned memory.
+inline constexpr size_t kFaultMessageBytes = 464;
+
 // A place among the frame's 64-bit words. Constants lie at the negative ones.
 using Word = int32_t;
 

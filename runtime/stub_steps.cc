@@ -146,7 +146,7 @@ KilnStatus ReceiveSuppliedResults(Frame& frame) {
 
 // The status of a function whose callee failed, and has reported why.
 KilnStatus PassOn(Frame& frame, const CallRecord& call, KilnStatus status) {
-  if (status < KILN_OK || status > KILN_CALLEE_ERROR) {
+  if (status < KILN_OK || status > KILN_RUNTIME_ERROR) {
     return Fail(frame, KILN_CALLEE_ERROR, "%s failed with status %d", TextAt(frame, call.callee),
                 status);
   }
@@ -267,7 +267,8 @@ extern "C" KilnStatus kiln_stub_run(Frame* frame, Record launch, KilnTasks kerne
   if (blocks <= 0) return KILN_OK;
   auto* arguments = ScratchOf<int64_t>(*frame);
   Gather(*frame, record.arguments, arguments);
-  KilnFault fault = {};
+  KilnFault fault;  // NOLINT(*-member-init): a kernel that fails fills in the rest
+  fault.failed = 0;
   arguments[record.arguments.count] = reinterpret_cast<intptr_t>(&fault);
   if (blocks == 1) {
     kernel(arguments, 0, 1);
@@ -275,8 +276,8 @@ extern "C" KilnStatus kiln_stub_run(Frame* frame, Record launch, KilnTasks kerne
     frame->context->parallel_for(frame->context, blocks, kernel, arguments);
   }
   if (fault.failed == 0) return KILN_OK;
-  return Fail(*frame, KILN_INDEX_ERROR, "%s",
-              runtime::DescribeFault(fault.value, fault.extent).c_str());
+  const runtime::Error error = runtime::DescribeFault(fault);
+  return Fail(*frame, error.status, "%s", error.message.c_str());
 } catch (const std::exception& exception) {
   return Fail(*frame, exception);
 }

@@ -20,7 +20,8 @@ enum {
   KILN_MISMATCH = 4,    /* ranks, sizes or strides do not fit; nothing was run or allocated */
   KILN_OUT_OF_MEMORY = 5,
   KILN_DEVICE_ERROR = 6, /* no driver, no device, or a failed driver call */
-  KILN_CALLEE_ERROR = 7  /* a function that the host registered failed */
+  KILN_CALLEE_ERROR = 7, /* a function that the host registered failed */
+  KILN_RUNTIME_ERROR = 8 /* a check of that kind failed, as for an integer divided by zero */
 };
 
 /* KilnDevice, KilnDataType and KilnTensor have the layouts and codes of DLPack's DLDevice,
@@ -85,11 +86,21 @@ enum {
 /* Runs the tasks [begin, end). */
 typedef void (*KilnTasks)(const void* closure, int64_t begin, int64_t end);
 
+/* A kernel on a GPU may find an index out of range, or fail another check, after the call has
+ * returned. By default it then traps, so that no result can be read: the device is lost to the
+ * process. Either way, a later call of the program reports the cause. */
+enum {
+  /* Do not trap. The host promises to use no result before it has waited for the stream and asked
+   * Kiln for failures. */
+  KILN_DEFER_FAULTS = 1
+};
+
 /* What the host lends to a call. Later versions only add fields at the end. */
 typedef struct KilnContext KilnContext;
 struct KilnContext {
   uint32_t size;    /* sizeof(KilnContext) */
-  uint32_t version; /* KILN_ABI_VERSION */
+  uint16_t version; /* KILN_ABI_VERSION */
+  uint16_t flags;   /* 0 or KILN_DEFER_FAULTS */
   KilnDevice device;
   void* stream;
   void* user;

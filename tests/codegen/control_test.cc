@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "codegen/gpu_source.h"
+#include "runtime/device_module.h"
 #include "tests/codegen/harness.h"
 
 namespace kiln {
@@ -139,9 +140,10 @@ TEST(Control, AnIndexOutOfRangeIsRecordedOnlyUnderItsGuard) {
   for (const Target& target : RunnableTargets()) {
     for (const int64_t guarded : {2, 3}) {
       std::vector<int64_t> indices = {9, 1, kWrapsToThree, -1};
-      std::vector<int64_t> fault(3);
+      std::vector<int64_t> fault(sizeof(KilnFault) / sizeof(int64_t));
       RunKernel(kernel, target, {Bytes(indices), Bytes(fault)}, {guarded});
       EXPECT_THAT(indices, ElementsAre(9, 1, 0, 0));
+      fault.resize(3);
       EXPECT_EQ(fault, (guarded == 2 ? std::vector<int64_t>(3)
                                      : std::vector<int64_t>{1, kWrapsToThree, 10}));
     }

@@ -23,6 +23,8 @@ unsigned kiln_thread();
 unsigned kiln_block();
 void kiln_barrier();
 void kiln_fence();
+bool kiln_claim(unsigned long long* flag);
+void kiln_trap(const char* message);
 unsigned kiln_shuffle(unsigned x, int mask);
 void kiln_cluster_barrier();
 const void* kiln_peer(const void* local, unsigned rank);

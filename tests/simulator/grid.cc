@@ -121,6 +121,11 @@ class Launch {
     Abandon();
   }
 
+  [[noreturn]] void Trap(const char* message) {
+    FailThread(std::string("trapped: ") + message);
+    Abandon();
+  }
+
   char* Global(const void* address, size_t bytes) {
     char* host = Translate(grid_.device, address, bytes);
     if (host == nullptr) {
@@ -280,6 +285,8 @@ void* kiln_host_address(void* data) {
   return kiln::simulator::Translate(running->grid().device, data, 0);
 }
 void kiln_fence() {}
+bool kiln_claim(unsigned long long* flag) { return std::exchange(*flag, 1) == 0; }
+void kiln_trap(const char* message) { running->Trap(message); }
 void kiln_barrier() { running->Wait(State::kAtBarrier, __builtin_return_address(0)); }
 void kiln_cluster_barrier() {
   running->Wait(State::kAtClusterBarrier, __builtin_return_address(0));
