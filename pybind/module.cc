@@ -18,4 +18,5 @@ NB_MODULE(_core, module) {
   kiln::python::BindCommunicators(module);
   kiln::python::BindTorchBuilder(module);
   kiln::python::BindTorchGraph(module);
+  kiln::python::BindTorchOverlap(module);
 }

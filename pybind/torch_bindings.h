@@ -11,4 +11,7 @@ void BindTorchBuilder(nanobind::module_& module);
 // The call of a compiled graph.
 void BindTorchGraph(nanobind::module_& module);
 
+// The check that a graph's written inputs lie apart from the others.
+void BindTorchOverlap(nanobind::module_& module);
+
 }  // namespace kiln::python

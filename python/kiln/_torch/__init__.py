@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
 
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._torch import arrange, composites, pointwise, products, reductions, views
-from kiln._torch.compiled import CompiledGraph, Request
-from kiln._torch.decompositions import decompositions
+from kiln._torch.compiled import Request
 from kiln._torch.jit_calls import teach_dynamo
-from kiln._torch.partition import partition
-from kiln._torch.returned_views import return_views_of_inputs
-from kiln._torch.shortcut import Shortcut
+from kiln._torch.tracing import compile_or_leave
 
 # Importing them fills the table of rules.
 _RULES = (arrange, composites, pointwise, products, reductions, views)
@@ -43,15 +38,6 @@ def _dump_folder(options: Mapping[str, object]) -> str | None:
     return os.path.abspath(os.fsdecode(folder))
 
 
-def _compile(
-    request: Request, role: str, graph: torch.fx.GraphModule, examples: Sequence[object]
-) -> Any:
-    if role != "backward":
-        return_views_of_inputs(graph.graph)
-    compiler = products.following_precision(functools.partial(CompiledGraph, request, role))
-    return compiler(graph, examples)
-
-
 def backend(
     graph: torch.fx.GraphModule,
     example_inputs: Sequence[object],
@@ -64,20 +50,4 @@ def backend(
     if mode is not None and mode not in _MODES:
         raise KilnValueError(f"unknown mode {mode!r}; the modes are: {', '.join(_MODES)}")
     request = Request(_dump_folder(options or {}), time.perf_counter(), mode in _REPLAYING_MODES)
-
-    def compiler(role: str) -> Callable[..., Any]:
-        return functools.partial(_compile, request, role)
-
-    shortcut = Shortcut(compiler("inference"), example_inputs)
-    compile_graph = aot_autograd(
-        inference_compiler=shortcut,
-        fw_compiler=compiler("forward"),
-        bw_compiler=compiler("backward"),
-        decompositions=decompositions(),
-        partition_fn=partition,
-        keep_inference_input_mutations=True,
-    )
-    # AOTAutograd's cache cannot hold Kiln's graphs, and its keys do not tell backends apart.
-    with torch._functorch.config.patch(force_autograd_cache=False):
-        compiled: Callable[..., Any] = compile_graph(graph, example_inputs)
-    return shortcut.call or compiled
+    return compile_or_leave(graph, example_inputs, request)

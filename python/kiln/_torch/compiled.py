@@ -111,8 +111,8 @@ class CompiledGraph:
                     not torch._C._has_storage(inputs[place]) or inputs[place]._is_zerotensor()
                 ):
                     return self._run_in_aten(inputs)
-        if forward_ad._current_level >= 0 and transforms.have_tangents(inputs):
-            return self._run_in_aten(inputs)
+            if forward_ad._current_level >= 0 and transforms.have_tangents(inputs):
+                return self._run_in_aten(inputs)
         if self._on_gpu and not _thread.has_context:
             _make_context_current(self._placement.device)
         try:
@@ -164,7 +164,7 @@ class CompiledGraph:
             _program.count_fallbacks(operation for operation, _ in translation.fallbacks)
         if self._request.dump is not None:
             self._dump(program, os.path.join(self._request.dump, name))
-        if _logs():
+        if logs():
             seconds = {"translate": translated - started, **program.stats["seconds"]}
             if first and self._role != "backward":
                 seconds = {"AOTAutograd": started - self._request.started, **seconds}
@@ -187,7 +187,7 @@ class CompiledGraph:
                 self._graph.graph, self._placement, translation.callouts, self._request.resident
             )
         except replay.NotReplayableError as why:
-            if _logs():
+            if logs():
                 print(f"kiln: {name} is not replayed: {why}", file=sys.stderr)
         else:
             linked.replay(*plan)
@@ -198,7 +198,7 @@ class CompiledGraph:
             file.write(self._graph.print_readable(print_output=False, include_stride=True))
 
 
-def _logs() -> bool:
+def logs() -> bool:
     level = os.environ.get("KILN_LOG", "")
     return level.isdecimal() and int(level) > 0
 

@@ -8,7 +8,9 @@ import torch
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import CheckpointPolicy
 
-from kiln._torch.inspection import named_arguments
+from kiln._torch import effects
+from kiln._torch.as_is import UntraceableError
+from kiln._torch.repeats import merge_all_repeats
 from kiln._torch.saved_inputs import save_old_contents
 
 aten = torch.ops.aten
@@ -45,20 +47,28 @@ def _checkpoint_random_numbers(graph: torch.fx.Graph) -> None:
 
     They are the same numbers only if they are marked as checkpointed, which saves their generator.
     """
-    for node in graph.nodes:
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-            given = {parameter.name: value for parameter, value in named_arguments(node)}
-            if given.get("dropout_p") != 0:
-                node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+    for node in filter(effects.draws, graph.nodes):
+        node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
 
 
-def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+def partition(
+    joint: torch.fx.GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any
+) -> tuple[torch.fx.GraphModule, torch.fx.GraphModule]:
     _recompute_log_probabilities(joint.graph)
     _make_detaches_aliases(joint.graph)
+    merge_all_repeats(joint.graph)
     if torch._functorch.config.activation_memory_budget < 1:
         _checkpoint_random_numbers(joint.graph)
-    # Otherwise, on a GPU, checkpointed random numbers get generators and seeds of their own.
-    with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
-        forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
-    save_old_contents(forward, backward, kwargs["num_fwd_outputs"])
+    with (
+        # Otherwise, on a GPU, checkpointed random numbers get generators and seeds of their own.
+        torch._functorch.config.patch(graphsafe_rng_functionalization=False, cse=False),
+        effects.forward_effects_as_results(joint.graph, num_fwd_outputs) as added,
+    ):
+        forward, backward = min_cut_rematerialization_partition(
+            joint, *args, num_fwd_outputs=num_fwd_outputs + added, **kwargs
+        )
+    if any(map(effects.draws, backward.graph.nodes)):
+        raise UntraceableError("the backward graph would draw again")
+    effects.drop_results(forward, num_fwd_outputs, added)
+    save_old_contents(forward, backward, num_fwd_outputs)
     return forward, backward

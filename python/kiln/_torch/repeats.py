@@ -7,10 +7,12 @@ cost a launch every time.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch.fx import Node
 
+from kiln._torch.effects import draws
 from kiln._torch.inspection import Placement, fake_of, may_alias
 from kiln._torch.symbols import hint_of
 
@@ -39,21 +41,37 @@ def _likely_bytes(fake: torch.Tensor) -> float:
     return math.prod(math.inf if size is None else size for size in sizes) * int(fake.itemsize)
 
 
-def merge_repeats(graph: torch.fx.Graph, placement: Placement) -> None:
+def _repeats(graph: torch.fx.Graph) -> Iterator[tuple[Node, Node]]:
+    """Each node that an earlier one could stand for, with that one."""
     leaving = _leaving(graph)
     earlier: dict[tuple[object, str], Node] = {}
-    shared: set[Node] = set()
-    room: float = _MAX_SHARED_BYTES
     for node in list(graph.nodes):
         if _may_write(node):
             earlier.clear()
-            continue
+        elif node.op == "call_function" and node not in leaving and not draws(node):
+            # The text tells 1 from 1.0 and 0.0 from -0.0, and names each node.
+            first = earlier.setdefault((node.target, repr((node.args, node.kwargs))), node)
+            if first is not node and not node.meta.get("unbacked_bindings"):
+                yield node, first
+
+
+def merge_all_repeats(joint: torch.fx.Graph) -> None:
+    """In place of the partitioner's own merging, which takes two draws for one and -0.0 for 0.0."""
+    for node, first in _repeats(joint):
+        if isinstance(node.target, torch._ops.OpOverload) and (
+            node.target.namespace not in ("aten", "prims")
+        ):
+            continue  # a custom operator may draw without saying so
+        node.replace_all_uses_with(first)
+        joint.erase_node(node)
+
+
+def merge_repeats(graph: torch.fx.Graph, placement: Placement) -> None:
+    shared: set[Node] = set()
+    room: float = _MAX_SHARED_BYTES
+    for node, first in _repeats(graph):
         rule, fake = placement.rule_for(node), fake_of(node)
-        if rule is None or node in leaving or not isinstance(fake, torch.Tensor):
-            continue
-        # The text tells 1 from 1.0 and 0.0 from -0.0, and names each node.
-        first = earlier.setdefault((node.target, repr((node.args, node.kwargs))), node)
-        if first is node or node.meta.get("unbacked_bindings"):
+        if rule is None or not isinstance(fake, torch.Tensor):
             continue
         if not rule.is_view and first not in shared:
             if not _likely_bytes(fake) <= room:

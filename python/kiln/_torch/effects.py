@@ -1,0 +1,114 @@
+"""What an operation does besides giving a result: it may move a generator, or raise.
+
+PyTorch's passes drop such a node if its result is unused, merge it with an equal one, or move it
+into the backward graph.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.fx import Node
+from torch.utils._pytree import tree_leaves
+
+from kiln._torch.as_is import UntraceableError
+from kiln._torch.inspection import fake_of
+
+# They check their indices, or the values of an operand.
+_CHECKING = (
+    *("_assert_async", "_embedding_bag", "embedding", "gather", "index", "masked_scatter", "put"),
+    *("scatter", "take", "max_unpool", "repeat_interleave", "bincount", "histc", "searchsorted"),
+    *("nll_loss", "multi_margin_loss", "multilabel_margin_loss", "_ctc_loss", "segment_reduce"),
+    *("binary_cross_entropy.", "cholesky", "linalg_", "_linalg_"),
+)
+_TOTAL = ("linalg_vector_norm", "linalg_cross")
+_DIVISIONS = ("div", "floor_divide", "fmod", "remainder", "pow")
+
+_is_impure = Node.is_impure
+
+
+def is_draw(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        return False
+    given = {parameter.name: parameter.default_value for parameter in op._schema.arguments}
+    given |= dict(zip(given, args, strict=False), **kwargs)
+    return given.get("dropout_p") != 0 and "backward" not in op._opname
+
+
+def draws(node: Node) -> bool:
+    return is_draw(node.target, node.args, node.kwargs)
+
+
+def may_raise(node: Node) -> bool:
+    target = node.target
+    if not isinstance(target, torch._ops.OpOverload):
+        return False
+    if target.namespace != "aten":
+        return target.namespace not in ("prim", "prims")
+    if target._opname in _DIVISIONS:
+        result = fake_of(node)
+        return isinstance(result, torch.Tensor) and not result.is_floating_point()
+    return target.__name__.startswith(_CHECKING) and target._opname not in _TOTAL
+
+
+def is_forward(node: Node) -> bool:
+    """Of a joint graph's nodes. Those of a custom backward function have no tag."""
+    return node.meta.get("partitioner_tag") in ("is_forward", "must_be_in_forward")
+
+
+def _is_kept(node: Node, impure_random: bool = True) -> bool:
+    return _is_impure(node, impure_random) or (not node.users and (draws(node) or may_raise(node)))
+
+
+def keeping_effects() -> contextlib.AbstractContextManager[object]:
+    """Meanwhile PyTorch's removal of dead code spares them."""
+    return mock.patch.object(Node, "is_impure", _is_kept)
+
+
+@contextlib.contextmanager
+def forward_effects_as_results(joint: torch.fx.Graph, result_count: int) -> Iterator[int]:
+    """Ties them to the forward graph, by adding to its results. Gives how many that are.
+
+    The partitioner would copy an impure node into both graphs, so meanwhile they count as pure.
+    """
+    output = joint.output_node()
+    values = tree_leaves(output.args)
+    needed = {value for value in values[:result_count] if isinstance(value, Node)}
+    added = []
+    for node in reversed(joint.nodes):
+        if not is_forward(node):
+            if draws(node):
+                raise UntraceableError(f"the backward pass draws with {node.target}")
+        elif node.target is torch.ops.aten.copy_.default:
+            needed.add(node)
+        elif node not in needed and (draws(node) or may_raise(node)):
+            added.append(node)
+            needed.add(node)
+        if node in needed:
+            needed.update(node.all_input_nodes)
+    descriptions = tree_leaves(output.meta.get("desc", [None] * len(values)))
+    output.args = ([*values[:result_count], *added, *values[result_count:]],)
+    output.meta["desc"] = [
+        *descriptions[:result_count],
+        *[None] * len(added),
+        *descriptions[result_count:],
+    ]
+
+    def is_impure(node: Node, impure_random: bool = True) -> bool:
+        return node.name not in tied and bool(_is_impure(node, False))
+
+    tied = {node.name for node in added}
+    with mock.patch.object(Node, "is_impure", is_impure):
+        yield len(added)
+
+
+def drop_results(forward: torch.fx.GraphModule, start: int, count: int) -> None:
+    output = forward.graph.output_node()
+    output.args = ((*output.args[0][:start], *output.args[0][start + count :]),)
+    if descriptions := output.meta.get("desc"):
+        output.meta["desc"] = [*descriptions[:start], *descriptions[start + count :]]
+    forward.recompile()

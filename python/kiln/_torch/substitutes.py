@@ -1,0 +1,57 @@
+"""Functions that PyTorch reads otherwise for a traced tensor, with what they mean in eager."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Function = Callable[..., Any]
+
+
+def _one_hot(function: Function, tensor: torch.Tensor, num_classes: int = -1) -> Any:
+    if tensor.dtype != torch.int64:
+        raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
+    is_known = (tensor >= 0) & (tensor < num_classes) if num_classes != -1 else tensor >= 0
+    message = "Class values must be non-negative and smaller than num_classes."
+    torch._assert_async(is_known.all(), message)
+    return function(tensor, num_classes)
+
+
+def _quantile(function: Function, input: torch.Tensor, q: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(q, torch.Tensor) and q.is_cpu:
+        torch._assert_async(((q >= 0) & (q <= 1)).all(), "q values must be in the range [0, 1]")
+    return function(input, q, *args, **kwargs)
+
+
+def _dropout(
+    function: Function, input: torch.Tensor, p: Any = 0.5, *args: Any, **kwargs: Any
+) -> Any:
+    """If it has nothing to drop it gives the tensor itself, and if everything it does not draw."""
+    given = dict(zip(("training", "inplace"), args, strict=False)) | kwargs
+    if not given.get("inplace") and 0 <= p <= 1:
+        if not given.get("training", given.get("train", True)) or p == 0:
+            return input
+        if p == 1:
+            return input * input.new_zeros(())
+    return function(input, p, *args, **kwargs)
+
+
+_SUBSTITUTES: dict[object, Function] = {
+    torch.nn.functional.one_hot: _one_hot,
+    torch.nn.functional.dropout: _dropout,
+    torch.dropout: _dropout,
+    torch.quantile: _quantile,
+    torch.nanquantile: _quantile,
+    "quantile": _quantile,
+    "nanquantile": _quantile,
+}
+
+
+def substitute_for(target: object) -> Function | None:
+    """For a function or a method's name. It takes that function, and then its arguments."""
+    if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        name = str(target).split(".")[1] if str(target).startswith("aten.") else ""
+        target = getattr(torch.nn.functional, name, name)
+    return _SUBSTITUTES.get(target)

@@ -1,0 +1,202 @@
+"""Watches AOTAutograd trace Dynamo's graph, and sees each ATen call before it is functionalised.
+
+What tracing would get wrong is put right on the way, or makes the graph run as it is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from kiln._torch.aliases import Aliases
+from kiln._torch.as_is import UntraceableError
+from kiln._torch.effects import is_draw
+from kiln._torch.substitutes import substitute_for
+from kiln._torch.writes import Write
+
+_HIDDEN_VIEWS = ("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes", "_unsafe_view")
+
+
+def _tensors_in(value: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _method(name: str) -> Callable[..., Any]:
+    def call(receiver: object, /, *args: object, **kwargs: object) -> Any:
+        return getattr(receiver, name)(*args, **kwargs)
+
+    call.__name__ = name
+    return call
+
+
+def _calls_of(graph: GraphModule, redraws: bool = False) -> Iterator[tuple[Node, bool]]:
+    """Those that may reach ATen, also in the bodies of higher-order operators.
+
+    With each, whether a checkpoint runs it again without putting the generator back.
+    """
+    for node in graph.graph.nodes:
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            # Attention's bodies are scalar expressions, which it traces by rules of its own.
+            if not node.target.name().startswith("flex_attention"):
+                for source in node.all_input_nodes:
+                    body = getattr(graph, source.target, None) if source.op == "get_attr" else None
+                    if isinstance(body, GraphModule):
+                        preserves = node.kwargs.get("preserve_rng_state", True)
+                        yield from _calls_of(body, redraws or not preserves)
+        elif node.op in ("call_function", "call_method") and (
+            _tensors_in([x.meta.get("example_value") for x in (node, *node.all_input_nodes)])
+        ):
+            yield node, redraws
+
+
+def inputs_of(graph: GraphModule) -> tuple[list[Node], list[torch.Tensor]]:
+    """The nodes of its arguments and then of the tensors that it holds, and those tensors."""
+    attributes = {x.target: x for x in graph.graph.find_nodes(op="get_attr")}
+    values = {node: operator.attrgetter(name)(graph) for name, node in attributes.items()}
+    held = {node: value for node, value in values.items() if isinstance(value, torch.Tensor)}
+    return [*graph.graph.find_nodes(op="placeholder"), *held], [*held.values()]
+
+
+class Witness(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.written: set[int] = set()  # places among `inputs_of` the graph
+        self.objection: UntraceableError | None = None
+        self._start()
+
+    def _start(self) -> None:
+        self._aliases = Aliases()
+        self._operands: list[torch.Tensor] = []  # these two of the node that is running
+        self._redraws = False
+        self._written: dict[int, torch.Tensor] = {}  # these four by the identities of roots
+        self._replaced: dict[int, torch.Tensor] = {}
+        self._reindexed: dict[int, torch.Tensor] = {}
+        self._addressed: dict[int, torch.Tensor] = {}
+
+    @contextlib.contextmanager
+    def watching(self, graph: GraphModule) -> Iterator[None]:
+        """Meanwhile the graph's nodes run under this mode, which PyTorch's own work does not."""
+        calls = dict(_calls_of(graph))
+        originals = {node: (node.op, node.target) for node in calls}
+        for node, redraws in calls.items():
+            node.op, node.target = "call_function", self._watched(node.target, redraws)
+        with graph.graph.inserting_before(graph.graph.output_node()):
+            end = graph.graph.call_function(self._finisher(), (inputs_of(graph)[0],))
+        owners = {graph, *(node.graph.owning_module for node in originals)}
+        for owner in owners:
+            owner.recompile()
+        try:
+            yield
+        finally:
+            graph.graph.erase_node(end)
+            for node, original in originals.items():
+                node.op, node.target = original
+            for owner in owners:
+                owner.recompile()
+            self._start()
+
+    def _watched(self, target: Any, redraws: bool) -> Callable[..., Any]:
+        function = _method(target) if isinstance(target, str) else target
+        name = getattr(function, "__name__", "").partition(".")[0]
+        if (substitute := substitute_for(target)) is not None:
+            function = functools.partial(substitute, function)
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            self._operands, self._redraws = _tensors_in((args, kwargs)), redraws
+            with self:
+                result = function(*args, **kwargs)
+            for view in _tensors_in(result) if name in _HIDDEN_VIEWS else ():
+                self._aliases.add_hidden_view(view, name, self._operands[0])
+            return result
+
+        return watched
+
+    def _finisher(self) -> Callable[..., None]:
+        def finish(inputs: list[object]) -> None:
+            roots = {id(x): place for place, x in enumerate(inputs)}
+            self.written |= {roots[root] for root in self._written if root in roots}
+            if self._reindexed.keys() & roots:
+                self._object("the shape of an input changes")
+            for root in self._addressed.keys() & roots:
+                if root in self._replaced or self.written - {roots[root]}:
+                    self._object("as_strided looks around an input, in memory that may be written")
+            self._start()
+            self.raise_objection()
+
+        return finish
+
+    def _object(self, reason: str) -> None:
+        """The trace goes on to its end, where the graph has left all of its `with` blocks."""
+        self.objection = self.objection or UntraceableError(reason)
+
+    def raise_objection(self) -> None:
+        if self.objection is not None:
+            raise self.objection
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, torch._ops.OpOverload) or self.objection is not None:
+            return op(*args, **kwargs)
+        if self._redraws and is_draw(op, args, kwargs):
+            self._object(f"a checkpoint that does not preserve the generator draws with {op}")
+        is_view, is_write = _kind_of(op)
+        if not is_view and not is_write:
+            return op(*args, **kwargs)
+        if any(kind is not FunctionalTensor for kind in types):  # a subclass says what it means
+            for target in Write(op, args, kwargs).targets if is_write else ():
+                self._written[id(target)] = target
+            return op(*args, **kwargs)
+        if op._can_decompose():  # under inference_mode, where autograd has not done so
+            with self:
+                return op.decompose(*args, **kwargs)
+        if is_write:
+            return self._write(op, args, kwargs)
+        result = op(*args, **kwargs)
+        for view in _tensors_in(result):
+            self._aliases.add_view(view, op._opname, args)
+        if op._opname == "as_strided":
+            root = self._aliases[args[0]].root
+            self._addressed[id(root)] = root
+        return result
+
+    def _write(self, op: torch._ops.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        write = Write(op, args, kwargs)
+        roots = {id(root): root for root in (self._aliases[x].root for x in write.targets)}
+        # A composite operation knows what it does with the tensors that it made itself.
+        is_own = not any(id(self._aliases[operand].root) in roots for operand in self._operands)
+        if is_own and write.may_resize:
+            return op(*args, **kwargs)
+        if torch.Tag.inplace_view in op.tags:
+            self._reindexed |= {id(target): target for target in write.targets}
+        else:
+            self._written |= roots
+            if not all(self._aliases[target].is_part for target in write.targets):
+                self._replaced |= roots
+        try:
+            if not is_own:
+                write.check_memory(self._aliases)
+            return write.run()
+        except UntraceableError as error:
+            self._object(error.reason)
+            return op(*args, **kwargs)
+
+
+@functools.cache
+def _kind_of(op: torch._ops.OpOverload) -> tuple[bool, bool]:
+    """Whether it takes a view, and whether it writes."""
+    schema = op._schema
+    is_write = bool(schema.is_mutable)
+    return not is_write and any(x.alias_info for x in schema.returns), is_write
