@@ -97,7 +97,7 @@ absl::StatusOr<GpuCopier*> GpuCopier::For(KilnDevice device) {
     const std::scoped_lock lock(*mutex);
     if (by_arch->contains(target.arch)) return by_arch->at(target.arch).get();
   }
-  KILN_ASSIGN_OR_RETURN(const Rtc rtc, Rtc::Open(target.kind));
+  KILN_ASSIGN_OR_RETURN(const Rtc rtc, Rtc::Open(target.kind, target.generation));
   KILN_ASSIGN_OR_RETURN(DeviceBinary compiled, rtc.Compile(Source(target), target));
   auto made = std::make_unique<GpuCopier>(std::move(compiled.binary), target.arch, device.type);
   const std::scoped_lock lock(*mutex);

@@ -25,7 +25,7 @@ absl::StatusOr<DeviceCode> BuildDeviceCode(const Parts& parts, const Target& tar
                         EmitHandwritten(parts.gpu_calls().kernels(), target.kind));
   code.source += handwritten;
   if (code.source == known.source) return known;
-  KILN_ASSIGN_OR_RETURN(const Rtc rtc, Rtc::Open(target.kind));
+  KILN_ASSIGN_OR_RETURN(const Rtc rtc, Rtc::Open(target.kind, target.generation));
   KILN_ASSIGN_OR_RETURN(code.compiled,
                         rtc.Compile(code.source, target, parts.DeviceSymbols().size()));
   process_counters.device_compiles += std::ssize(runtime::SplitArchitectures(target.arch));

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <map>
+#include <new>
 #include <tuple>
 #include <utility>
 
 #include "backends/phases.h"
 #include "backends/targets.h"
 #include "ir/status.h"
+#include "runtime/capture.h"
 #include "runtime/gpu.h"
 #include "runtime/gpu_driver.h"
 
@@ -94,7 +96,7 @@ ReplayLane::Graph::Graph(std::shared_ptr<ReplayLane> lane, std::unique_ptr<Execu
 
 ReplayLane::Graph::~Graph() {
   lane_->graph_bytes_ -= bytes_;
-  if (executable_ != nullptr) lane_->AwaitLaunches();
+  if (executable_ != nullptr) lane_->Discard(std::move(executable_));
 }
 
 absl::StatusOr<std::shared_ptr<ReplayLane>> ReplayLane::For(const ReplayKind& kind,
@@ -134,7 +136,7 @@ ReplayLane::~ReplayLane() {
 
 std::unique_lock<std::timed_mutex> ReplayLane::Lock() {
   std::unique_lock lock = LockSoon(mutex_);
-  if (lock && evicted_) lock.unlock();
+  if (lock && (evicted_ || !MayAwaitLaunches())) lock.unlock();
   return lock;
 }
 
@@ -186,6 +188,23 @@ bool ReplayLane::Trim(int64_t limit) {
   }
   if (total > limit) Evict();
   return !evicted_;
+}
+
+bool ReplayLane::MayAwaitLaunches() const {
+  return runtime::MayAwaitEventsOf(device_, last_stream_);
+}
+
+void ReplayLane::Discard(std::unique_ptr<Executable> executable) {
+  if (MayAwaitLaunches()) {
+    AwaitLaunches();
+    return;
+  }
+  Executable* const kept = executable.release();
+  try {
+    runtime::Postpone(
+        [lane = shared_from_this(), kept] { lane->Discard(std::unique_ptr<Executable>(kept)); });
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): a destructor has called
+  }
 }
 
 // It fails only when the device is lost, and its work with it.

@@ -59,8 +59,8 @@ class ReplayLane : public std::enable_shared_from_this<ReplayLane> {
     std::unique_lock<std::timed_mutex> lane;
     std::unique_lock<std::shared_timed_mutex> shared_state;
   };
-  // Nothing if the lane is evicted, or if it or its kind's state stays busy for longer than a
-  // replay takes.
+  // Nothing if the lane is evicted or cannot be waited for, or if it or its kind's state stays busy
+  // for longer than a replay takes.
   std::optional<Turn> TakeTurn();
 
   // The rest needs the turn.
@@ -82,7 +82,9 @@ class ReplayLane : public std::enable_shared_from_this<ReplayLane> {
  private:
   int64_t bytes() const { return evicted_ ? 0 : memory_bytes_ + graph_bytes_; }
   std::unique_lock<std::timed_mutex> Lock();
+  bool MayAwaitLaunches() const;
   void AwaitLaunches() const;
+  void Discard(std::unique_ptr<Executable> executable);
   void Evict();
 
   const ReplayKind* kind_;
@@ -92,7 +94,7 @@ class ReplayLane : public std::enable_shared_from_this<ReplayLane> {
   void* finished_ = nullptr;  // an event after the last replay
 
   std::timed_mutex mutex_;
-  void* last_stream_;
+  std::atomic<void*> last_stream_;
   std::unique_ptr<ReplayMemory> memory_;
   std::vector<std::weak_ptr<Graph>> graphs_;
 

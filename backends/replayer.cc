@@ -71,6 +71,7 @@ KilnStatus Replayer::Call(const ReplayCall& call, std::span<const int64_t> baked
       runtime::IsCapturing(context->device, context->stream)) {
     return run();
   }
+  runtime::RunPostponed();
   Key key(baked.begin(), baked.end());
   Staged staged;
   std::shared_ptr<Recording> recording;

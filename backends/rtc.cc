@@ -4,6 +4,8 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -16,6 +18,7 @@
 #include "backends/targets.h"
 #include "ir/status.h"
 #include "runtime/bundle.h"
+#include "runtime/gpu_driver.h"
 #include "runtime/threads.h"
 
 namespace kiln {
@@ -72,19 +75,47 @@ absl::StatusOr<DeviceBinary> CompileFor(const RtcLibrary& library, const std::st
   return result;
 }
 
+// What to compile for. An NVIDIA GPU that is newer than the library runs the binaries for the first
+// of its family: sm_103 those for sm_100.
+absl::StatusOr<std::string> KnownArchitecture(const RtcLibrary& library, const std::string& arch) {
+  const std::string first = arch.starts_with("sm_") ? arch.substr(0, arch.size() - 1) + "0" : arch;
+  for (const std::string& name : {arch, first}) {
+    if (std::ranges::count(library.architectures, name) > 0) return name;
+  }
+  return ValueError(library.title, " does not know ", arch, "; it compiles for ",
+                    absl::StrJoin(library.architectures, ", "));
+}
+
+// A library that is too new for this machine's GPUs can still compile for another's.
+absl::Status OpenFile(DeviceKind kind, std::optional<int> newest_cuda, runtime::Library* file) {
+  if (newest_cuda && !runtime::OpenLibrary(RtcSpec(kind, newest_cuda), file)) {
+    return absl::OkStatus();
+  }
+  return ToStatus(runtime::OpenLibrary(RtcSpec(kind, std::nullopt), file));
+}
+
 }  // namespace
 
-absl::StatusOr<Rtc> Rtc::Open(DeviceKind kind) {
+absl::StatusOr<Rtc> Rtc::Open(DeviceKind kind, std::optional<int> generation) {
   const CompileScope scope;
+  std::optional<int> newest_cuda;
+  if (kind == DeviceKind::kCuda) {
+    newest_cuda = runtime::NewestUsableCuda();
+    if (generation) {
+      const int for_target = runtime::NewestCudaFor(*generation);
+      newest_cuda = std::min(newest_cuda.value_or(for_target), for_target);
+    }
+  }
+  using Choice = std::tuple<DeviceKind, std::string, std::vector<std::string>>;
   static std::mutex mutex;
-  static auto* const by_setting =
-      new std::map<std::pair<DeviceKind, std::string>, std::unique_ptr<RtcLibrary>>;
-  const runtime::LibrarySpec spec = RtcSpec(kind);
+  static auto* const chosen = new std::map<Choice, std::unique_ptr<RtcLibrary>>;
+  const runtime::LibrarySpec spec = RtcSpec(kind, newest_cuda);
   const std::scoped_lock lock(mutex);
-  std::unique_ptr<RtcLibrary>& known = (*by_setting)[{kind, runtime::ReadSetting(spec.setting)}];
+  std::unique_ptr<RtcLibrary>& known =
+      (*chosen)[{kind, runtime::ReadSetting(spec.setting), spec.names}];
   if (known == nullptr) {
     auto library = std::make_unique<RtcLibrary>();
-    KILN_RETURN_IF_ERROR(ToStatus(runtime::OpenLibrary(spec, &library->file)));
+    KILN_RETURN_IF_ERROR(OpenFile(kind, newest_cuda, &library->file));
     KILN_RETURN_IF_ERROR(StartRtc(kind, *library));
     known = std::move(library);
   }
@@ -98,12 +129,9 @@ absl::StatusOr<DeviceBinary> Rtc::Compile(const std::string& source, const Targe
   std::vector<DeviceBinary> results(architectures.size());
   std::vector<Job> jobs;
   for (size_t i = 0; i < architectures.size(); ++i) {
-    if (std::ranges::count(library_->architectures, architectures[i]) == 0) {
-      return ValueError(library_->title, " does not know ", architectures[i], "; it compiles for ",
-                        absl::StrJoin(library_->architectures, ", "));
-    }
-    jobs.emplace_back([&, i]() -> absl::Status {
-      KILN_ASSIGN_OR_RETURN(results[i], CompileFor(*library_, source, architectures[i], kernels));
+    KILN_ASSIGN_OR_RETURN(const std::string arch, KnownArchitecture(*library_, architectures[i]));
+    jobs.emplace_back([&, i, arch]() -> absl::Status {
+      KILN_ASSIGN_OR_RETURN(results[i], CompileFor(*library_, source, arch, kernels));
       return absl::OkStatus();
     });
   }

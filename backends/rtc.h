@@ -1,6 +1,7 @@
 // Compiles device source with the vendor's run-time compiler. It needs no GPU and no driver.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -20,10 +21,12 @@ struct DeviceBinary {
 // Cheap to open again and to copy, and safe to use from many threads at once.
 class Rtc {
  public:
-  // Finds the library by the present settings. The error lists the places searched.
-  static absl::StatusOr<Rtc> Open(DeviceKind kind);
+  // Finds the library by the present settings. The error lists the places searched. Of several, it
+  // prefers one that serves this machine's driver and GPUs, and a target of that `generation`.
+  static absl::StatusOr<Rtc> Open(DeviceKind kind, std::optional<int> generation = std::nullopt);
 
-  // Fails if the library does not know the architecture, or with the log if the source is wrong.
+  // Fails if the library knows nothing that the architecture runs, or with the log if the source
+  // is wrong.
   // The number of kernels in the source tells how many threads can share the work.
   absl::StatusOr<DeviceBinary> Compile(const std::string& source, const Target& target,
                                        size_t kernels = 1) const;

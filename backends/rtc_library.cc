@@ -125,7 +125,7 @@ absl::Status StartHiprtc(RtcLibrary& library) {
 
 }  // namespace
 
-runtime::LibrarySpec RtcSpec(DeviceKind kind) {
+runtime::LibrarySpec RtcSpec(DeviceKind kind, std::optional<int> newest_cuda) {
   if (kind == DeviceKind::kHip) {
     return runtime::RocmLibrary("hipRTC", runtime::Setting::kHiprtcLibrary,
                                 {"libhiprtc.so.7", "libhiprtc.so.6"});
@@ -133,7 +133,7 @@ runtime::LibrarySpec RtcSpec(DeviceKind kind) {
   return runtime::InCudaToolkit(
       {.title = "NVRTC",
        .setting = runtime::Setting::kNvrtcLibrary,
-       .names = {"libnvrtc.so.13", "libnvrtc.so.12"},
+       .names = runtime::CudaLibraryNames("libnvrtc.so", newest_cuda),
        .package_folders = {"nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"},
        .advice = "Install it with `pip install nvidia-cuda-nvrtc`, or for a CUDA 12 driver "
                  "`pip install nvidia-cuda-nvrtc-cu12`."});

@@ -1,6 +1,7 @@
 // All that differs between the vendors' run-time compilers.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,7 +35,8 @@ struct RtcLibrary {
   const char* (*error_string)(int) = nullptr;
 };
 
-runtime::LibrarySpec RtcSpec(DeviceKind kind);
+// It names no NVRTC of a later release than `newest_cuda`.
+runtime::LibrarySpec RtcSpec(DeviceKind kind, std::optional<int> newest_cuda);
 
 // Fills in the rest from `file`.
 absl::Status StartRtc(DeviceKind kind, RtcLibrary& library);

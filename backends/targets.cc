@@ -17,6 +17,7 @@
 #include "llvm/TargetParser/X86TargetParser.h"
 #include "runtime/bundle.h"
 #include "runtime/gpu.h"
+#include "runtime/processor.h"
 
 namespace kiln {
 namespace {
@@ -39,6 +40,10 @@ constexpr Chip kAmdChips[] = {{0x900, 60},  {0x908, 120}, {0x90a, 104}, {0x940, 
                               {0x950, 256}, {0x1000, 40}, {0x1100, 48}, {0x1200, 32}};
 constexpr int kFirstAmdWith32Lanes = 0x1000;
 
+// What LLVM calls the parts of APX, all of which need the system to save its registers.
+constexpr std::array<std::string_view, 8> kApxFeatures = {"egpr", "push2pop2", "ppx", "ndd",
+                                                          "ccmp", "nf",        "cf",  "zu"};
+
 // Each is a compile, on a thread of its own.
 constexpr size_t kMaxArchitectures = 32;
 
@@ -58,8 +63,20 @@ Target CpuTarget(std::string arch, const Features& features) {
           .has_fma = features.lookup("fma")};
 }
 
+// LLVM 19 to 21 report APX without asking the system. The runtime asks, and refuses code with
+// features that it does not find.
+Features WithoutUnusable(Features features, uint64_t usable) {
+  for (auto& feature : features) {
+    const bool is_apx = std::ranges::count(kApxFeatures, std::string_view(feature.first())) > 0;
+    const uint64_t needed = runtime::FeaturesIn(is_apx ? "+egpr" : "+" + feature.first().str());
+    if ((needed & ~usable) != 0) feature.second = false;
+  }
+  return features;
+}
+
 const Features& HostFeatures() {
-  static const auto* const features = new Features(llvm::sys::getHostCPUFeatures());
+  static const auto* const features =
+      new Features(WithoutUnusable(llvm::sys::getHostCPUFeatures(), runtime::ProcessorFeatures()));
   return *features;
 }
 
@@ -186,6 +203,8 @@ absl::StatusOr<Target> TargetOf(KilnDevice device) {
   KILN_RETURN_IF_ERROR(CheckGeneration(*target));
   target->warp_lanes = properties.warp_lanes;
   target->processors = properties.processors;
+  // Each block of a cluster needs a multiprocessor, and a slice of a GPU may have too few.
+  if (target->processors < target->max_cluster) target->max_cluster = 1;
   return *std::move(target);
 }
 
@@ -197,6 +216,14 @@ const Target& HostTarget() {
     return new Target(CpuTarget(usable ? name.str() : "x86-64", HostFeatures()));
   }();
   return *target;
+}
+
+std::string UsableFeatures(std::string_view reported, uint64_t usable) {
+  Features features;
+  for (const absl::string_view feature : absl::StrSplit(std::string(reported), ',')) {
+    features[std::string(feature.substr(1))] = feature[0] == '+';
+  }
+  return CpuTarget("", WithoutUnusable(std::move(features), usable)).features;
 }
 
 absl::Status CheckHostCanRun(const Target& target) {

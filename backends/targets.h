@@ -21,6 +21,10 @@ absl::StatusOr<Target> TargetOf(KilnDevice device);
 
 const Target& HostTarget();
 
+// What HostTarget keeps of LLVM's list of features, such as "+avx2,-egpr". `usable` is from
+// runtime::ProcessorFeatures.
+std::string UsableFeatures(std::string_view reported, uint64_t usable);
+
 // Fails, naming the features that are missing, if this machine cannot run a CPU target's code.
 absl::Status CheckHostCanRun(const Target& target);
 

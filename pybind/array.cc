@@ -156,7 +156,7 @@ std::pair<int64_t, int64_t> Reach(const View& view) {
 
 // Strides and the offset are in elements.
 nb::object Restride(const Array& array, std::vector<int64_t> shape, std::vector<int64_t> strides,
-                    int64_t offset) {
+                    int64_t offset, bool read_only) {
   const View& base = *array.view;
   if (shape.size() != strides.size() || std::ranges::any_of(shape, [](auto n) { return n < 0; })) {
     Raise(ValueError("a view needs a stride for each size, and no negative size"));
@@ -166,7 +166,7 @@ nb::object Restride(const Array& array, std::vector<int64_t> shape, std::vector<
   tensor.shape = shape.data();
   tensor.strides = strides.data();
   View view = ViewOf(tensor, base.memory);
-  view.read_only = base.read_only;
+  view.read_only = base.read_only == nullptr && read_only ? "is read-only" : base.read_only;
   if (!IsEmpty(tensor)) {
     const auto [low, high] = Reach(view);
     const auto [base_low, base_high] = Reach(base);
@@ -266,7 +266,8 @@ void BindArray(nb::module_& module) {
                    [](const Array& array) { return reinterpret_cast<uintptr_t>(array.view->data); })
       .def_prop_ro("_read_only",
                    [](const Array& array) { return array.view->read_only != nullptr; })
-      .def("_view", Restride, nb::arg("shape"), nb::arg("strides"), nb::arg("offset") = 0)
+      .def("_view", Restride, nb::arg("shape"), nb::arg("strides"), nb::arg("offset") = 0,
+           nb::arg("read_only") = false)
       .def("_copy_span", CopySpan)
       .def("_export", Export)
       .def("_make_stream_wait", MakeStreamWait);

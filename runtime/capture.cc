@@ -44,6 +44,22 @@ bool IsCapturing(KilnDevice device, void* stream) {
   return !error && capture.underway();
 }
 
+bool MayAwaitEventsOf(KilnDevice device, void* stream) {
+  return !FindVendor(device.type)->events_spoil_captures || !IsCapturing(device, stream);
+}
+
+// Freeing memory waits in just that way.
+Error AwaitDevice(const GpuDriver& driver) {
+  const OutsideCapture outside(driver.api);
+  void* data = nullptr;
+  if (Error error = driver.Check(driver.api.allocate, &data, size_t{1})) return error;
+  return driver.api.free(data) == 0 ? Error() : driver.Check(driver.api.free, data);
+}
+
+Error CaptureCopyToGpu(KilnDevice device, void* stream, void* to, const void* from, size_t bytes) {
+  return CallOnGpu(device, &GpuApi::copy_to_device, to, from, bytes, stream);
+}
+
 Error GiveToGraph(const GpuDriver& driver, const Capture& capture, void* data,
                   UserObjectDestructor destroy) {
   constexpr unsigned kNoDestructorSync = 1;

@@ -31,6 +31,17 @@ bool DefaultStreamIsBarred(const GpuDriver& driver);
 // False also if the driver does not tell, which the next use of the stream then reports.
 bool IsCapturing(KilnDevice device, void* stream);
 
+// Whether the events that were recorded in `stream` may be waited for now.
+bool MayAwaitEventsOf(KilnDevice device, void* stream);
+
+// Waits for the device whose context is current, but for the streams that are being captured. The
+// driver's own wait spoils every capture that any thread has underway, and nothing tells of those.
+Error AwaitDevice(const GpuDriver& driver);
+
+// Adds a copy to the graph that `stream` is captured into. Each launch reads the host's memory
+// anew.
+Error CaptureCopyToGpu(KilnDevice device, void* stream, void* to, const void* from, size_t bytes);
+
 // `destroy(data)` is called once the graph and its launches are gone, or at once on a failure. It
 // runs in the driver's thread, where it may make no driver call.
 Error GiveToGraph(const GpuDriver& driver, const Capture& capture, void* data,

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <thread>
 #include <utility>
 
 #include "kiln/gpu.h"
@@ -11,6 +12,8 @@
 
 namespace kiln::runtime {
 namespace {
+
+constexpr int kInProgress = 7;  // ncclInProgress
 
 using Key = std::pair<const Gpu*, std::string>;
 
@@ -91,6 +94,20 @@ Error AddGroup(KilnDevice device, const std::string& group, Fill fill) {
 
 }  // namespace
 
+Error CollectiveApi::Outcome(const char* call, int code) const {
+  if (code == 0) return {};
+  return {KILN_DEVICE_ERROR, std::string(call) + " failed with error " + std::to_string(code) +
+                                 ": " + error_string(code)};
+}
+
+int Communicator::Finish(int code) const {
+  while (code == kInProgress) {
+    std::this_thread::yield();
+    if (const int failure = api->progress(handle, &code)) return failure;
+  }
+  return code;
+}
+
 Error MakeUniqueId(int32_t device_type, UniqueId* id) {
   const CollectiveApi* api = nullptr;
   if (Error error = GetApi(device_type, &api)) return error;
@@ -112,6 +129,7 @@ Error AttachGroup(KilnDevice device, const std::string& group, void* handle) {
   if (handle == nullptr) return {KILN_VALUE_ERROR, "the communicator is null"};
   return AddGroup(device, group, [&](Communicator& made, const CollectiveApi& api) -> Error {
     made.handle = handle;
+    if (Error error = api.Outcome(api.progress.name, made.Finish(kInProgress))) return error;
     int id = 0;
     if (Error error = api.Check(api.device, handle, &id)) return error;
     if (id != device.id) {

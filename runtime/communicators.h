@@ -28,6 +28,7 @@ struct UniqueId {
   X(size, "ncclCommCount", void*, int*)                                                      \
   X(rank, "ncclCommUserRank", void*, int*)                                                   \
   X(device, "ncclCommCuDevice", void*, int*)                                                 \
+  X(progress, "ncclCommGetAsyncError", void*, int*)                                          \
   X(all_reduce, "ncclAllReduce", const void*, void*, size_t, int, int, void*, void*)         \
   X(all_gather, "ncclAllGather", const void*, void*, size_t, int, void*, void*)              \
   X(reduce_scatter, "ncclReduceScatter", const void*, void*, size_t, int, int, void*, void*) \
@@ -41,11 +42,10 @@ struct CollectiveApi {
 
   template <typename Call, typename... Arguments>
   Error Check(const Call& call, Arguments... arguments) const {
-    const int code = call(arguments...);
-    if (code == 0) return {};
-    return {KILN_DEVICE_ERROR, std::string(call.name) + " failed with error " +
-                                   std::to_string(code) + ": " + error_string(code)};
+    return Outcome(call.name, call(arguments...));
   }
+
+  Error Outcome(const char* call, int code) const;
 };
 
 struct Communicator {
@@ -55,6 +55,16 @@ struct Communicator {
   bool owned = false;
   int rank = 0;
   int size = 0;
+
+  // Returns when the collective is queued in `stream`.
+  template <typename Call, typename... Arguments>
+  Error Queue(void* stream, const Call& call, Arguments... arguments) const {
+    return api->Outcome(call.name, Finish(call(arguments..., handle, stream)));
+  }
+
+  // A framework may have made it non-blocking. A call then returns `code` before it has done its
+  // part, and nothing may follow it until it has. Gives the final code.
+  int Finish(int code) const;
 };
 
 // For one rank to make and hand to all.

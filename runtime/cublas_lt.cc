@@ -77,7 +77,7 @@ Error Open(CublasLt& library) {
   const LibrarySpec spec = InCudaToolkit(
       {.title = "cuBLASLt",
        .setting = Setting::kCublasLtLibrary,
-       .names = {"libcublasLt.so.13", "libcublasLt.so.12"},
+       .names = CudaLibraryNames("libcublasLt.so", NewestUsableCuda()),
        .package_folders = {"nvidia/cu13/lib", "nvidia/cublas/lib"},
        .advice = "Install it with `pip install nvidia-cublas`, or `nvidia-cublas-cu12`.",
        .lacks = [](const Library& file) -> const char* {

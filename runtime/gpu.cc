@@ -1,111 +1,13 @@
 #include "runtime/gpu.h"
 
 #include <algorithm>
-#include <mutex>
-#include <new>
-#include <set>
 #include <tuple>
 
 #include "runtime/capture.h"
 #include "runtime/gpu_driver.h"
+#include "runtime/gpu_pool.h"
 
 namespace kiln::runtime {
-namespace {
-
-// The vendors agree on these.
-constexpr unsigned kNonBlockingStream = 1;
-constexpr unsigned kUntimedEvent = 2;
-constexpr int kPoolReleaseThreshold = 4;
-
-// A pool of Kiln's own: the device's default one gives its memory back at each synchronisation,
-// and its settings belong to the host.
-Error MakePool(Gpu& gpu) {
-  const std::scoped_lock lock(gpu.mutex);
-  if (gpu.pool != nullptr) return {};
-  const GpuDriver& driver = *gpu.driver;
-  const MemoryPoolProperties properties = {.device = gpu.id};
-  void* pool = nullptr;
-  if (Error error = driver.Check(driver.api.create_pool, &pool, &properties)) return error;
-  uint64_t keep = UINT64_MAX;
-  if (Error error =
-          driver.Check(driver.api.set_pool_attribute, pool, kPoolReleaseThreshold, &keep)) {
-    driver.api.destroy_pool(pool);
-    return error;
-  }
-  gpu.pool = pool;
-  return {};
-}
-
-// Runs `work(stream)` in a stream that no capture touches, and waits for it.
-template <typename Work>
-Error OnSideStream(Gpu& gpu, Work work) {
-  const GpuDriver& driver = *gpu.driver;
-  if (gpu.side_stream == nullptr) {
-    void* made = nullptr;
-    if (Error error = driver.Check(driver.api.create_stream, &made, kNonBlockingStream)) {
-      return error;
-    }
-    if (void* none = nullptr; !gpu.side_stream.compare_exchange_strong(none, made)) {
-      driver.api.destroy_stream(made);
-    }
-  }
-  if (Error error = work(gpu.side_stream.load())) return error;
-  return driver.Check(driver.api.synchronize_stream, gpu.side_stream.load());
-}
-
-// Scratch memory that a graph allocates at each of its launches, and must also free.
-class GraphScratch {
- public:
-  static GraphScratch& Get() {
-    static auto* const scratch = new GraphScratch;
-    return *scratch;
-  }
-
-  void Add(void* data) {
-    const std::scoped_lock lock(mutex_);
-    live_.insert(data);
-  }
-
-  bool Remove(void* data) {
-    const std::scoped_lock lock(mutex_);
-    return live_.erase(data) != 0;
-  }
-
- private:
-  std::mutex mutex_;
-  std::set<void*> live_;
-};
-
-Error AllocateOn(Gpu& gpu, void* stream, size_t size, int32_t purpose, void** data) {
-  const GpuDriver& driver = *gpu.driver;
-  if (!gpu.has_memory_pools) return driver.Check(driver.api.allocate, data, size);
-  if (gpu.pool == nullptr) {
-    if (Error error = MakePool(gpu)) return error;
-  }
-  const auto allocate = [&](void* in) {
-    return driver.Check(driver.api.allocate_async, data, size, gpu.pool.load(), in);
-  };
-  Capture capture;
-  if (Error error = GetCapture(driver, stream, &capture)) return error;
-  // A graph that allocated a result could not be launched again until the result was freed.
-  if (capture.underway() ? purpose != KILN_FOR_SCRATCH
-                         : stream == nullptr && DefaultStreamIsBarred(driver)) {
-    *data = nullptr;
-    Error error = OnSideStream(gpu, allocate);
-    if (error && *data != nullptr) driver.api.free_async(*data, gpu.side_stream);
-    return error;
-  }
-  if (Error error = allocate(stream)) return error;
-  try {
-    if (capture.underway()) GraphScratch::Get().Add(*data);
-  } catch (const std::bad_alloc&) {
-    driver.api.free_async(*data, stream);
-    throw;
-  }
-  return {};
-}
-
-}  // namespace
 
 Error GpuCount(int32_t device_type, int* count) {
   GpuDriver* driver = nullptr;
@@ -133,8 +35,12 @@ Error CurrentGpu(int32_t device_type, int32_t* id) {
 
 Error GpuAllocate(KilnDevice device, void* stream, size_t bytes, void** data, int32_t purpose) {
   RunPostponed();
-  Error error = OnGpu(device, [&](Gpu& gpu, const GpuDriver& /*driver*/) {
-    return AllocateOn(gpu, stream, std::max<size_t>(bytes, 1), purpose, data);
+  Error error = OnGpu(device, [&](Gpu& gpu, const GpuDriver& driver) {
+    const size_t size = std::max<size_t>(bytes, 1);
+    if (!gpu.has_memory_pools) return driver.Check(driver.api.allocate, data, size);
+    GpuPool* pool = nullptr;
+    if (Error failure = GpuPool::Of(gpu, &pool)) return failure;
+    return pool->Allocate(stream, size, purpose, data);
   });
   if (error.status == KILN_OUT_OF_MEMORY) {
     error.message = "out of memory: cannot allocate " + std::to_string(bytes) + " bytes on GPU " +
@@ -150,14 +56,15 @@ Error GpuFree(KilnDevice device, void* stream, void* data) {
     Capture capture;
     if (Error error = GetCapture(driver, stream, &capture)) return error;
     in_capture = capture.underway();
-    if (in_capture && !GraphScratch::Get().Remove(data)) {
+    GpuPool* const pool = gpu.pool;
+    if (in_capture && (pool == nullptr || !pool->BelongsToGraph(data))) {
       return ReleaseAfterGraph(device, stream, later);
     }
     if (stream == nullptr && DefaultStreamIsBarred(driver)) {
       Postpone(later);
       return Error();
     }
-    if (gpu.has_memory_pools) return driver.Check(driver.api.free_async, data, stream);
+    if (pool != nullptr) return pool->Free(stream, data);
     if (Error error = driver.Check(driver.api.synchronize_stream, stream)) return error;
     return driver.Check(driver.api.free, data);
   };
@@ -165,6 +72,23 @@ Error GpuFree(KilnDevice device, void* stream, void* data) {
   // already handed the memory on.
   Error error = OnGpu(device, free);
   return error && !in_capture ? OnGpu(device, free) : error;
+}
+
+// Without a pool, freeing waits for the whole device anyway.
+void NoteLoan(KilnDevice device, void* data) {
+  Gpu* gpu = nullptr;
+  if (GetGpu(device, &gpu)) return;
+  if (GpuPool* pool = gpu->pool) pool->Lend(data);
+}
+
+Error SettlePools() {
+  for (Gpu* gpu : GpusInUse()) {
+    GpuPool* const pool = gpu->pool;
+    if (pool == nullptr) continue;
+    const auto settle = [&](Gpu& /*gpu*/, const GpuDriver& /*driver*/) { return pool->Settle(); };
+    if (Error error = OnGpu(*gpu, settle)) return error;
+  }
+  return {};
 }
 
 Error GpuReserve(KilnDevice device, size_t bytes, void** data) {
@@ -199,6 +123,10 @@ Error CreateStream(KilnDevice device, void** stream) {
 
 Error SynchronizeStream(KilnDevice device, void* stream) {
   return CallOnGpu(device, &GpuApi::synchronize_stream, stream);
+}
+
+Error SynchronizeStreams(KilnDevice device) {
+  return OnGpu(device, [](Gpu& /*gpu*/, const GpuDriver& driver) { return AwaitDevice(driver); });
 }
 
 Error OrderStreams(KilnDevice device, void* working, void* waiting) {

@@ -31,11 +31,18 @@ Error GetGpuProperties(KilnDevice device, GpuProperties* properties);
 // The device of the thread's current context, or 0 if it has none.
 Error CurrentGpu(int32_t device_type, int32_t* id);
 
-// Stream-ordered, from a pool that keeps freed memory for later calls. What is freed in a stream
-// that is being captured lasts as long as the graph.
+// Stream-ordered, from a pool that keeps freed memory while later calls need it. What is freed in a
+// stream that is being captured lasts as long as the graph.
 Error GpuAllocate(KilnDevice device, void* stream, size_t bytes, void** data,
                   int32_t purpose = KILN_FOR_TENSOR);
 Error GpuFree(KilnDevice device, void* stream, void* data);
+
+// Says that streams which Kiln cannot name have used this allocation. Once it is freed, it is used
+// again only after a wait for all of them.
+void NoteLoan(KilnDevice device, void* data);
+
+// After a wait for the devices: finishes what the pools would otherwise do in a moment.
+Error SettlePools();
 
 // Memory that belongs to no stream and no pool. Nothing may still use it when it is given back.
 Error GpuReserve(KilnDevice device, size_t bytes, void** data);
@@ -48,6 +55,8 @@ Error CopyFromGpu(KilnDevice device, void* stream, void* to, const void* from, s
 // The stream does not wait for the default stream.
 Error CreateStream(KilnDevice device, void** stream);
 Error SynchronizeStream(KilnDevice device, void* stream);
+// Waits for every stream that is not being captured.
+Error SynchronizeStreams(KilnDevice device);
 
 // Makes later work in `waiting` wait for the work now in `working`. The host does not wait.
 Error OrderStreams(KilnDevice device, void* working, void* waiting);

@@ -87,7 +87,6 @@ Error RunCollective(const KilnContext& context, std::span<const KilnValue> value
   GpuScope scope;
   if (Error error = scope.Enter(*communicator->gpu)) return error;
   const CollectiveApi& api = *communicator->api;
-  void* const handle = communicator->handle;
   const int type = CollectiveTypeOf(input.dtype);
   // What is only moved travels as bytes, so that every element type can.
   const int byte = CollectiveTypeOf({KILN_UINT, 8, 1});
@@ -96,13 +95,14 @@ Error RunCollective(const KilnContext& context, std::span<const KilnValue> value
   void* to = DataOf(output);
   switch (collective) {
     case Collective::kAllReduce:
-      return api.Check(api.all_reduce, from, to, given, type, combiner, handle, context.stream);
+      return communicator->Queue(context.stream, api.all_reduce, from, to, given, type, combiner);
     case Collective::kAllGather:
-      return api.Check(api.all_gather, from, to, bytes, byte, handle, context.stream);
+      return communicator->Queue(context.stream, api.all_gather, from, to, bytes, byte);
     case Collective::kReduceScatter:
-      return api.Check(api.reduce_scatter, from, to, taken, type, combiner, handle, context.stream);
+      return communicator->Queue(context.stream, api.reduce_scatter, from, to, taken, type,
+                                 combiner);
     case Collective::kBroadcast:
-      return api.Check(api.broadcast, from, to, bytes, byte, root, handle, context.stream);
+      return communicator->Queue(context.stream, api.broadcast, from, to, bytes, byte, root);
   }
   return {KILN_VALUE_ERROR, "this runtime library is too old for the program's collective"};
 }

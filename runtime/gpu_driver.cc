@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <utility>
@@ -146,6 +147,36 @@ std::vector<Gpu*> GpusInUse() {
     }
   }
   return gpus;
+}
+
+std::optional<int> NewestUsableCuda() {
+  if (const GpuDriver* driver = drivers[KILN_CUDA]) {
+    int release = driver->gpus.front().properties.driver_release;
+    for (const Gpu& gpu : driver->gpus) {
+      release = std::min(release, NewestCudaFor(gpu.properties.generation));
+    }
+    return release;
+  }
+  const GpuVendor& vendor = *FindVendor(KILN_CUDA);
+  Library library;
+  GpuApi api;
+  int version = 0;
+  if (OpenLibrary(vendor.library, &library) || vendor.bind(library, &api) != nullptr ||
+      api.driver_version(&version) != 0) {
+    return std::nullopt;
+  }
+  return CudaReleaseOf(version);
+}
+
+Error MakeSideStream(Gpu& gpu) {
+  if (gpu.side_stream != nullptr) return {};
+  const GpuDriver& driver = *gpu.driver;
+  void* made = nullptr;
+  if (Error error = driver.Check(driver.api.create_stream, &made, kNonBlockingStream)) return error;
+  if (void* none = nullptr; !gpu.side_stream.compare_exchange_strong(none, made)) {
+    driver.api.destroy_stream(made);
+  }
+  return {};
 }
 
 Error GpuScope::EnterByNumber(Gpu& gpu) {

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,7 @@
 namespace kiln::runtime {
 
 struct GpuDriver;
+class GpuPool;
 
 struct Gpu {
   GpuDriver* driver = nullptr;
@@ -25,7 +27,7 @@ struct Gpu {
   // A context takes hundreds of megabytes, so these wait until the device is used.
   std::mutex mutex;
   std::atomic<void*> context = nullptr;  // CUDA's primary one; else only a mark of use
-  std::atomic<void*> pool = nullptr;
+  std::atomic<GpuPool*> pool = nullptr;
   std::atomic<void*> side_stream = nullptr;  // for work that a capture keeps out of its own stream
 
   std::string Name() const;  // "cuda:0"
@@ -54,6 +56,10 @@ bool ForkedAfterOpening();
 
 // Those on which Kiln has made a context current. Opens nothing.
 std::vector<Gpu*> GpusInUse();
+
+// The newest release of CUDA whose libraries serve the driver and, if it has started, all its GPUs.
+// It does not start the driver. Nothing if there is none.
+std::optional<int> NewestUsableCuda();
 
 // Makes a device's context current, unless it is already, and restores the thread's own at the end.
 class GpuScope {
@@ -94,13 +100,28 @@ class OutsideCapture {
 
 // Runs `work(gpu, driver)` with the device's context current, and set-up calls permitted.
 template <typename Work>
+Error OnGpu(Gpu& gpu, Work work) {
+  GpuScope scope;
+  if (Error error = scope.Enter(gpu)) return error;
+  const OutsideCapture outside(gpu.driver->api);
+  return work(gpu, *gpu.driver);
+}
+
+template <typename Work>
 Error OnGpu(KilnDevice device, Work work) {
   Gpu* gpu = nullptr;
   if (Error error = GetGpu(device, &gpu)) return error;
-  GpuScope scope;
-  if (Error error = scope.Enter(*gpu)) return error;
-  const OutsideCapture outside(gpu->driver->api);
-  return work(*gpu, *gpu->driver);
+  return OnGpu(*gpu, work);
+}
+
+Error MakeSideStream(Gpu& gpu);
+
+// Runs `work(stream)` in a stream that no capture touches, and waits for it.
+template <typename Work>
+Error OnSideStream(Gpu& gpu, Work work) {
+  if (Error error = MakeSideStream(gpu)) return error;
+  if (Error error = work(gpu.side_stream.load())) return error;
+  return gpu.driver->Check(gpu.driver->api.synchronize_stream, gpu.side_stream.load());
 }
 
 template <typename Call, typename... Arguments>

@@ -15,8 +15,11 @@ namespace {
 template <bool kHip>
 const char* Bind(const Library& library, GpuApi* api) {
   const char* missing = nullptr;
+  LibraryCall<> take_last_error;
+  if (kHip) take_last_error.Bind(library, "hipGetLastError");
   const auto bind = [&](auto& call, const char* symbol) {
     if (*symbol != '\0' && !call.Bind(library, symbol) && missing == nullptr) missing = symbol;
+    call.take_last_error = take_last_error.function;
   };
 #define KILN_BIND_CALL(member, cuda, hip, ...) bind(api->member, kHip ? (hip) : (cuda));
   KILN_GPU_CALLS(KILN_BIND_CALL)
@@ -31,9 +34,9 @@ int IdentifyCuda(const GpuApi& api, int device, GpuProperties* properties) {
   int minor = 0;
   if (const int code = api.device_attribute(&major, kMajorAttribute, device)) return code;
   if (const int code = api.device_attribute(&minor, kMinorAttribute, device)) return code;
-  int version = 0;  // 13000 for CUDA 13.0
+  int version = 0;
   if (const int code = api.driver_version(&version)) return code;
-  properties->driver_release = version / 1000;
+  properties->driver_release = CudaReleaseOf(version);
   properties->generation = major * 10 + minor;
   properties->arch = "sm_" + std::to_string(properties->generation);
   return 0;
@@ -53,6 +56,7 @@ const GpuVendor& Cuda() {
       .bind = Bind<false>,
       .identify = IdentifyCuda,
       .has_contexts = true,
+      .events_spoil_captures = false,
       .attributes = {.warp_lanes = 10,
                      .processors = 16,
                      .max_threads = 1,
@@ -61,7 +65,7 @@ const GpuVendor& Cuda() {
                      .has_memory_pools = 115},
       .codes = {.out_of_memory = 2, .no_device = 100, .wrong_binary = 209},
       .max_threads_along_x = INT64_MAX,
-      .max_argument_bytes = 32764};
+      .max_argument_bytes = 4096};
   return *vendor;
 }
 
@@ -85,6 +89,7 @@ const GpuVendor& Hip() {
                     .identify = IdentifyHip,
                     .explain_absence = [] { return DescribeAmdDeviceNodes("/dev"); },
                     .has_contexts = false,
+                    .events_spoil_captures = true,
                     .attributes = {.warp_lanes = 87,
                                    .processors = 63,
                                    .max_threads = 56,
@@ -126,6 +131,11 @@ std::string DescribeAmdDeviceNodes(const std::string& dev) {
   }
   return any ? "no permission to read and write " + render + join_group
              : "there is no " + render + not_given;
+}
+
+std::vector<std::string> CudaLibraryNames(const std::string& name, std::optional<int> newest) {
+  if (newest.value_or(13) < 13) return {name + ".12"};
+  return {name + ".13", name + ".12"};
 }
 
 LibrarySpec InCudaToolkit(LibrarySpec spec) {

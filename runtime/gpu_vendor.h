@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,7 +22,12 @@ struct MemoryPoolProperties {
   unsigned char reserved[72] = {};
 };
 
+// The vendors agree on these.
+inline constexpr unsigned kNonBlockingStream = 1;
+inline constexpr unsigned kUntimedEvent = 2;
+
 using UserObjectDestructor = void (*)(void*);
+using HostFunction = void (*)(void*);
 
 // X(member, CUDA's symbol, HIP's symbol, parameters...), where an empty symbol is a call that Kiln
 // does not make of that vendor. Handles and device addresses are all `void*`.
@@ -43,6 +49,7 @@ using UserObjectDestructor = void (*)(void*);
   X(create_pool, "cuMemPoolCreate", "hipMemPoolCreate", void**, const MemoryPoolProperties*)       \
   X(destroy_pool, "cuMemPoolDestroy", "hipMemPoolDestroy", void*)                                  \
   X(set_pool_attribute, "cuMemPoolSetAttribute", "hipMemPoolSetAttribute", void*, int, void*)      \
+  X(trim_pool, "cuMemPoolTrimTo", "hipMemPoolTrimTo", void*, size_t)                               \
   X(allocate_async, "cuMemAllocFromPoolAsync", "hipMallocFromPoolAsync", void**, size_t, void*,    \
     void*)                                                                                         \
   X(free_async, "cuMemFreeAsync", "hipFreeAsync", void*, void*)                                    \
@@ -65,6 +72,7 @@ using UserObjectDestructor = void (*)(void*);
   X(get_function, "cuModuleGetFunction", "hipModuleGetFunction", void**, void*, const char*)       \
   X(launch, "cuLaunchKernel", "hipModuleLaunchKernel", void*, unsigned, unsigned, unsigned,        \
     unsigned, unsigned, unsigned, unsigned, void*, void**, void**)                                 \
+  X(launch_on_host, "cuLaunchHostFunc", "hipLaunchHostFunc", void*, HostFunction, void*)           \
   X(capture_info, "cuStreamGetCaptureInfo_v2", "hipStreamGetCaptureInfo_v2", void*, int*,          \
     uint64_t*, void**, void**, size_t*)                                                            \
   X(is_capturing, "cuStreamIsCapturing", "hipStreamIsCapturing", void*, int*)                      \
@@ -84,8 +92,21 @@ using UserObjectDestructor = void (*)(void*);
   X(retain_user_object, "cuGraphRetainUserObject", "hipGraphRetainUserObject", void*, void*,       \
     unsigned, unsigned)
 
+// HIP keeps a thread's last error until it is read. PyTorch reads it after each of its launches,
+// and would raise a failure that Kiln has dealt with.
+template <typename... Parameters>
+struct DriverCall : LibraryCall<Parameters...> {
+  int (*take_last_error)() = nullptr;
+
+  int operator()(Parameters... arguments) const {
+    const int code = this->function(arguments...);
+    if (code != 0 && take_last_error != nullptr) take_last_error();
+    return code;
+  }
+};
+
 struct GpuApi {
-#define KILN_DECLARE_CALL(member, cuda, hip, ...) LibraryCall<__VA_ARGS__> member;
+#define KILN_DECLARE_CALL(member, cuda, hip, ...) DriverCall<__VA_ARGS__> member;
   KILN_GPU_CALLS(KILN_DECLARE_CALL)
 #undef KILN_DECLARE_CALL
 };
@@ -101,6 +122,9 @@ struct GpuVendor {
   std::string (*explain_absence)();
   // Whether a thread chooses its GPU by a context, and not by the device's number.
   bool has_contexts;
+  // Whether waiting for an event spoils a capture that its stream has begun since, as on ROCm 6.2
+  // and 6.3.
+  bool events_spoil_captures;
 
   struct {
     int warp_lanes, processors, max_threads, shared_bytes, l2_bytes, has_memory_pools;
@@ -111,11 +135,20 @@ struct GpuVendor {
   } codes;
 
   int64_t max_threads_along_x;  // of a whole grid
-  int max_argument_bytes;
+  int max_argument_bytes;       // with every compiler and driver that Kiln takes
 };
 
 // Whether this user can reach an AMD GPU through the device nodes below `dev`, and if not, why.
 std::string DescribeAmdDeviceNodes(const std::string& dev);
+
+// 13 for the driver's 13000.
+constexpr int CudaReleaseOf(int version) { return version / 1000; }
+
+// The newest release of CUDA that is known to serve a generation of GPUs.
+constexpr int NewestCudaFor(int generation) { return generation < 75 ? 12 : 13; }
+
+// The versioned names of a library such as "libnvrtc.so", from the release `newest` down.
+std::vector<std::string> CudaLibraryNames(const std::string& name, std::optional<int> newest);
 
 // Adds the places where a library of the CUDA toolkit may be.
 LibrarySpec InCudaToolkit(LibrarySpec spec);

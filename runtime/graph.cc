@@ -35,6 +35,10 @@ Error BeginCapture(KilnDevice device, void* stream) {
   return CallOnGpu(device, &GpuApi::begin_capture, stream, kThreadLocalCapture);
 }
 
+Error CaptureIdleNode(KilnDevice device, void* stream) {
+  return CallOnGpu(device, &GpuApi::launch_on_host, stream, +[](void* /*data*/) {}, nullptr);
+}
+
 Error CountCapturedNodes(KilnDevice device, void* stream, size_t* count) {
   return OnGpu(device, [&](Gpu& /*gpu*/, const GpuDriver& driver) -> Error {
     Capture capture;
@@ -46,9 +50,17 @@ Error CountCapturedNodes(KilnDevice device, void* stream, size_t* count) {
 
 void AbandonCapture(KilnDevice device, void* stream) {
   std::ignore = OnGpu(device, [&](Gpu& /*gpu*/, const GpuDriver& driver) {
-    void* graph = nullptr;
-    driver.api.end_capture(stream, &graph);
-    if (graph != nullptr) driver.api.destroy_graph(graph);
+    const auto end = [&] {
+      void* graph = nullptr;
+      if (driver.api.end_capture(stream, &graph) == 0) driver.api.destroy_graph(graph);
+    };
+    end();
+    // HIP leaves the stream of a spoilt capture invalid, until another capture ends well.
+    Capture left;
+    if (!GetCapture(driver, stream, &left) && left.underway() &&
+        driver.api.begin_capture(stream, kThreadLocalCapture) == 0) {
+      end();
+    }
     return Error();
   });
 }

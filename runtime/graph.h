@@ -41,6 +41,9 @@ class Recorder {
 // whole device.
 Error BeginCapture(KilnDevice device, void* stream);
 
+// Adds a node that does nothing to a capture that is underway.
+Error CaptureIdleNode(KilnDevice device, void* stream);
+
 // Of a capture that is underway. Fails if it is spoilt.
 Error CountCapturedNodes(KilnDevice device, void* stream, size_t* count);
 

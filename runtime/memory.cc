@@ -11,8 +11,10 @@
 #include <new>
 #include <string>
 
+#include "runtime/chore.h"
 #include "runtime/exceptions.h"
 #include "runtime/gpu.h"
+#include "runtime/threads.h"
 
 namespace kiln::runtime {
 namespace {
@@ -29,6 +31,8 @@ constexpr size_t kLargeBlock = 2 * kHugePage;
 // kept. The system takes their pages back if it runs short.
 constexpr size_t kSpareMappings = 4;
 constexpr size_t kLargestSpare = size_t{1} << 30;
+// From this size one is worth a thread that unmaps it when it goes unused.
+constexpr size_t kWatchedSpare = size_t{16} << 20;
 
 // Lies just before the data of each CPU block.
 struct Header {
@@ -48,6 +52,21 @@ Header SpareMapping(uintptr_t spare) {
 void Unmap(uintptr_t spare) {
   if (spare != 0) munmap(SpareMapping(spare).start, SpareMapping(spare).mapped_bytes);
 }
+
+// A bit for each spare that has stayed as it is since the last round.
+std::atomic<unsigned> idle_spares = 0;
+
+bool UnmapIdleSpares(void* /*data*/, bool /*first*/) {
+  const unsigned idle = idle_spares.exchange(~0U);
+  bool any_left = false;
+  for (size_t i = 0; i < kSpareMappings; ++i) {
+    if ((idle >> i & 1) != 0) Unmap(spares[i].exchange(0));
+    any_left |= spares[i] != 0;
+  }
+  return any_left;
+}
+
+constinit Chore unmapping(UnmapIdleSpares);
 
 char* AlignUp(void* address, size_t alignment) {
   return static_cast<char*>(address) + (-reinterpret_cast<uintptr_t>(address) & (alignment - 1));
@@ -88,10 +107,12 @@ void KeepOrUnmap(const Header& header) {
   }
   const uintptr_t spare =
       reinterpret_cast<uintptr_t>(header.start) | header.mapped_bytes / kHugePage;
-  for (std::atomic<uintptr_t>& slot : spares) {
-    if (uintptr_t empty = 0; slot.compare_exchange_strong(empty, spare)) return;
-  }
-  Unmap(spares[next_spare++ % kSpareMappings].exchange(spare));
+  size_t place = std::ranges::find(spares, uintptr_t{0}, [](auto& slot) { return slot.load(); }) -
+                 spares.begin();
+  if (place == kSpareMappings) place = next_spare++ % kSpareMappings;
+  idle_spares &= ~(1U << place);
+  Unmap(spares[place].exchange(spare));
+  if (header.mapped_bytes >= kWatchedSpare && ThreadCount() > 1) unmapping.Start();
 }
 
 void* CpuAllocate(size_t bytes) {

@@ -45,6 +45,8 @@ const char* SettingName(Setting setting) {
       return "KILN_CACHE_SIZE";
     case Setting::kReplayMemory:
       return "KILN_REPLAY_MEMORY";
+    case Setting::kReplayOperators:
+      return "KILN_REPLAY_OPERATORS";
     case Setting::kPerf:
       return "KILN_PERF";
     case Setting::kGdb:

@@ -25,6 +25,7 @@ enum class Setting : uint8_t {
   kCacheDirectory,   // KILN_CACHE_DIR
   kCacheSize,        // KILN_CACHE_SIZE
   kReplayMemory,     // KILN_REPLAY_MEMORY
+  kReplayOperators,  // KILN_REPLAY_OPERATORS
   kPerf,             // KILN_PERF
   kGdb,              // KILN_GDB
 };

@@ -74,13 +74,6 @@ int ChooseThreadCount() {
   return std::clamp(count, 1, kMaxThreads);
 }
 
-// The workers never end, so a plug-in that holds this code must outlast its dlclose.
-void StayLoaded() {
-  if (Dl_info self; dladdr(reinterpret_cast<void*>(StayLoaded), &self) != 0) {
-    dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
-  }
-}
-
 // Runs one job at a time. Each thread starts on a share of its own, the same one from call to call
 // so that it finds its data in cache, and then helps with the others. The caller waits only for
 // workers that joined, never for one that is still waking up.
@@ -227,6 +220,12 @@ Pool& GetPool() {
 }
 
 }  // namespace
+
+void StayLoaded() {
+  if (Dl_info self; dladdr(reinterpret_cast<void*>(StayLoaded), &self) != 0) {
+    dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+  }
+}
 
 int ThreadCount() { return GetPool().threads(); }
 

@@ -20,6 +20,9 @@ void ParallelFor(int64_t count, KilnTasks tasks, const void* closure);
 // survive that.
 bool IsForkedChild();
 
+// Before a thread is started: a plug-in that holds its code must outlast its dlclose.
+void StayLoaded();
+
 // Threads that are started while this lives leave the host's signals to the host's threads.
 class HostSignalsBlocked {
  public:

@@ -56,6 +56,14 @@ class Simulator:
     def live_graphs(self):
         return self._call("live_graphs", ctypes.c_int64)
 
+    def device_waits(self, device=0):
+        """How often the host has waited for all of its streams."""
+        return self._call("device_waits", ctypes.c_int64, device)
+
+    def pool_bytes(self, device=0):
+        """What its pool has taken from it, in use or not."""
+        return self._call("pool_bytes", ctypes.c_int64, device)
+
     def fail_driver_call(self, n):
         """Makes the nth driver call from now fail, counting from 1. 0 takes that back."""
         self._call("fail_driver_call", None, n)

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "tests/simulator/binary.h"
 #include "tests/simulator/control.h"
 #include "tests/simulator/device_memory.h"
 #include "tests/simulator/driver.h"
@@ -18,7 +19,7 @@
 namespace kiln::simulator {
 namespace {
 
-enum NcclResult : uint8_t { kDone = 0, kInvalidArgument = 4, kRemoteError = 6 };
+enum NcclResult : uint8_t { kDone = 0, kInvalidArgument = 4, kRemoteError = 6, kInProgress = 7 };
 enum NcclType : uint8_t { kUInt8 = 1, kInt32 = 2, kFloat32 = 7 };
 enum NcclOp : uint8_t { kSum, kProd, kMax, kMin, kAverage };
 
@@ -42,6 +43,8 @@ struct Communicator {
   int rank;
   int size;
   int device;
+  // Of a non-blocking one: how often it must be asked until its last call is done.
+  mutable int polls = 0;
 };
 
 std::atomic<int64_t> ids = 0;
@@ -89,6 +92,7 @@ char* OnHost(const Communicator& self, const void* address, size_t bytes) {
 // It shows among the launches, with its stream.
 int Collect(const char* name, const Communicator& self, void* stream, const void* from,
             size_t bytes, void* to, const std::function<Bytes(const std::map<int, Bytes>&)>& make) {
+  if (self.polls > 0) return kInvalidArgument;
   {
     const std::scoped_lock lock(GetDriver().mutex);
     Record(GetDriver().launches, std::string(name) + " 0 0 " + std::to_string(self.device) + " " +
@@ -102,7 +106,8 @@ int Collect(const char* name, const Communicator& self, void* stream, const void
   char* target = OnHost(self, to, result.size());
   if (target == nullptr) return kInvalidArgument;
   std::ranges::copy(result, target);
-  return kDone;
+  self.polls = Simulated("NCCL_POLLS", 0);
+  return self.polls > 0 ? kInProgress : kDone;
 }
 
 Bytes Reduce(const std::map<int, Bytes>& parts, int type, int op) {
@@ -143,6 +148,12 @@ int ncclCommInitRank(Communicator** made, int size, UniqueId id, int rank) {
 int ncclCommDestroy(Communicator* self) {
   delete self;
   --live_communicators;
+  return kDone;
+}
+
+int ncclCommGetAsyncError(const Communicator* self, int* state) {
+  self->polls = std::max(self->polls - 1, 0);
+  *state = self->polls > 0 ? kInProgress : kDone;
   return kDone;
 }
 

@@ -18,6 +18,10 @@ int64_t kiln_simulator_live_allocations();
 int64_t kiln_simulator_live_modules();
 int64_t kiln_simulator_live_graphs();
 
+// How often the host has waited for all of a device, and what its pool has taken from it.
+int64_t kiln_simulator_device_waits(int64_t id);
+int64_t kiln_simulator_pool_bytes(int64_t id);
+
 // Makes the nth driver call from now fail, counting from 1. 0 takes that back.
 void kiln_simulator_fail_driver_call(int64_t n);
 void kiln_simulator_fail_next_compile();

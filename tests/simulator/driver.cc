@@ -2,6 +2,9 @@
 
 #include "tests/simulator/driver.h"
 
+#include <pthread.h>
+
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -31,14 +34,20 @@ Result EnterDevice(int id, const std::function<Result(Device&)>& body) {
 Result Copy(void* to, const void* from, size_t bytes, void* stream, bool to_device,
             bool from_device) {
   return EnterStream(stream, [&](Device& device, Graph* graph) {
-    if (graph != nullptr)
-      return Fail(kUnsupportedInCapture, "the simulator captures only launches");
+    if (graph != nullptr && from_device) {
+      return Fail(kUnsupportedInCapture, "the simulator captures no copy to the host");
+    }
     void* target = to_device ? Translate(device.id, to, bytes) : to;
     const void* source = from_device ? Translate(device.id, from, bytes) : from;
     if (target == nullptr || source == nullptr) {
       return Fail(kInvalidValue, DescribeAccess(device.id, target == nullptr ? to : from, bytes));
     }
-    std::memcpy(target, source, bytes);
+    const auto copy = [=] {
+      std::memcpy(target, source, bytes);
+      return kSuccess;
+    };
+    if (graph == nullptr) return copy();
+    graph->work.emplace_back(copy);
     return kSuccess;
   });
 }
@@ -51,6 +60,15 @@ Result Allocate(const Device& device, size_t bytes, void** address) {
 
 Result Free(void* address) {
   return Deallocate(address) ? kSuccess : Fail(kInvalidValue, "not a live allocation");
+}
+
+bool IsChore() {
+  thread_local const bool is_chore = [] {
+    std::array<char, 16> name = {};
+    pthread_getname_np(pthread_self(), name.data(), name.size());
+    return std::strcmp(name.data(), "kiln-chore") == 0;
+  }();
+  return is_chore;
 }
 
 const char* Take(std::string& record) {
@@ -80,6 +98,7 @@ Result Fail(Result result, const std::string& why) {
 Result Enter(const std::function<Result()>& body) {
   Driver& driver = GetDriver();
   const std::scoped_lock lock(driver.mutex);
+  if (IsChore()) return body();
   return ++driver.calls == driver.failing_call ? Fail(kUnknown, "injected failure") : body();
 }
 
@@ -100,6 +119,7 @@ Result EnterStream(void* stream, const std::function<Result(Device&, Graph*)>& b
     if (found == GetDriver().streams.end() || found->second->device != &device) {
       return Fail(kInvalidHandle, "not a stream of the current device");
     }
+    if (found->second->left_invalid) return Fail(kCaptureSpoilt, "the stream is invalid");
     Graph* graph = found->second->capture.get();
     if (graph != nullptr && graph->spoilt) return Fail(kCaptureSpoilt, "the capture is spoilt");
     return body(device, graph);
@@ -127,6 +147,14 @@ const char* kiln_simulator_take_waits() { return Take(GetDriver().waits); }
 int64_t kiln_simulator_driver_calls() { return GetDriver().calls; }
 int64_t kiln_simulator_live_allocations() { return LiveAllocations(); }
 int64_t kiln_simulator_live_modules() { return GetDriver().live_modules; }
+int64_t kiln_simulator_device_waits(int64_t id) {
+  const std::scoped_lock lock(GetDriver().mutex);
+  return GetDriver().devices.at(id).synchronizations;
+}
+int64_t kiln_simulator_pool_bytes(int64_t id) {
+  const std::scoped_lock lock(GetDriver().mutex);
+  return static_cast<int64_t>(GetDriver().devices.at(id).pool_reserved);
+}
 void kiln_simulator_fail_driver_call(int64_t n) {
   GetDriver().failing_call = GetDriver().calls + n;
 }
@@ -139,11 +167,15 @@ int cuGetErrorString(int /*result*/, const char** text) {
 }
 
 int cuInit(unsigned /*flags*/) {
-  return Enter([] { return kSuccess; });
+  return Enter([] {
+    int& generation = GetDriver().devices[0].generation;
+    generation = Simulated("GENERATION", generation);
+    return kSuccess;
+  });
 }
 
 int cuDriverGetVersion(int* version) {
-  *version = 1000 * kiln::simulator::CudaRelease();
+  *version = 1000 * DriverRelease();
   return kSuccess;
 }
 
@@ -164,12 +196,12 @@ int cuDeviceGetName(char* name, int size, int id) {
 int cuDeviceGetAttribute(int* value, int attribute, int id) {
   return EnterDevice(id, [&](Device& device) {
     const std::map<int, int> attributes = {
-        {1, 1024},                     // threads of a block
-        {8, 48 << 10},                 // shared memory of a block
-        {10, device.lanes},            // warp size
-        {16, 132},                     // multiprocessors
-        {38, 50 << 20},                // L2 cache
-        {75, device.generation / 10},  // compute capability
+        {1, 1024},                           // threads of a block
+        {8, 48 << 10},                       // shared memory of a block
+        {10, device.lanes},                  // warp size
+        {16, Simulated("PROCESSORS", 132)},  // multiprocessors
+        {38, 50 << 20},                      // L2 cache
+        {75, device.generation / 10},        // compute capability
         {76, device.generation % 10},
         {115, device.generation >= 90 ? 1 : 0},  // memory pools: one device goes without
     };
@@ -210,6 +242,7 @@ int cuCtxSynchronize() {
   return EnterContext([](Device& device) {
     if (const Result refused = RefuseInCapture(/*allowed_when_relaxed=*/false)) return refused;
     ++device.synchronizations;
+    device.pool_unobserved = 0;
     return kSuccess;
   });
 }
@@ -238,11 +271,25 @@ int cuMemPoolSetAttribute(void* /*pool*/, int /*attribute*/, void* /*value*/) {
   return Enter([] { return kSuccess; });
 }
 
+int cuMemPoolTrimTo(Device* pool, size_t keep) {
+  return Enter([&] {
+    keep = std::max(keep, pool->pool_used + pool->pool_unobserved);
+    pool->pool_reserved = std::min(pool->pool_reserved, keep);
+    return RefuseInCapture(/*allowed_when_relaxed=*/true);
+  });
+}
+
 int cuMemAllocFromPoolAsync(void** address, size_t bytes, void* pool, void* stream) {
   return EnterStream(stream, [&](Device& /*device*/, Graph* graph) {
     Result result = graph == nullptr ? RefuseInCapture(/*allowed_when_relaxed=*/true) : kSuccess;
-    if (result == kSuccess) result = Allocate(*static_cast<Device*>(pool), bytes, address);
-    if (result != kSuccess || graph == nullptr) return result;
+    Device& owner = *static_cast<Device*>(pool);
+    if (result == kSuccess) result = Allocate(owner, bytes, address);
+    if (result != kSuccess) return result;
+    if (graph == nullptr) {
+      owner.pool_used += owner.pool_blocks[*address] = bytes;
+      owner.pool_reserved = std::max(owner.pool_reserved, owner.pool_used);
+      return kSuccess;
+    }
     graph->unfreed.insert(*address);
     graph->objects.emplace_back(*address, [](void* memory) { Deallocate(memory); });
     return kSuccess;
@@ -250,14 +297,18 @@ int cuMemAllocFromPoolAsync(void** address, size_t bytes, void* pool, void* stre
 }
 
 int cuMemFreeAsync(void* address, void* stream) {
-  return EnterStream(stream, [&](Device& /*device*/, Graph* graph) {
+  return EnterStream(stream, [&](Device& device, Graph* graph) {
     if (graph != nullptr) {
       return graph->unfreed.erase(address) != 0
                  ? kSuccess
                  : SpoilCapture(*graph, kInvalidValue, "the graph did not allocate what it frees");
     }
-    const Result refused = RefuseInCapture(/*allowed_when_relaxed=*/true);
-    return refused != kSuccess ? refused : Free(address);
+    if (const Result refused = RefuseInCapture(/*allowed_when_relaxed=*/true)) return refused;
+    if (const auto block = device.pool_blocks.extract(address)) {
+      device.pool_used -= block.mapped();
+      device.pool_unobserved += block.mapped();
+    }
+    return Free(address);
   });
 }
 
@@ -273,6 +324,7 @@ int cuMemFree_v2(void* address) {
   return EnterContext([&](Device& device) {
     if (const Result refused = RefuseInCapture(/*allowed_when_relaxed=*/true)) return refused;
     ++device.synchronizations;
+    device.pool_unobserved = 0;
     return Free(address);
   });
 }

@@ -47,6 +47,12 @@ struct Device {
   int lanes;
   int64_t synchronizations = 0;
 
+  // Its pool keeps what is freed, and can give that back once the host has waited for something.
+  std::map<void*, size_t> pool_blocks;
+  size_t pool_used = 0;
+  size_t pool_unobserved = 0;
+  size_t pool_reserved = 0;
+
   bool is_amd() const { return id >= kFirstAmdDevice; }
 };
 
@@ -69,6 +75,7 @@ struct Stream {
   const Device* device;
   bool blocking;  // it and the default stream wait for each other
   std::unique_ptr<Graph> capture;
+  bool left_invalid = false;  // HIP's, after a spoilt capture and until the next begins
 };
 
 struct Driver {
@@ -94,7 +101,8 @@ int CurrentHipDevice();
 // Keeps `why` for cuGetErrorString.
 Result Fail(Result result, const std::string& why);
 
-// Runs an entry point under the lock, unless it is the one that a test wants to fail.
+// Runs an entry point under the lock, unless it is the one that a test wants to fail. The calls of
+// Kiln's chores come at any time, so they are neither counted nor failed.
 Result Enter(const std::function<Result()>& body);
 
 // The same, for one that needs a current context.

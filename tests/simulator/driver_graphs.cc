@@ -70,6 +70,7 @@ int cuThreadExchangeStreamCaptureMode(int* mode) {
 int cuStreamBeginCapture_v2(void* handle, int mode) {
   return EnterOwnStream(handle, [&](Stream& stream) {
     if (stream.capture != nullptr) return Fail(kIllegalState, "the stream is captured already");
+    stream.left_invalid = false;
     stream.capture = std::make_unique<Graph>();
     stream.capture->id = GetDriver().calls;
     stream.capture->mode = mode;
@@ -86,6 +87,7 @@ int cuStreamEndCapture(void* handle, void** graph) {
       return Fail(kIllegalState, "another thread began the capture");
     }
     std::unique_ptr<Graph> captured = std::move(stream.capture);
+    stream.left_invalid = captured->spoilt && stream.device->is_amd();
     if (captured->spoilt) return Fail(kCaptureSpoilt, "an earlier call spoilt the capture");
     *graph = captured.release();
     ++live_graphs;
@@ -99,6 +101,7 @@ int cuStreamGetCaptureInfo_v2(void* handle, int* status, uint64_t* id, Graph** g
     const auto found = GetDriver().streams.find(handle);
     *graph = found != GetDriver().streams.end() ? found->second->capture.get() : nullptr;
     *status = *graph == nullptr ? 0 : (*graph)->spoilt ? 2 : 1;
+    if (found != GetDriver().streams.end() && found->second->left_invalid) *status = 2;
     *id = *graph != nullptr ? (*graph)->id : 0;
     return kSuccess;
   });

@@ -51,7 +51,8 @@ const char* BrokenLimit(const Function& function, const Device& device, unsigned
   if (threads == 0 || threads > 1024) return "the count of threads is out of range";
   if (threads > kernel.max_threads) return "more threads than the kernel's launch bounds";
   if (device.is_amd() && uint64_t{blocks} * threads > UINT32_MAX) return "too many threads";
-  if (kernel.argument_count * 8 > (device.is_amd() ? 4096 : 32764)) return "too many arguments";
+  if (kernel.cluster > Simulated("PROCESSORS", 132)) return "too few processors for the cluster";
+  if (kernel.argument_count * 8 > 4096) return "too many arguments";
   if (kernel.cluster > (device.generation >= 90 && !device.is_amd() ? 8 : 1))
     return "the cluster is too large";
   if (blocks % kernel.cluster != 0) return "the blocks are not a whole number of clusters";
@@ -90,7 +91,7 @@ int cuModuleLoadData(Module** module, const char* image) {
     if (header.magic != BinaryHeader::kMagic) {
       return Fail(kInvalidImage, "the binary is not from the simulator's NVRTC");
     }
-    if (header.release > CudaRelease()) return Fail(kInvalidImage, "the binary is too new");
+    if (header.release > DriverRelease()) return Fail(kInvalidImage, "the binary is too new");
     const bool earlier =
         header.generation / 10 == device.generation / 10 && header.generation < device.generation;
     if (header.generation != device.generation && (device.is_amd() || !earlier)) {

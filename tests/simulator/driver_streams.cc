@@ -33,7 +33,8 @@ int cuStreamDestroy_v2(void* handle) {
 }
 
 int cuStreamSynchronize(void* stream) {
-  return EnterStream(stream, [](Device& /*device*/, Graph* graph) {
+  return EnterStream(stream, [](Device& device, Graph* graph) {
+    device.pool_unobserved = 0;
     return graph == nullptr
                ? RefuseInCapture(/*allowed_when_relaxed=*/true)
                : SpoilCapture(*graph, kUnsupportedInCapture, "the stream is being captured");
@@ -72,8 +73,29 @@ int cuEventRecord(Event* event, void* stream) {
   });
 }
 
-int cuEventSynchronize(Event* /*event*/) {
-  return Enter([] { return RefuseInCapture(/*allowed_when_relaxed=*/true); });
+int cuEventSynchronize(Event* event) {
+  return EnterContext([&](Device& device) {
+    // As on ROCm 6.2 and 6.3, which look at the event's stream and not at the event.
+    const auto found = GetDriver().streams.find(event->stream);
+    if (device.is_amd() && found != GetDriver().streams.end() && found->second->capture) {
+      return SpoilCapture(*found->second->capture, kUnsupportedInCapture,
+                          "the event's stream is being captured");
+    }
+    device.pool_unobserved = 0;
+    return RefuseInCapture(/*allowed_when_relaxed=*/true);
+  });
+}
+
+int cuLaunchHostFunc(void* stream, void (*function)(void*), void* data) {
+  return EnterStream(stream, [&](Device& /*device*/, Graph* graph) {
+    const auto run = [=] {
+      function(data);
+      return kSuccess;
+    };
+    if (graph == nullptr) return run();
+    graph->work.emplace_back(run);
+    return kSuccess;
+  });
 }
 
 }  // extern "C"

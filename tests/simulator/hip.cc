@@ -16,6 +16,7 @@ namespace {
 
 constexpr int kDeviceCount = 2;
 thread_local int current = 0;
+thread_local int last_error = kSuccess;  // a call that succeeds leaves it
 
 bool Exists(int id) { return id >= 0 && id < kDeviceCount; }
 Device& DeviceOf(int id) { return GetDriver().devices.at(kFirstAmdDevice + id); }
@@ -41,6 +42,7 @@ int OnCurrent(const Call& call, Arguments... arguments) {
   Device* const context = std::exchange(CurrentDevice(), &DeviceOf(current));
   const int result = call(arguments...);
   CurrentDevice() = context;
+  if (result != kSuccess) last_error = result;
   return result;
 }
 
@@ -49,6 +51,8 @@ int OnCurrent(const Call& call, Arguments... arguments) {
 int CurrentHipDevice() { return current; }
 
 extern "C" {
+
+int hipGetLastError() { return std::exchange(last_error, kSuccess); }
 
 int hipGetDeviceCount(int* count) {
   *count = kDeviceCount;
@@ -105,6 +109,8 @@ KILN_LIKE(hipDrvGetErrorString, error_string, (int a, const char** b), a, b)
 KILN_LIKE(hipDeviceSynchronize, synchronize, ())
 KILN_LIKE(hipMemPoolDestroy, destroy_pool, (void* a), a)
 KILN_LIKE(hipMemPoolSetAttribute, set_pool_attribute, (void* a, int b, void* c), a, b, c)
+KILN_LIKE(hipMemPoolTrimTo, trim_pool, (void* a, size_t b), a, b)
+KILN_LIKE(hipLaunchHostFunc, launch_on_host, (void* a, void (*b)(void*), void* c), a, b, c)
 KILN_LIKE(hipMallocFromPoolAsync, allocate_async, (void** a, size_t b, void* c, void* d), a, b, c, d)
 KILN_LIKE(hipFreeAsync, free_async, (void* a, void* b), a, b)
 KILN_LIKE(hipMalloc, allocate, (void** a, size_t b), a, b)
