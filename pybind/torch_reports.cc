@@ -1,6 +1,9 @@
 #include "pybind/torch_reports.h"
 
 #include <exception>
+#include <iostream>
+#include <streambuf>
+#include <string_view>
 #include <utility>
 
 #include "pybind/errors.h"
@@ -32,11 +35,51 @@ const WarningHandler& FindWarningHandler(const TorchShims& shims) {
   return found;
 }
 
+thread_local bool prints_failures = true;
+
+// For a PyTorch that cannot be told to keep quiet. Its log level would silence every thread, so
+// this stands between std::cerr and its buffer, and drops only the reports of our own calls.
+class FailureFilter : public std::streambuf {
+ public:
+  static void Install() {
+    // It is never destroyed, since std::cerr outlives every static object.
+    [[maybe_unused]] static const FailureFilter* const filter = new FailureFilter;
+  }
+
+ protected:
+  std::streamsize xsputn(const char* text, std::streamsize size) override {
+    const bool is_dropped =
+        !prints_failures &&
+        std::string_view(text, size).find("Exception in aoti_torch") != std::string_view::npos;
+    return is_dropped ? size : next_->sputn(text, size);
+  }
+
+  int_type overflow(int_type c) override {
+    return c == traits_type::eof() ? traits_type::not_eof(c)
+                                   : next_->sputc(traits_type::to_char_type(c));
+  }
+
+  int sync() override { return next_->pubsync(); }
+
+ private:
+  FailureFilter() : next_(std::cerr.rdbuf()) {
+    if (next_ != nullptr) std::cerr.rdbuf(this);
+  }
+
+  std::streambuf* next_;
+};
+
+// For this thread. Returns the old setting.
+bool PrintFailures(const TorchShims& shims, bool print) {
+  if (shims.print_failures != nullptr) return shims.print_failures(print);
+  FailureFilter::Install();
+  return std::exchange(prints_failures, print);
+}
+
 }  // namespace
 
 // NOLINTNEXTLINE(*-member-init): PyTorch's constructor fills the handler.
-TorchReports::TorchReports() {
-  if (shims_.print_failures != nullptr) printed_ = shims_.print_failures(false);
+TorchReports::TorchReports() : printed_(PrintFailures(shims_, false)) {
   if (const auto construct = FindWarningHandler(shims_).construct) {
     construct(handler_.data());
     collecting_ = true;
@@ -44,7 +87,7 @@ TorchReports::TorchReports() {
 }
 
 TorchReports::~TorchReports() {
-  if (shims_.print_failures != nullptr) shims_.print_failures(printed_);
+  PrintFailures(shims_, printed_);
   try {
     Finish();
   } catch (...) {  // NOLINT(bugprone-empty-catch): the call has failed already, for a better reason

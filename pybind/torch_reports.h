@@ -8,9 +8,8 @@
 
 namespace kiln::python {
 
-// While one lives, ATen keeps this thread's warnings for Python, as it does in an eager call. A
-// PyTorch that can be told so also does not print failures, which Python is about to raise.
-// All of it needs the GIL.
+// While one lives, ATen keeps this thread's warnings for Python, as it does in an eager call, and
+// does not print failures, which Python is about to raise. All of it needs the GIL.
 class TorchReports {
  public:
   TorchReports();
@@ -23,7 +22,7 @@ class TorchReports {
 
  private:
   const TorchShims& shims_ = TorchShims::Get();
-  bool printed_ = true;
+  bool printed_;
   bool collecting_ = false;
   // A torch::PyWarningHandler, which takes 48 bytes in 2.11.
   alignas(std::max_align_t) std::array<std::byte, 512> handler_;

@@ -460,7 +460,7 @@ def test_calls_from_several_threads(device):
 
 def test_an_index_out_of_range_is_an_error(device):
     function = compiled(lambda table, at: F.embedding(at, table) + 1)
-    with pytest.raises(IndexError, match="-1"):
+    with pytest.raises(IndexError, match="out of range"):
         function(torch.ones(3, 2, device=device), torch.tensor([0, -1], device=device))
         kiln.synchronize()
 

@@ -16,9 +16,9 @@ import torch
 from torch.autograd import forward_ad
 
 from kiln import _core, _program
-from kiln._errors import KilnMemoryError, KilnValueError
+from kiln._errors import Error
 from kiln._locks import ProcessLock
-from kiln._torch import replay, transforms
+from kiln._torch import failures, replay, transforms
 from kiln._torch.attention_seeds import move_seeds
 from kiln._torch.audit import has_custom_operators, without_audit
 from kiln._torch.calls import symbol_of
@@ -32,14 +32,6 @@ from kiln._torch.translate import Translation, Translator
 _GPU_ALIGNMENT = 16
 
 _numbers = itertools.count()
-
-
-class KilnOutOfMemoryError(KilnMemoryError, torch.OutOfMemoryError):  # type: ignore[misc]
-    """What code that retries with a smaller batch catches."""
-
-
-class KilnSizeError(KilnValueError, RuntimeError):
-    """A size that depends on data does not fit, which in PyTorch is a RuntimeError."""
 
 
 class _Thread(threading.local):
@@ -118,12 +110,12 @@ class CompiledGraph:
         try:
             outputs = self._first.run(inputs, True) if self._first is not self._general else None
             return self._run_generally(inputs) if outputs is None else outputs
-        except KilnMemoryError as error:
-            raise KilnOutOfMemoryError(*error.args) from None
-        except KilnValueError as error:
-            if type(error) is not KilnValueError:
-                raise
-            raise KilnSizeError(*error.args).with_traceback(error.__traceback__) from None
+        except (Error, OverflowError) as error:
+            graph = self._graph.graph
+            # A backward graph empties the list when it frees the first input.
+            if not (inputs and failures.can_run_again(graph, error, on_gpu=self._on_gpu)):
+                raise failures.as_pytorch_raises(graph, error) from error.__cause__
+        return self._run_in_aten(inputs)
 
     def _is_misaligned(self, node: torch.fx.Node) -> bool:
         if not self._on_gpu or not self._placement.holds(node):
@@ -132,7 +124,9 @@ class CompiledGraph:
         return bool((hint_of(fake.storage_offset()) or 0) * fake.itemsize % _GPU_ALIGNMENT)
 
     def _run_in_aten(self, inputs: list[Any]) -> list[Any]:
-        return list(torch.fx.Interpreter(self._graph).boxed_run(inputs))
+        interpreter = torch.fx.Interpreter(self._graph)
+        interpreter.extra_traceback = False  # it would change the messages of exceptions
+        return list(interpreter.boxed_run(inputs))
 
     def _run_generally(self, inputs: list[Any]) -> list[Any]:
         """For inputs that are misaligned, overlap a written one, or have other strides."""
@@ -142,11 +136,13 @@ class CompiledGraph:
             with self._lock():
                 if self._general is None:
                     self._general = self._link(exact=False, first=False)
-            outputs = self._general.run(inputs, False)
+            outputs = self._general.run(inputs, True)
+        if outputs is None:  # for a number that Kiln's kernels cannot take
+            outputs = self._run_in_aten(inputs)
         for original, copy in originals:
             if original is not None:
                 original.copy_(copy)
-        return outputs  # type: ignore[return-value]
+        return outputs
 
     def _link(self, *, exact: bool, first: bool) -> _core.TorchGraph:
         name = f"{self._role}_{self._request.number}{'' if first else '_general'}"

@@ -7,18 +7,20 @@ eager's result at eager's speed.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
-from torch._prims_common import compute_elementwise_output_strides, is_contiguous_or_false
 from torch.utils._pytree import tree_leaves
 
 from kiln._torch.inspection import overlaps
+from kiln._torch.miniatures import Answer, ask_eager
 from kiln._torch.rules import RULES, overloads
 from kiln._torch.symbols import hint_of
-from kiln._torch.values import is_plain
+from kiln._torch.values import holds, is_plain
+
+aten = torch.ops.aten
 
 _ACTIVATIONS = """
     celu elu elu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
@@ -49,12 +51,6 @@ _ARRANGEMENTS = """
 # The vendors' batch norms become the native one.
 _NORMS = "cudnn_batch_norm cudnn_batch_norm_backward miopen_batch_norm_backward"
 
-# Eager lays out their results like their first operand, as for any elementwise function. PyTorch's
-# descriptions of them follow whichever operand a formula happens to begin with.
-_MISLAID = """
-    copysign floor_divide heaviside lerp logaddexp logaddexp2 special_xlog1py xlogy addcdiv addcmul
-    div.Tensor_mode
-"""
 # Their formulas round otherwise than eager does, which shows in integers.
 _RANGES = "linspace logspace"
 # What optimisers apply to lists of tensors. Taken apart, a whole update of a tensor is one kernel.
@@ -68,14 +64,57 @@ _FOR_EACH = {
 _SCATTERS = "diagonal_scatter select_scatter slice_scatter"
 
 
-def _where_it_fuses(rewrite: Callable[..., Any]) -> Any:
-    """Formulas may refuse sizes that depend on data, and gain nothing on types that Kiln lacks."""
+def with_positive_axes(op: object, args: Sequence[Any]) -> Sequence[Any]:
+    """PyTorch's formula for a norm keeps an axis of size 1 that is counted from the end."""
+    if op is not aten.linalg_vector_norm.default or len(args) < 3 or not args[2]:
+        return args
+    x, order, dims, *rest = args
+    return x, order, [dim + x.dim() if -x.dim() <= dim < 0 else dim for dim in dims], *rest
+
+
+def as_in_eager(
+    result: Any, answer: Answer, fill: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+) -> Any:
+    """Replaces each part of the wrong type or layout with `fill(an empty right one, the part)`."""
+    parts = list(result) if isinstance(result, list | tuple) else [result]
+    is_changed = False
+    for at, (part, real) in enumerate(zip(parts, answer.results, strict=False)):
+        if real is None or not is_plain(part):
+            continue
+        order = real.order_for(part)
+        if order is not None:
+            like = part.new_empty([part.shape[axis] for axis in order])
+            strides = [like.stride(order.index(axis)) for axis in range(part.dim())]
+        elif real.dtype != part.dtype:
+            strides = part.stride()
+        else:
+            continue
+        parts[at] = fill(part.new_empty_strided(part.shape, strides, dtype=real.dtype), part)
+        is_changed = True
+    if not is_changed:
+        return result
+    return tuple(parts) if isinstance(result, list | tuple) else parts[0]
+
+
+def _where_it_is_right(op: torch._ops.OpOverload, rewrite: Callable[..., Any]) -> Any:
+    """Formulas may refuse sizes that depend on data, and gain nothing on types that Kiln lacks.
+
+    They also accept more than eager does, and have their own way with numbers out of range.
+    """
 
     def attempt(*args: Any, **kwargs: Any) -> Any:
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        if all(is_plain(x) and None not in map(hint_of, x.shape) for x in tensors):
-            return rewrite(*args, **kwargs)
-        return NotImplemented
+        leaves = tree_leaves((args, kwargs))
+        tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+        if not all(is_plain(x) and None not in map(hint_of, x.shape) for x in tensors):
+            return NotImplemented
+        floats = [x.dtype for x in tensors[:1] if x.dtype.is_floating_point]
+        if not all(holds(dtype, x) for x in leaves if isinstance(x, float) for dtype in floats):
+            return NotImplemented
+        answer = ask_eager(op, args, kwargs)
+        result = (
+            NotImplemented if answer.refuses else rewrite(*with_positive_axes(op, args), **kwargs)
+        )
+        return as_in_eager(result, answer, aten.copy)  # Kiln fuses such a copy away
 
     return attempt
 
@@ -89,7 +128,7 @@ def _for_floats(rewrite: Callable[..., Any]) -> Any:
 
 
 def _one_by_one(name: str) -> Any:
-    single = getattr(torch.ops.aten, name)
+    single = getattr(aten, name)
 
     def for_each(*args: Any, **kwargs: Any) -> Any:
         if name in ("addcdiv", "addcmul") and len(args) > 3 and torch.is_tensor(args[3]):
@@ -101,20 +140,6 @@ def _one_by_one(name: str) -> Any:
         return [single(*row, **kwargs) for row in zip(*columns, strict=True)]
 
     return for_each
-
-
-def _in_eager_layout(op: torch._ops.OpOverload, rewrite: Callable[..., Any] | None) -> Any:
-    def lay_out(*args: Any, **kwargs: Any) -> Any:
-        tensors = [x for x in args if isinstance(x, torch.Tensor) and x.dim() > 0]
-        if len(tensors) < 2 or all(map(is_contiguous_or_false, tensors)):
-            return NotImplemented if rewrite is None else rewrite(*args, **kwargs)
-        strides = compute_elementwise_output_strides(*torch.broadcast_tensors(*tensors))
-        # Kiln fuses these copies away.
-        plain = [x.contiguous() if isinstance(x, torch.Tensor) else x for x in args]
-        result = op(*plain, **kwargs)
-        return torch.ops.aten.copy(result.new_empty_strided(result.shape, strides), result)
-
-    return lay_out
 
 
 def _on_distinct_elements(op: torch._ops.OpOverload) -> Any:
@@ -132,8 +157,7 @@ def decompositions() -> dict[torch._ops.OpOverload, Callable[..., Any]]:
     table = get_decompositions(overloads(" ".join(names)))
     table = {op: rewrite for op, rewrite in table.items() if op not in RULES}
     table |= {op: _for_floats(table[op]) for op in overloads(_RANGES) if op in table}
-    table |= {op: _in_eager_layout(op, table.get(op)) for op in overloads(_MISLAID)}
     for name, single in _FOR_EACH.items():
         table |= dict.fromkeys(overloads(f"_foreach_{name}"), _one_by_one(single))
-    table = {op: _where_it_fuses(rewrite) for op, rewrite in table.items()}
+    table = {op: _where_it_is_right(op, rewrite) for op, rewrite in table.items()}
     return table | {op: _on_distinct_elements(op) for op in overloads(_SCATTERS)}

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from kiln._torch import inspection
 from kiln._torch.calls import Callee, Calls, adapt
+from kiln._torch.custom_layouts import callable_for
 from kiln._torch.inspection import Placement, fake_of
 from kiln._torch.native import identity
 from kiln._torch.symbols import SYMBOLIC, is_symbolic, kind_of
@@ -89,11 +90,11 @@ class Fallbacks:
         return Opaque(self._calls.add(adapt("pack", identity, [value], {}, [()]), [None])[0])
 
     def run(self, node: Node, reason: str) -> Any:
-        target = node.target
-        name = inspection.name_of(target)
-        if isinstance(target, torch._ops.OperatorBase):
+        target = callable_for(node)
+        name = inspection.name_of(node.target)
+        if isinstance(node.target, torch._ops.OperatorBase):
             self.listed.append((name, reason))
-        schema = getattr(target, "_schema", None)
+        schema = getattr(node.target, "_schema", None)
         if schema is not None and schema.is_mutable:
             # What may yet be wanted is made while its operands are unchanged.
             self._catch_up([x for x in self._postponed if any(user > node for user in x.users)])

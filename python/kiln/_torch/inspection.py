@@ -122,6 +122,12 @@ def _disturbs_kernels(node: Node) -> bool:
     return target.namespace == "streams" or target._opname in ("set_", "resize_storage_bytes_")
 
 
+def _is_kept_for_its_errors(node: Node) -> bool:
+    """Whether nothing uses its result, which a kernel would then not compute."""
+    schema = getattr(node.target, "_schema", None)
+    return not node.users and schema is not None and bool(schema.returns) and not may_alias(node)
+
+
 def _opname(node: Node) -> str:
     return getattr(node.target, "_opname", "")
 
@@ -173,7 +179,7 @@ class Placement:
 
     def rule_for(self, node: Node) -> Rule | None:
         may_lower = self._lowers and node.op == "call_function" and node not in self._left_to_aten
-        rule = RULES.get(node.target) if may_lower else None
+        rule = RULES.get(node.target) if may_lower and not _is_kept_for_its_errors(node) else None
         return rule if rule is None or rule.applies is None or rule.applies(node) else None
 
     def is_exposed(self, node: Node) -> bool:

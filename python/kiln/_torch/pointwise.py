@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
-from kiln._torch.rules import Lowering, require, rule, working_type
-from kiln._torch.values import HALVES, Number, Operand, Tensor
+from kiln._torch.rules import Lowering, require, rule
+from kiln._torch.values import HALVES, HostScalar, Number, Operand, Tensor, holds
 
 # Each table maps ATen's names to Kiln's.
 
@@ -34,8 +34,8 @@ _ON_NUMBERS = {
     **{name: name for name in ("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh")},
     **{name: name for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh", "erf", "sigmoid")},
     **{name: name for name in ("exp", "exp2", "expm1", "log", "log10", "log1p", "log2")},
-    **{name: name for name in ("copysign", "fmod", "hypot", "logaddexp", "nextafter")},
-    **{name: name for name in ("reciprocal", "remainder", "rsqrt", "silu", "sqrt")},
+    **{name: name for name in ("copysign", "hypot", "logaddexp", "nextafter")},
+    **{name: name for name in ("reciprocal", "rsqrt", "silu", "sqrt")},
 }
 # Operands are converted to their common type.
 _TESTS = {
@@ -71,7 +71,7 @@ def _on_numbers(name: str, to: Lowering, *values: object) -> int:
 def _test(name: str, to: Lowering, *values: object) -> int:
     dtype = _common_type(*values)
     require(not dtype.is_complex, "a complex scalar")
-    return to.apply_as(dtype, name, *values)
+    return to.apply(name, *(to.operand(x, dtype, wraps=isinstance(x, Number)) for x in values))
 
 
 def _logical(name: str, to: Lowering, *values: object) -> int:
@@ -103,11 +103,11 @@ def _arithmetic(to: Lowering, *values: object, whole_on_cpu: int | None = None) 
     On a GPU no scalar is rounded to 16 bits first. On the CPU all are, but that at `whole_on_cpu`.
     """
     if to.dtype not in HALVES or not any(map(_is_scalar, values)):
-        return [to.operand(value, to.dtype) for value in values]
+        return [to.operand(value, to.dtype, wraps=at < 2) for at, value in enumerate(values)]
     return [
-        to.operand(value, torch.float32)
+        to.operand(value, torch.float32, wraps=place < 2)
         if _is_scalar(value) and (place == whole_on_cpu or not to.first.is_cpu)
-        else to.cast(to.operand(value, to.dtype), torch.float32)
+        else to.cast(to.operand(value, to.dtype, wraps=place < 2), torch.float32)
         for place, value in enumerate(values)
     ]
 
@@ -140,9 +140,39 @@ def _multiply(to: Lowering, a: object, b: object) -> int:
     return to.apply("multiply", *_arithmetic(to, a, b, whole_on_cpu=1))
 
 
+def _check_divisor(to: Lowering, divisor: object) -> None:
+    """For an integer 0, eager raises on the CPU. On a GPU it gives what the hardware happens to."""
+    if to.dtype.is_floating_point:
+        return
+    if isinstance(divisor, Tensor):
+        require(to.first.is_cpu, "an integer divisor that may be 0")
+        nonzero = to.apply_as(to.dtype, "not_equal", divisor, 0)
+        # Nothing is divided if the result is empty.
+        everywhere = to.builder.filled("divide", to.shape, "bool", nonzero)
+        to.builder.check(everywhere, "runtime", "ZeroDivisionError")
+    elif isinstance(divisor, Number):
+        require(not divisor.measured, "an integer divisor that may be 0")
+        value = to.builder.cast(to.scalar(divisor, to.dtype), "index")
+        to.assume(to.builder.compute("not_equal", [value, 0]), "a divisor other than 0")
+    else:
+        require(
+            isinstance(divisor, int) and holds(to.dtype, divisor) and divisor != 0, "its divisor"
+        )
+
+
+def _remainder(name: str, to: Lowering, a: object, b: object) -> int:
+    require(to.dtype != torch.bool, "bools")
+    _check_divisor(to, b)
+    return to.apply_as(to.dtype, name, a, b)
+
+
+_register({"fmod": "fmod", "remainder": "remainder"}, _remainder)
+
+
 @rule("div true_divide")
 def _divide(to: Lowering, a: object, b: object, rounding_mode: str | None = None) -> int:
     require(to.dtype != torch.bool, "bools")
+    _check_divisor(to, b)
     left, right = _arithmetic(to, a, b, whole_on_cpu=1)
     if rounding_mode == "floor":
         return to.apply("floor_divide", left, right)
@@ -163,8 +193,19 @@ def _floor_divide(to: Lowering, a: object, b: object) -> int:
 @rule("pow")
 def _power(to: Lowering, base: object, exponent: object) -> int:
     require(to.dtype != torch.bool, "bools")
-    if to.dtype.is_floating_point and isinstance(exponent, float) and exponent == -0.5:
-        return to.apply_as(to.dtype, "rsqrt", base)
+    if isinstance(exponent, Number) and not to.dtype.is_floating_point and exponent.kind is int:
+        require(not exponent.measured, "an exponent that may be negative")
+        to.assume(to.builder.compute("less_equal", [0, exponent.scalar]), "no negative exponent")
+    if isinstance(exponent, float) and abs(exponent) == 0.5:
+        # Eager takes a root, which differs from the power at -inf and -0, except in this case.
+        if to.dtype != torch.float16 or not to.first.is_cpu:
+            return to.apply_as(to.dtype, "sqrt" if exponent > 0 else "rsqrt", base)
+        x = to.operand(base, to.dtype)
+        magnitude = to.apply("abs", x)
+        is_zero = to.apply("equal", x, to.scalar(0, to.dtype))
+        has_no_sign = to.apply("logical_or", is_zero, to.apply("isinf", x))
+        unsigned = to.builder.where(has_no_sign, magnitude, x)
+        return to.apply("sqrt" if exponent > 0 else "rsqrt", unsigned)
     return to.apply_as(to.dtype, "pow", base, exponent)
 
 
@@ -177,25 +218,12 @@ def _sign(to: Lowering, x: Tensor) -> int:
     return to.apply("subtract", to.cast(above, x.dtype), to.cast(below, x.dtype))
 
 
-def _clamping_type(dtype: torch.dtype, *bounds: object) -> torch.dtype:
-    """One in which no bound wraps."""
-    if dtype.is_floating_point or dtype == torch.bool:
-        return dtype
-    limits = torch.iinfo(dtype)
-    fit = all(limits.min <= bound <= limits.max for bound in bounds if isinstance(bound, int))
-    # By its version, eager ignores such a bound, wraps it or refuses it.
-    require(fit, "a bound outside the type")
-    may_wrap = limits.bits < 64 and any(isinstance(bound, Number) for bound in bounds)
-    return torch.int64 if may_wrap else dtype
-
-
 @rule("clamp")
 def _clamp(to: Lowering, x: Tensor, low: object, high: object) -> int:
-    dtype = _clamping_type(to.dtype, low, high)
-    result = to.tensor(x, dtype)
+    result = to.tensor(x, to.dtype)
     for name, bound in (("maximum", low), ("minimum", high)):
         if bound is not None:
-            result = to.apply(name, result, to.operand(bound, dtype))
+            result = to.apply(name, result, to.operand(bound, to.dtype))
     return result
 
 
@@ -216,6 +244,8 @@ def _where(to: Lowering, condition: Tensor, a: object, b: object) -> int:
 
 @rule("masked_fill")
 def _masked_fill(to: Lowering, x: Tensor, mask: Tensor, value: object) -> int:
+    if isinstance(value, Tensor):  # eager takes its item, and refuses one that does not fit
+        require(torch.promote_types(value.dtype, x.dtype) == x.dtype, "a value of a wider type")
     return _where(to, mask, value, x)
 
 
@@ -225,19 +255,20 @@ def _threshold_gradient(to: Lowering, gradient: Tensor, x: Tensor, threshold: ob
     return to.builder.where(cut, to.scalar(0, to.dtype), to.tensor(gradient, to.dtype))
 
 
-@rule("_to_copy clone lift_fresh_copy prims::convert_element_type")
+@rule("_assert_async")
+def _assert(to: Lowering, condition: Tensor, message: str | None = None) -> list[int]:
+    require(not isinstance(condition, HostScalar), "a condition on the CPU")
+    text = message or "Expected Tensor with single nonzero value, but got zero"
+    to.builder.check(to.builder.astype(condition.id, "bool"), "runtime", text)
+    return []
+
+
+@rule("_to_copy clone lift_fresh_copy prims::convert_element_type prims::copy_strided")
 def _convert(to: Lowering, x: Tensor, *_: object, **options: object) -> int:
     require(not options.get("pin_memory"), "pinned memory")
-    return _converted(to, x, to.dtype)
+    return to.cast(x.id, to.dtype)
 
 
 @rule("copy.default")
 def _copy(to: Lowering, _like: Tensor, source: object, _non_blocking: bool) -> int:
-    if isinstance(source, Tensor):
-        return _converted(to, source, to.dtype)
-    return to.cast(to.scalar(source, to.dtype), to.dtype)
-
-
-def _converted(to: Lowering, x: Tensor, dtype: torch.dtype) -> int:
-    # Eager rounds twice on the way from float64 to 16 bits.
-    return to.cast(to.tensor(x, working_type(dtype)) if x.dtype != dtype else x.id, dtype)
+    return to.cast(to.operand(source, to.dtype, wraps=True), to.dtype)

@@ -7,14 +7,27 @@ sequence of them. It need not mind the result's strides, nor broadcast or conver
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from kiln import _core
+from kiln._errors import KilnValueError
+from kiln._torch.casts import convert
 from kiln._torch.symbols import Symbols
-from kiln._torch.values import DTYPES, HALVES, Number, Operand, Size, Tensor, UnsupportedError
+from kiln._torch.values import (
+    DTYPES,
+    HALVES,
+    Number,
+    Operand,
+    Size,
+    Tensor,
+    UnsupportedError,
+    holds,
+    limits_of,
+)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -97,20 +110,55 @@ class Lowering:
     def size(self, size: int | Number) -> Size:
         return size.scalar if isinstance(size, Number) else size
 
-    def scalar(self, value: object, dtype: torch.dtype) -> _core.Scalar:
+    def assume(self, condition: _core.Scalar, what: str) -> None:
+        """ATen runs the calls for which it does not hold."""
+        try:
+            self.builder.require(condition, f"expected {what}")
+        except KilnValueError:
+            raise UnsupportedError(f"it needs {what}") from None
+
+    def scalar(self, value: object, dtype: torch.dtype, *, wraps: bool = False) -> _core.Scalar:
+        """`wraps` says that eager converts the number as it would a tensor, whatever its value."""
+        builder = self.builder
         if isinstance(value, Number):
-            return self.builder.cast(value.scalar, DTYPES[dtype])
-        if not isinstance(value, int | float):
+            scalar = value.scalar
+            if not wraps:
+                self._assume_in_range(value, dtype)
+        elif isinstance(value, int | float):
+            fits = holds(torch.float64 if wraps else dtype, value)
+            require(fits, "a number outside the type")
+            scalar = builder.constant(value)
+        else:
             raise UnsupportedError(f"the scalar {value!r}")
-        return self.builder.cast(self.builder.constant(value), DTYPES[dtype])
+        return builder.cast(builder.cast(scalar, DTYPES[working_type(dtype)]), DTYPES[dtype])
+
+    def _assume_in_range(self, number: Number, dtype: torch.dtype) -> None:
+        if number.kind is bool or dtype in (torch.bool, torch.float64):
+            return
+        low, high = limits_of(dtype)
+        if number.kind is int and low <= -(2**63):
+            return
+        builder, compute = self.builder, self.builder.compute
+        value = builder.cast(number.scalar, "float64")
+        least, greatest, infinity = (builder.constant(float(x)) for x in (low, high, math.inf))
+        sides = [compute("less_equal", pair) for pair in ([least, value], [value, greatest])]
+        within = compute("and", sides)
+        if dtype.is_floating_point:
+            is_finite = compute("less", [compute("abs", [value]), infinity])
+            within = compute("or", [within, compute("not", [is_finite])])
+        self.assume(within, f"a number that {DTYPES[dtype]} holds without overflow")
 
     def tensor(self, x: Tensor, dtype: torch.dtype) -> int:
         return x.id if x.dtype == dtype else self.cast(x.id, dtype)
 
-    def operand(self, value: object, dtype: torch.dtype) -> Operand:
-        return self.tensor(value, dtype) if isinstance(value, Tensor) else self.scalar(value, dtype)
+    def operand(self, value: object, dtype: torch.dtype, *, wraps: bool = False) -> Operand:
+        if isinstance(value, Tensor):
+            return self.tensor(value, dtype)
+        return self.scalar(value, dtype, wraps=wraps)
 
     def cast(self, operand: Operand, dtype: torch.dtype) -> int:
+        if isinstance(operand, int):
+            return convert(self.builder, operand, dtype, self.first.device)
         return self.builder.astype(operand, DTYPES[dtype])
 
     def apply(self, name: str, *operands: Operand) -> int:

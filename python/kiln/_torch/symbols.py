@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import sympy
 import torch
 
 from kiln import _core
+from kiln._errors import KilnValueError
 from kiln._torch.python_arithmetic import evaluate_in_python
 from kiln._torch.values import Size, UnsupportedError
 
@@ -70,6 +72,15 @@ class Symbols:
         """Whether the function can tell the number at this point."""
         return not isinstance(number, SYMBOLIC) or self._knows(number.node.expr)
 
+    def evaluate_early(self, number: torch.SymInt) -> None:
+        """A requirement is checked as soon as its symbols are known."""
+        self._require("not_equal", [self.scalar(number), -_MAX_INT - 1], "an integer of 64 bits")
+
+    def _require(self, comparison: str, operands: Sequence[Size], what: str) -> None:
+        """ATen runs the calls for which it does not hold."""
+        with contextlib.suppress(KilnValueError):  # then tracing has failed already
+            self._builder.require(self._builder.compute(comparison, operands), f"expected {what}")
+
     def describes(self, fake: torch.Tensor) -> bool:
         return all(map(self.knows, (*fake.shape, *fake.stride())))
 
@@ -99,6 +110,8 @@ class Symbols:
             # Dynamo guards these ranges. Those of numbers without hints are only assumed.
             bounds = number.node.shape_env.bound_sympy(number.node.expr)
             low, high = int(max(bounds.lower, low)), int(min(bounds.upper, high))
+            if not low <= hint <= high:  # such calls are ATen's
+                hint, low, high = None, -_MAX_INT, _MAX_INT
         return self._builder.bounded_symbol(name, hint, low, high)
 
     def as_kind(self, symbol: _core.Scalar, kind: type) -> _core.Scalar:
@@ -153,6 +166,8 @@ class Symbols:
         if expr in self._known:
             return self._known[expr]
         if expr.is_Integer:
+            if abs(int(expr)) > _MAX_INT:
+                raise UnsupportedError(f"{expr} needs more than 64 bits")
             return builder.cast(builder.constant(int(expr)), "index")
         if expr.is_Number:
             return builder.constant(float(expr))
@@ -170,8 +185,14 @@ class Symbols:
         if operation is None or inexact:
             raise UnsupportedError(f"Kiln cannot compute {expr}")
         operands = [convert(arg) for arg in args]
-        if name in _ON_FLOATS or float in map(_kind_of_expression, args):
+        on_floats = name in _ON_FLOATS or float in map(_kind_of_expression, args)
+        if on_floats:
             operands = [builder.cast(operand, "float64") for operand in operands]
+        zero = builder.constant(0.0) if on_floats else 0
+        if operation in ("floor_div", "mod", "div"):  # where Python raises
+            self._require("not_equal", [operands[1], zero], "a divisor other than 0")
+        elif operation == "sqrt":
+            self._require("less_equal", [zero, operands[0]], "a number with a square root")
         if len(operands) == 1:
             return builder.compute(operation, operands)
         return functools.reduce(lambda a, b: builder.compute(operation, [a, b]), operands)

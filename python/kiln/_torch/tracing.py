@@ -17,6 +17,7 @@ from kiln._torch import products, transforms
 from kiln._torch.as_is import UntraceableError, as_is, unwinding
 from kiln._torch.compiled import CompiledGraph, Request, logs
 from kiln._torch.decompositions import decompositions
+from kiln._torch.descriptions import corrected_descriptions
 from kiln._torch.effects import keeping_effects
 from kiln._torch.overlap import Separation
 from kiln._torch.partition import partition
@@ -95,6 +96,7 @@ def _trace(graph: torch.fx.GraphModule, examples: Sequence[object], request: Req
     )
     with (
         torch._functorch.config.patch(_SETTINGS),
+        corrected_descriptions(examples),
         keeping_effects(),
         witness.watching(graph),
         unwinding(),

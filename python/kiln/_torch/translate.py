@@ -16,6 +16,7 @@ from kiln._torch import inspection
 from kiln._torch.calls import Callout, Calls, Crossing, Operands
 from kiln._torch.fallback import Fallbacks
 from kiln._torch.inspection import Placement, fake_of
+from kiln._torch.miniatures import ask_eager
 from kiln._torch.rules import RULES, Lowering, Rule, require
 from kiln._torch.symbols import SYMBOLIC, is_symbolic, kind_of
 from kiln._torch.values import (
@@ -88,6 +89,7 @@ class Translator:
                     self._constants.append(self._values[node])
                     inputs.append(node)
         self._declare(inputs)
+        self._compute_integers()
         for node in nodes:
             if node.op == "call_function":
                 self._values[node] = self._translate(node)
@@ -152,6 +154,15 @@ class Translator:
                 if self._placement.is_host_scalar(fake) and self._placement.is_read(node):
                     self._read_host_scalar(node)
 
+    def _compute_integers(self) -> None:
+        """Arithmetic on Python's ints comes first, so that ATen can take over if it overflows."""
+        symbols = self._symbols
+        for node in self._graph.graph.nodes:
+            number = fake_of(node)
+            is_integer = is_symbolic(number) and kind_of(number) is int and node.op != "placeholder"
+            if is_integer and symbols.knows(number):
+                symbols.evaluate_early(number)
+
     def _number(self, number: Any) -> object:
         if not isinstance(number, SYMBOLIC):
             return number
@@ -211,7 +222,7 @@ class Translator:
     def _lower(self, node: Node, rule: Rule) -> object:
         require(not node.meta.get("unbacked_bindings"), "a size that depends on data")
         result = fake_of(node)
-        fakes = [result] if isinstance(result, torch.Tensor) else list(result)
+        fakes = [result] if isinstance(result, torch.Tensor) else list(result or ())
         on_host = self._placement.is_host_scalar(result) and not node.target._schema.is_mutable
         for fake in fakes:
             if fake is not None:
@@ -221,10 +232,13 @@ class Translator:
         for source in node.all_input_nodes:
             self._check_operand(source, on_host)
 
+        answer = ask_eager(node.target, *map_arg((node.args, node.kwargs), fake_of))
+        require(not answer.refuses, "eager refuses it")
+
         args, kwargs = inspection.arguments_of(node, self._values)
         if rule.is_view and self._placement.is_exposed(node):
             require(args[0].original is None, "a view of a view that ATen made")
-        if all(fake is not None and is_empty(fake) for fake in fakes):
+        if fakes and all(fake is not None and is_empty(fake) for fake in fakes):
             made = [None] * len(fakes)
         else:
             lowering = Lowering(self._builder, self._symbols, result, self._replays)

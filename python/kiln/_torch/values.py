@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -89,6 +90,21 @@ def is_plain(fake: object) -> bool:
         and not (fake.is_nested or fake.is_neg() or fake._is_zerotensor())
         and fake.dim() <= MAX_RANK
     )
+
+
+def limits_of(dtype: torch.dtype) -> tuple[float, float]:
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return limits.min, limits.max
+
+
+def holds(dtype: torch.dtype, number: float) -> bool:
+    """Whether it is in the type's range. Eager refuses, wraps or ignores a number that is not."""
+    if isinstance(number, int) and not -(2**63) <= number < 2**63:
+        return False
+    if dtype == torch.bool or (dtype.is_floating_point and not math.isfinite(number)):
+        return True
+    low, high = limits_of(dtype)
+    return low <= number <= high
 
 
 def is_empty(fake: torch.Tensor) -> bool:
