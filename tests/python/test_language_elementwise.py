@@ -167,7 +167,7 @@ def test_functions_work_outside_a_trace():
 
 def test_operators_with_other_objects():
     def compare(x):
-        assert operator.ne(x, None)
+        assert operator.ne(x, None).shape == x.shape
         assert x.__array_namespace__() is kiln
 
     kiln.jit(compare).module(kiln.Spec((2,), "float32"))

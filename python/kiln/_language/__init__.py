@@ -2,6 +2,7 @@
 
 from math import e, inf, nan, pi
 
+from kiln._language import dialects as dialects
 from kiln._language.arrange import (
     concat,
     diff,

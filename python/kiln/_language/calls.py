@@ -8,7 +8,7 @@ from typing import Any
 from kiln import _core
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._language import indexing, values
-from kiln._language.graph import Size, current
+from kiln._language.graph import Size, builtin, current
 from kiln._language.scalars import SymbolicFloat, SymbolicInt
 from kiln._language.spec import Spec
 from kiln._language.storage import Storage
@@ -37,6 +37,7 @@ def _result_type(
     return declared.dtype.name, shape
 
 
+@builtin
 def call(name: str, /, *args: Any, returns: Any = None, writes: Sequence[int] = ()) -> Any:
     """Calls the function `name`, which any module of the same program may define.
 

@@ -10,7 +10,7 @@ from kiln import _core
 from kiln._errors import KilnValueError
 from kiln._language import elementwise, values, views
 from kiln._language.dtypes import DType, as_dtype, dtype_of, float64
-from kiln._language.graph import operation
+from kiln._language.graph import builtin, operation
 from kiln._language.scalars import fixed, wrap_size
 from kiln._language.storage import Storage
 from kiln._language.tensor import Tensor
@@ -21,6 +21,7 @@ def _type_or(dtype: object, default: object) -> DType:
     return as_dtype(default if dtype is None else dtype)
 
 
+@builtin
 def asarray(x: Any, dtype: object = None, copy: bool | None = None) -> Any:
     """kiln.asarray while tracing."""
     if not (isinstance(x, Tensor) and x._scope is not None):

@@ -102,6 +102,8 @@ def as_dtype(value: object) -> DType:
 
 def dtype_of(value: object) -> DType:
     """Of an array or a type."""
+    if own := getattr(value, "_dtype", None):  # whatever library a traced tensor stands for
+        return as_dtype(own)
     is_array = hasattr(value, "shape") and not isinstance(value, type)
     return as_dtype(getattr(value, "dtype", value) if is_array else value)
 

@@ -6,15 +6,16 @@ import collections
 import contextlib
 import functools
 import importlib
+import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from kiln import _core
 from kiln._devices import CPU, Device
 from kiln._errors import Error, KilnTypeError
-from kiln._language import ambient, spellings
+from kiln._language import ambient, dialect, spellings
 from kiln._language.captures import Capture, Captures
 from kiln._language.spec import Symbol, TensorParameter, library_of
 
@@ -180,35 +181,72 @@ def jit(function: Callable[..., _R]) -> Callable[..., _R]:
     return compiled
 
 
+def in_dialect(operands: Iterable[object], ask: Callable[[dialect.Dialect], Any]) -> Any:
+    """Asks the dialect of these operands, or in Kiln's own code the language itself."""
+    graph = _recording.graph
+    if graph is None:
+        _require_live(operands)
+    if graph is None or not graph.in_user_code:
+        return ask(dialect.Dialect.language)
+    with graph.user_code(False):
+        asked = dialect.among(operands)
+        return asked.claim(ask(asked))
+
+
+def _require_live(values: Iterable[object]) -> None:
+    for value in values:
+        if isinstance(value, Traced):
+            _ = value._builder
+
+
 def builtin(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Marks Kiln's code that a traced function calls: it treats all libraries' tensors alike."""
+    """Marks Kiln's code that a traced function calls: it treats all libraries' tensors alike.
+
+    What it returns is of the library of its arguments.
+    """
 
     @functools.wraps(function)
     def apply(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         graph = _recording.graph
         if graph is None or not graph.in_user_code:
             return function(*args, **kwargs)
-        with graph.user_code(False):
-            return function(*args, **kwargs)
+        result: _R = in_dialect([args, *kwargs.values()], lambda _: function(*args, **kwargs))
+        return result
 
     return apply
 
 
-def operation_with_body(function: Callable[_P, _R]) -> Callable[_P, _R]:
+def operation_with_body(function: Callable[..., _R]) -> Callable[..., _R]:
     """As `operation`, for a function whose last argument is a function of the user's."""
 
     @functools.wraps(function)
-    def apply(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if _recording.graph is None:
+    def apply(*args: Any, **kwargs: Any) -> _R:
+        graph = _recording.graph
+        if graph is None:
             return jit(lambda: apply(*args, **kwargs))()
-        return builtin(function)(*args, **kwargs)
+        if not (graph.in_user_code and args and callable(body := args[-1])):
+            return call_checked(function.__name__, function, *args, **kwargs)
+        elements: list[object] = []
+
+        @functools.wraps(body)
+        def users_body(*indices: object) -> object:
+            with graph.user_code():
+                elements.append(body(*indices))
+            return elements[-1]
+
+        with graph.user_code(False):
+            made = call_checked(function.__name__, function, *args[:-1], users_body, **kwargs)
+            result: _R = dialect.among(elements).claim(made)
+        return result
 
     return apply
 
 
 def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Makes a function of the language, which outside a trace compiles itself for its arguments."""
-    compiled = functools.cache(lambda: jit(function))
+    alone = builtin(function)
+    vars(alone)["__signature__"] = inspect.signature(function)  # so that errors name its parameters
+    compiled = functools.cache(lambda: jit(alone))
     checked = builtin(functools.partial(call_checked, function.__name__, function))
     takes_device = "device" in (function.__kwdefaults__ or {})
 
@@ -216,9 +254,7 @@ def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
     def apply(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         if _recording.graph is not None:
             return checked(*args, **kwargs)
-        for argument in args:
-            if isinstance(argument, Traced):
-                _ = argument._builder
+        _require_live(args)
         device = kwargs.pop("device", None) if takes_device else None
         result: _R = compiled()(*args, **kwargs)
         if device is not None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from kiln._errors import KilnTypeError
 from kiln._language import (
+    checks,
     creation,
     elementwise,
     indexing,
@@ -18,14 +19,17 @@ from kiln._language import (
     numpy_functions,
     numpy_reductions,
     products,
+    rebinding,
     scans,
     selections,
     spellings,
     values,
 )
-from kiln._language.dtypes import as_dtype, float16
-from kiln._language.graph import call_checked, current
+from kiln._language.dtypes import DType, as_dtype, dtype_of, float16
+from kiln._language.graph import call_checked
 from kiln._language.tensor import Tensor
+from kiln._language.tensor import apply_function as apply_function
+from kiln._language.tensor import apply_ufunc as apply_ufunc
 
 _FUNCTIONS = (
     numpy_functions.FUNCTIONS
@@ -64,7 +68,7 @@ def _modf(x: Any) -> Any:
 
 _COMPOSED_UFUNCS: dict[str, Callable[..., Any]] = {
     "clip": elementwise.clip,
-    "conjugate": elementwise.conj,
+    "conjugate": lambda x: elementwise.astype(x, "int8" if x.dtype.kind == "b" else x.dtype),
     "deg2rad": lambda x: _as_float(x) * (math.pi / 180),
     "degrees": lambda x: _as_float(x) * (180 / math.pi),
     "divmod": lambda a, b: (elementwise.floor_divide(a, b), elementwise.remainder(a, b)),
@@ -104,31 +108,12 @@ _MASKED_REDUCTIONS = (
 # Those that work in the type of `out=`, if it is the wider one.
 _WIDENED_BY_OUT = ("sum", "prod", "mean", "cumsum", "cumprod", "nansum", "nanprod", "nanmean")
 
-# What NumPy calls the first parameter, which here is often positional only.
-_FIRST_NAMES = ("a", "m", "array", "arrays")
-
 
 def _unsupported(name: str) -> KilnTypeError:
     return KilnTypeError(
         f"{name} is not supported on traced tensors. Write it with the functions of kiln or with "
         "kiln.compute, or call it outside the jit function"
     )
-
-
-class _Counter:
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: object, **kwargs: object) -> int:
-        return sys.getrefcount(inputs[0])
-
-
-def _has_one_name(inputs: Sequence[Any]) -> bool:
-    """Whether the real array on the left of `total += x` is reached by that variable alone."""
-    numpy, is_captured = sys.modules["numpy"], current().captures.find(inputs[0]) is not None
-    alone = numpy.zeros(1)[:]
-    base = getattr(inputs[0], "base", None)
-    if base is not None and sys.getrefcount(base) - 1 > sys.getrefcount(alone.base):
-        return False
-    alone += _Counter()
-    return bool(sys.getrefcount(inputs[0]) - is_captured <= alone)
 
 
 def _stored(name: str, result: Any, out: Any) -> Any:
@@ -145,11 +130,42 @@ def _call_ufunc(name: str, inputs: Sequence[Any], options: dict[str, Any]) -> An
         function = functools.partial(elementwise.apply, _RENAMED_UFUNCS.get(name, name))
     if function is None:
         raise _unsupported(f"the ufunc {name}")
-    if (dtype := options.pop("dtype", None)) is not None and as_dtype(dtype).kind != "b":
-        inputs = [elementwise.astype(x, dtype) for x in inputs]
     if options and name != "vecdot":
         raise _unsupported(f"the option {next(iter(options))} of np.{name}")
     return call_checked(f"np.{name}", function, *inputs, **options)
+
+
+def _require_cast(name: str, source: DType, target: DType, casting: str) -> None:
+    if not sys.modules["numpy"].can_cast(source.dtype, target.dtype, casting):
+        raise KilnTypeError(f"{name}: casting={casting!r} does not let {source} become {target}")
+
+
+def _cast_for(
+    ufunc: Any, inputs: Sequence[Any], outs: Sequence[Any], dtype: object, casting: str
+) -> list[Any]:
+    """The inputs in the types of the loop that NumPy chooses for `dtype=` and `casting=`."""
+
+    def type_of(x: Any) -> Any:
+        if values.is_weak(x):
+            return float if isinstance(x, float) else bool if isinstance(x, bool) else int
+        return (x if isinstance(x, Tensor) else values.tensor(ufunc.__name__, x)).dtype.dtype
+
+    given = [as_dtype(bool).dtype if kind is bool else kind for kind in map(type_of, inputs)]
+    made = [None if out is None else dtype_of(out).dtype for out in outs]
+    signature = (
+        *[None] * ufunc.nin,
+        *[None if dtype is None else as_dtype(dtype).dtype] * ufunc.nout,
+    )
+    try:
+        loop = ufunc.resolve_dtypes((*given, *made), signature=signature, casting=casting)
+    except TypeError as error:
+        raise KilnTypeError(f"np.{ufunc.__name__}: {error}") from None
+    return [
+        values.tensor(ufunc.__name__, x, as_dtype(to))
+        if values.is_weak(x)
+        else elementwise.astype(x, to)
+        for x, to in zip(inputs, loop, strict=False)
+    ]
 
 
 def _as_scipy_operand(ufunc: Any, x: Any) -> Any:
@@ -159,10 +175,10 @@ def _as_scipy_operand(ufunc: Any, x: Any) -> Any:
     return elementwise.astype(x, ufunc.resolve_dtypes((x.dtype.dtype, *[None] * ufunc.nout))[0])
 
 
-def apply_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     name = ufunc.__name__
     is_real = not isinstance(inputs[0], Tensor) and options.get("out", (None,))[0] is inputs[0]
-    is_rebound = is_real and _has_one_name(inputs)
+    is_rebound = is_real and rebinding.is_lone_array(inputs)
     outs = options.pop("out", (None,) * ufunc.nout)
     if is_rebound:  # so later uses see the traced result
         outs = (values.tensor(name, outs[0]), *outs[1:])
@@ -179,7 +195,7 @@ def apply_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[st
             "out": outs[0],
             **{k: v for k, v in options.items() if k != "dtype" or v},
         }
-        return _call_function(_UFUNC_REDUCTIONS[name], inputs, options)
+        return call_function(_UFUNC_REDUCTIONS[name], inputs, options)
     if method == "accumulate" and name in ("add", "multiply", "minimum", "maximum"):
         scan = functools.partial(scans.cumulative, _UFUNC_REDUCTIONS[name])
         made = call_checked(f"np.{name}.accumulate", scan, *inputs, **{"axis": 0, **options})
@@ -190,15 +206,25 @@ def apply_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[st
         operands = first[(..., *[None] * second.ndim)], second
     elif method != "__call__":
         raise _unsupported(f"np.{name}.{method}")
-    where, unsafe = options.pop("where", True), options.pop("casting", None) == "unsafe"
-    for ignored in ("order", "subok"):
-        options.pop(ignored, None)
+    where, casting = options.pop("where", True), options.pop("casting", None)
+    options.pop("subok", None)
+    if (order := options.pop("order", "K")) not in ("K", "C"):
+        raise _unsupported(f"order={order!r} of np.{name}")
+    if (dtype := options.pop("dtype", None)) is not None or casting is not None:
+        operands = _cast_for(ufunc, operands, outs, dtype, casting or "same_kind")
+    if name == "power":
+        exponent = operands[1] if where is True else elementwise.where(where, operands[1], False)
+        checks.require_natural_power(operands[0], exponent)
     if ufunc.nin == 1 and getattr(sys.modules.get("scipy.special"), name, None) is ufunc:
         operands = [_as_scipy_operand(ufunc, x) for x in operands]
     made = _call_ufunc(name, operands, options)
     results = []
     for result, out in zip(made if isinstance(made, tuple) else [made], outs, strict=True):
-        if out is not None and unsafe:
+        if out is None and order == "C":
+            result = result.copy("C")
+        if out is not None and (casting == "unsafe" or where is not True):
+            if casting != "unsafe":
+                _require_cast(name, result.dtype, dtype_of(out), "same_kind")
             result = elementwise.astype(result, out.dtype)
         if out is not None and where is not True:
             result = elementwise.where(where, result, out)
@@ -212,7 +238,9 @@ def _widened(name: str, x: Any, out: Tensor) -> Any:
     return elementwise.astype(x, wider, copy=False)
 
 
-def _call_function(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
+def call_function(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
+    if name not in _FUNCTIONS:
+        raise _unsupported(f"np.{name}")
     options = {k: v for k, v in options.items() if type(v).__name__ != "_NoValueType"}
     out = options.pop("out", None)
     function = _FUNCTIONS[name]
@@ -224,16 +252,6 @@ def _call_function(name: str, args: Sequence[Any], options: dict[str, Any]) -> A
         function = functools.partial(selections.reduce, name, checked)
     result = call_checked(f"np.{name}", function, *args, **options)
     return _stored(name, result, out)
-
-
-def apply_function(function: Any, args: Sequence[Any], options: dict[str, Any]) -> Any:
-    name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-    name = {"amax": "max", "amin": "min"}.get(name, name)
-    if name not in _FUNCTIONS:
-        raise _unsupported(f"np.{name}")
-    if not args and (first := next((key for key in _FIRST_NAMES if key in options), None)):
-        args = [options.pop(first)]
-    return _call_function(name, args, options)
 
 
 def _packed(arguments: tuple[Any, ...]) -> Any:
@@ -255,18 +273,19 @@ def _view(x: Tensor, dtype: object = None, *sizes: object) -> Any:
 _OTHER_METHODS: dict[str, Callable[..., Any]] = {
     "conj": lambda x: x,
     "conjugate": lambda x: x,
-    "copy": lambda x, order="C": _call_function("copy", [x, order], {}),
+    "copy": lambda x, order="C": call_function("copy", [x, order], {}),
     "fill": lambda x, value: indexing.assign(x, value),
     "flatten": lambda x, order="C": x.ravel(order).copy(),
-    "reshape": lambda x, *shape, **options: _call_function("reshape", [x, _packed(shape)], options),
-    "transpose": lambda x, *axes: _call_function("transpose", [x, _packed(axes or (None,))], {}),
+    "reshape": lambda x, *shape, **options: call_function("reshape", [x, _packed(shape)], options),
+    "transpose": lambda x, *axes: call_function("transpose", [x, _packed(axes or (None,))], {}),
     "view": _view,
 }
 
 
-def method(x: Tensor, name: str) -> Callable[..., Any] | None:
+METHODS = frozenset((*_METHODS, *_OTHER_METHODS))
+
+
+def call_method(name: str, x: Tensor, args: Sequence[Any], options: dict[str, Any]) -> Any:
     if name in _METHODS:
-        return lambda *args, **options: _call_function(name, [x, *args], options)
-    if name in _OTHER_METHODS:
-        return functools.partial(call_checked, name, _OTHER_METHODS[name], x)
-    return None
+        return call_function(name, [x, *args], options)
+    return call_checked(name, _OTHER_METHODS[name], x, *args, **options)

@@ -2,58 +2,49 @@
 
 from __future__ import annotations
 
-import importlib
-import math
+import functools
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any, NoReturn
 
-from kiln._errors import KilnAttributeError, KilnTypeError
-from kiln._language import spellings
+from kiln._bytecode import is_library
+from kiln._errors import KilnTypeError
+from kiln._language.callers import Caller
+from kiln._language.dialect import Dialect, Speaker
 from kiln._language.dtypes import DType, as_dtype
+from kiln._language.graph import in_dialect
 from kiln._language.scalars import wrap_size
 from kiln._language.storage import ElementsNeededError, Stored
 
+# Functions whose text only people read.
+_MESSAGES = ("print", "raise", "debug", "info", "warning", "warn", "error", "critical", "log")
 
-def _module(name: str) -> Any:
-    # The operations are built on Tensor, so it finds them only when it is used.
-    return importlib.import_module(f"kiln._language.{name}")
+_KEEP_TRACED = "keep it a tensor, or return it and convert it outside the jit function"
 
 
 def _unary(name: str) -> Callable[[Tensor], Tensor]:
-    def method(self: Tensor) -> Tensor:
-        result: Tensor = _module("elementwise").apply(name, self)
-        return result
-
-    return method
+    return lambda self: in_dialect([self], lambda dialect: dialect.operate(name, self))
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Any:
-        if name in ("equal", "not_equal") and (other is None or isinstance(other, str)):
-            return NotImplemented
-        return _module("elementwise").apply(name, *((other, self) if reflected else (self, other)))
+        operands = (other, self) if reflected else (self, other)
+        return in_dialect(operands, lambda dialect: dialect.operate(name, *operands))
 
     return method
 
 
 def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
-        result: Tensor = _module("elementwise").apply(name, self, other)
-        if self._is_scalar():
-            return result
-        _module("indexing").store_result(name, self, result)
-        return self
-
-    return method
+    return lambda self, other: in_dialect(
+        [self, other], lambda dialect: dialect.update(name, self, other)
+    )
 
 
 def _operators(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     return _operator(name), _operator(name, reflected=True), _in_place(name)
 
 
-def _needs_value(use: str, advice: str) -> Callable[..., NoReturn]:
+def _needs_elements(use: str, advice: str) -> Callable[..., NoReturn]:
     def method(self: Tensor, *args: object, **kwargs: object) -> NoReturn:
         raise ElementsNeededError(
             f"{use} needs the elements of {self!r}, which are not known while tracing; {advice}"
@@ -62,116 +53,128 @@ def _needs_value(use: str, advice: str) -> Callable[..., NoReturn]:
     return method
 
 
-_KEEP_TRACED = "keep it a tensor, or return it and convert it outside the jit function"
+read_elements = _needs_elements("reading elements into Python", _KEEP_TRACED)
 
 
-class Tensor(Stored):
-    """Stands for an array while its function is traced. It behaves like NumPy's."""
+class Tensor(Stored, Speaker):
+    """Stands for an array while its function is traced. Its dialect answers for it."""
 
-    __slots__ = ()
+    __slots__ = ("_assigned",)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Code that asks `isinstance(x, np.ndarray)` takes the path for arrays."""
-        kind: type = getattr(sys.modules.get("numpy"), "ndarray", Tensor)
-        return kind
+    def __new__(cls, *args: object, **kwargs: object) -> Tensor:
+        made = super().__new__(cls)
+        made._assigned = None
+        return made
 
     @property
-    def dtype(self) -> DType:
+    def _dialect(self) -> Dialect:
+        if self._assigned is None:  # so no operation made it
+            storage = self._storage
+            is_spec = storage.parameter is not None and storage.array_type is None
+            self._assigned = (
+                Dialect.of_array(storage.array_type)
+                if is_spec or storage.array_type
+                else Dialect.default()
+            )
+        return self._assigned
+
+    def _alias(self) -> Tensor:
+        return self._scoped(self._scope)
+
+    @property
+    def _dtype(self) -> DType:
         return as_dtype(self._graph.builder.dtype(self._storage.id))
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def _shape(self) -> tuple[int, ...]:
         if self._scope is None:
             return tuple(wrap_size(self._graph, size) for size in self._sizes)
         if self._scope.mask is not None:
             raise self._scope.refusal("shape")
         return ()
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Code that asks `isinstance(x, np.ndarray)` takes the path for the real array."""
+        # JAX leaves `real * x` to x only if it does not know its class.
+        if not self._graph.in_user_code or Caller(sys._getframe(1)).package in ("kiln", "jax"):
+            return Tensor
+        return self._dialect.class_of(self)
+
+    @property
+    def dtype(self) -> DType:
+        dtype: DType = self.__getattr__("dtype") if self._graph.in_user_code else self._dtype
+        return dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape: tuple[int, ...] = (
+            self.__getattr__("shape") if self._graph.in_user_code else self._shape
+        )
+        return shape
+
     @shape.setter
     def shape(self, shape: object) -> None:
-        raise KilnAttributeError(
+        raise KilnTypeError(
             f"cannot set the shape of {self!r} to {shape!r}; write x = x.reshape(shape)"
         )
 
     @property
     def ndim(self) -> int:
         if self._scope is None or self._scope.mask is None:
-            return len(self.shape)
+            return len(self._shape)
         return len(self._sizes) - len(self._graph.builder.shape(self._scope.mask)) + 1
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.itemsize
-
-    @property
-    def device(self) -> None:
-        """A module knows no device. Functions that take one accept this."""
-
-    @property
-    def real(self) -> Tensor:
-        return self
-
-    @property
-    def T(self) -> Tensor:
-        result: Tensor = self.transpose()
-        return result
-
-    @property
-    def mT(self) -> Tensor:
-        result: Tensor = _module("views").matrix_transpose(self)
-        return result
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        method = _module("numpy_dispatch").method(self, name)
-        if method is not None:
-            return method
-        advice = spellings.instead_of_method(name)
-        if advice is None and callable(getattr(sys.modules["kiln"], name, None)):
-            advice = f"write kiln.{name}(x, ...)"
-        raise KilnAttributeError(
-            f"a traced tensor has no attribute {name!r}; "
-            + (advice or "it has only those methods of NumPy's arrays that the language supports")
-        )
+        found = in_dialect([self], lambda dialect: dialect.attribute(self, name))
+        if not isinstance(found, functools.partial):
+            return found
+        return lambda *args, **options: in_dialect([self], lambda _: found(*args, **options))
 
     def __getitem__(self, key: object) -> Tensor:
-        result: Tensor = _module("indexing").get_item(self, key)
-        return result
+        item: Tensor = in_dialect([self], lambda dialect: dialect.get_item(self, key))
+        return item
 
     def __setitem__(self, key: object, value: object) -> None:
-        _module("indexing").set_item(self, key, value)
+        in_dialect([self], lambda dialect: dialect.set_item(self, key, value))
 
     def __len__(self) -> int:
-        if not self.shape:
+        if self._graph.in_user_code and Caller(sys._getframe(1)).is_subscript():
+            # PyTorch would take `real[x]` for `real[tuple(x)]`, as it does any short sequence.
+            raise TypeError("a traced tensor is an index array, and no sequence of indices")
+        if not self._shape:
             raise KilnTypeError(f"{self!r} has no axis to measure or iterate over")
-        return int(self.shape[0])
+        return int(self._shape[0])
 
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
+    def _text(self, asker: Caller) -> str:
+        shape = "?" if self._scope and self._scope.mask is not None else self._shape
+        text = f"<traced {self._dtype} tensor of shape {shape}>"
+        is_for_user = self._graph.in_user_code and not is_library(asker.module)
+        if is_for_user and not any(name in _MESSAGES for name in asker.consumers()):
+            raise KilnTypeError(
+                f"the text of {text} needs its elements, which are not known while tracing; "
+                "return the tensor, and format it outside the jit function"
+            )
+        return text
+
     def __repr__(self) -> str:
-        shape = "?" if self._scope and self._scope.mask is not None else self.shape
-        return f"<traced {self.dtype} tensor of shape {shape}>"
+        return self._text(Caller(sys._getframe(1)))
 
     def __format__(self, spec: str) -> str:
-        return repr(self)
+        return self._text(Caller(sys._getframe(1)))
 
-    def __deepcopy__(self, memo: object = None) -> Tensor:
-        result: Tensor = self.copy()
-        return result
+    def __hash__(self) -> Any:
+        return in_dialect([self], lambda dialect: dialect.operate("hash", self))
 
-    __copy__ = __deepcopy__
+    def __deepcopy__(self, memo: object = None) -> Any:
+        return in_dialect([self], lambda dialect: dialect.operate("deepcopy", self))
 
+    __copy__, __reversed__ = _unary("copy"), _unary("reversed")
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
     __mul__, __rmul__, __imul__ = _operators("multiply")
@@ -179,6 +182,7 @@ class Tensor(Stored):
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
     __mod__, __rmod__, __imod__ = _operators("remainder")
     __pow__, __rpow__, __ipow__ = _operators("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
     __and__, __rand__, __iand__ = _operators("bitwise_and")
     __or__, __ror__, __ior__ = _operators("bitwise_or")
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
@@ -187,7 +191,6 @@ class Tensor(Stored):
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
-    __hash__ = None  # type: ignore[assignment]
     __neg__, __pos__ = _unary("negative"), _unary("positive")
     __abs__, __invert__ = _unary("abs"), _unary("bitwise_invert")
 
@@ -197,52 +200,58 @@ class Tensor(Stored):
     def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return other // self, other % self
 
-    def __round__(self, decimals: int | None = None) -> Tensor:
-        if decimals is None and self.ndim == 0:
-            _needs_value("round(x), which gives a Python int,", "use kiln.round(x)")(self)
-        result: Tensor = self.round(decimals or 0)
-        return result
+    def __round__(self, decimals: int | None = None) -> Any:
+        return in_dialect([self], lambda dialect: dialect.operate("round", self, decimals))
 
-    def __matmul__(self, other: object) -> Tensor:
-        result: Tensor = _module("products").matmul(self, other)
-        return result
-
-    def __rmatmul__(self, other: object) -> Tensor:
-        result: Tensor = _module("products").matmul(other, self)
-        return result
-
-    def __imatmul__(self, other: object) -> Tensor:
-        _module("indexing").store_result("matmul", self, self @ other)
-        return self
-
-    __bool__ = __contains__ = _needs_value(
+    __bool__ = __contains__ = _needs_elements(
         "a Python condition (if, while, and, or, not, min, max)",
         "use kiln.where(condition, a, b), the operators & | ~, or kiln.minimum and kiln.maximum",
     )
-    __int__ = __float__ = __complex__ = _needs_value(
+    __int__ = __float__ = __complex__ = _needs_elements(
         "a conversion to a Python number", f"use kiln's functions instead of math's, {_KEEP_TRACED}"
     )
-    __index__ = _needs_value("a size, slice bound or list index", "pass a Python int instead")
-    item = tolist = numpy = _needs_value("reading elements into Python", _KEEP_TRACED)
-    __array__ = __dlpack__ = _needs_value(
+    __index__ = _needs_elements("a size, slice bound or list index", "pass a Python int instead")
+    __array__ = __dlpack__ = __dlpack_device__ = __reduce__ = _needs_elements(
         "a conversion to a real array",
         "use kiln.asarray(x) for np.asarray(x), kiln.asarray(table)[x] for table[x], and "
         "kiln.zeros or np.zeros_like(x) for an array that traced values are assigned into",
     )
 
-    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
-        return importlib.import_module("kiln")
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        return in_dialect([self], lambda dialect: dialect.operate("namespace", self))
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: object, **kwargs: object) -> Any:
-        return _module("numpy_dispatch").apply_ufunc(ufunc, method, inputs, kwargs)
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: object, **options: object) -> Any:
+        return apply_ufunc(ufunc, method, inputs, options)
 
-    def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> Any:
-        return _module("numpy_dispatch").apply_function(function, args, kwargs)
+    def __array_function__(self, function: Any, types: object, args: Any, options: Any) -> Any:
+        return apply_function(function, args, options)
 
     @classmethod
-    def __torch_function__(cls, function: Any, *args: object, **kwargs: object) -> NoReturn:
-        # PyTorch's operators take a TypeError as their cue to try this class's reflected ones.
-        raise KilnTypeError(
-            f"PyTorch's {getattr(function, '__name__', function)} does not take traced tensors; "
-            + spellings.instead_of_function()
+    def __torch_function__(
+        cls, function: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        options = kwargs or {}
+        return in_dialect(
+            [args, *options.values()], lambda dialect: dialect.call_torch(function, args, options)
         )
+
+
+def apply_ufunc(ufunc: Any, method: str, inputs: Any, options: dict[str, Any]) -> Any:
+    return in_dialect(
+        [inputs, options.get("out")],
+        lambda dialect: dialect.call_ufunc(ufunc, method, inputs, options),
+    )
+
+
+def apply_function(function: Any, args: Any, options: dict[str, Any]) -> Any:
+    """One of NumPy's functions, on arguments among which are traced ones."""
+    name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+    name = {"amax": "max", "amin": "min", "around": "round"}.get(name, name)
+    # What NumPy calls the first parameter, which here is often positional only.
+    if not args and (
+        first := next(filter(options.__contains__, ("a", "m", "array", "arrays")), "")
+    ):
+        args = [options.pop(first)]
+    return in_dialect(
+        [args, *options.values()], lambda dialect: dialect.call_numpy(name, args, options)
+    )

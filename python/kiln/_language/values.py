@@ -106,16 +106,24 @@ def _untyped(name: str, value: Any, dtype: DType | None) -> Tensor:
             f"{name}: expected a tensor, an array or a real number, not {type(value).__name__}"
         )
     capture.places.append(users_place())
-    storage = Storage(capture.id, capture=capture, array_type=type(value), is_lent=True)
+    storage = Storage(
+        capture.id, capture=capture, array_type=type(value), is_lent=True, is_array=True
+    )
     return Tensor(current(), storage)
 
 
 def tensor(name: str, value: object, dtype: DType | None = None) -> Tensor:
     """`value` itself if it is a tensor of that type."""
     result = _untyped(name, value, dtype)
-    if dtype is None or result.dtype is dtype:
+    if dtype is None or result._dtype is dtype:
         return result
     return wrap(builder().astype(result._id, dtype.name))
+
+
+def traced(name: str, value: Any) -> Any:
+    """A Python number or a tensor, which may be a selection."""
+    is_ready = isinstance(value, Tensor) or is_weak(value)
+    return value if is_ready else tensor(name, value)
 
 
 def promoted(name: str, items: Iterable[object]) -> list[Tensor]:

@@ -1,0 +1,118 @@
+"""NumPy's meanings, which Kiln's own arrays and Specs have too."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from kiln._devices import device_name
+from kiln._errors import KilnTypeError
+from kiln._language import checks, elementwise, values
+from kiln._language.dialect import Options
+from kiln._language.dialects import operands
+from kiln._language.dialects.language import PROTOCOLS, Language
+from kiln._language.dtypes import DType, bfloat16, float32
+from kiln._language.graph import current
+from kiln._language.tensor import Tensor
+
+# What sets none of the flags that np.errstate acts on.
+_QUIET = frozenset({
+    *PROTOCOLS, *operands.COMPARISONS, "abs", "absolute", "negative", "positive", "invert",
+    *(f"{kind}_{op}" for kind in ("bitwise", "logical") for op in ("and", "or", "xor", "not")),
+    "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift", "left_shift", "right_shift",
+    "all", "any", "argmax", "argmin", "max", "min", "maximum", "minimum", "isnan", "isinf",
+    "isfinite", "where", "take", "flatten", "ravel", "reshape", "squeeze", "swapaxes", "transpose",
+    "flip", "moveaxis", "expand_dims", "broadcast_to", "shape", "ndim", "size", "zeros_like",
+}) - {"round"}  # fmt: skip
+
+
+def refuse_error_handlers(name: str) -> None:
+    """A kernel has no floating-point flags, so np.errstate can only ignore or warn."""
+    if name in _QUIET or "numpy" not in sys.modules:
+        return
+    current().setting("np.geterr()")
+    for error, handling in sys.modules["numpy"].geterr().items():
+        if handling not in ("ignore", "warn"):
+            raise KilnTypeError(
+                f"{name}: a compiled function cannot honour np.errstate({error}={handling!r}); "
+                "compute under np.errstate(all='ignore'), and test the result with np.isfinite"
+            )
+
+
+def numpy_dtype(dtype: DType) -> Any:
+    return dtype if dtype is bfloat16 and "ml_dtypes" not in sys.modules else dtype.dtype
+
+
+class NumPyLike(Language):
+    """The language, with the odd types and the errors of NumPy's operators."""
+
+    precedence = 1
+
+    def compute(self, name: str, *given: Any) -> Any:
+        base, last = given[0], given[-1]
+        if name == "pow":
+            checks.require_natural_power(base, last)
+            is_square = type(last) is int and last == 2
+            if is_square and isinstance(base, Tensor) and not base._is_scalar():
+                return elementwise.square(base)  # which differs for bools
+        return super().compute(name, *given)
+
+    def compare_with_object(self, name: str, x: Tensor) -> Any:
+        return elementwise.where(elementwise.astype(x, bool), *[name == "not_equal"] * 2)
+
+    def attribute(self, x: Any, name: str) -> Any:
+        if name == "device":
+            return current().device and device_name(operands.device())
+        return super().attribute(x, name)
+
+    def call_ufunc(self, ufunc: Any, method: str, inputs: Sequence[Any], options: Options) -> Any:
+        refuse_error_handlers(ufunc.__name__)
+        return super().call_ufunc(ufunc, method, inputs, options)
+
+    def call_numpy(self, name: str, args: Sequence[Any], options: Options) -> Any:
+        refuse_error_handlers(name)
+        result = super().call_numpy(name, args, options)
+        return numpy_dtype(result) if isinstance(result, DType) else result
+
+    def real_class(self, x: Tensor) -> type:
+        kind: type = getattr(sys.modules.get("numpy"), "ndarray", Tensor)
+        return kind
+
+
+def _factors(given: Sequence[Any]) -> list[Tensor]:
+    """NumPy has no matrix product of bfloat16, and takes that of float32."""
+    factors = values.promoted("matmul", given)
+    return [values.tensor("matmul", x, float32 if x.dtype is bfloat16 else None) for x in factors]
+
+
+class NumPy(NumPyLike):
+    precedence = 0
+
+    def operate(self, name: str, *given: Any) -> Any:
+        refuse_error_handlers(name)
+        if name == "multiply":
+            operands.refuse_repeated_list(given, lambda x: x._is_scalar())
+        return super().operate(name, *(_factors(given) if name == "matmul" else given))
+
+    def call_ufunc(self, ufunc: Any, method: str, inputs: Sequence[Any], options: Options) -> Any:
+        inputs = _factors(inputs) if ufunc.__name__ == "matmul" else inputs
+        return super().call_ufunc(ufunc, method, inputs, options)
+
+    def attribute(self, x: Any, name: str) -> Any:
+        if name == "dtype":
+            return numpy_dtype(x._dtype)
+        return "cpu" if name == "device" else super().attribute(x, name)
+
+    def call_method(self, name: str, x: Tensor, /, *args: Any, **options: Any) -> Any:
+        refuse_error_handlers(name)
+        return super().call_method(name, x, *args, **options)
+
+    def real_class(self, x: Tensor) -> type:
+        dtype = numpy_dtype(x._dtype)
+        is_scalar = x._is_scalar() and not isinstance(dtype, DType)
+        return dtype.type if is_scalar else super().real_class(x)
+
+
+NUMPY = NumPy()
+KILN = NumPyLike()

@@ -1,0 +1,135 @@
+"""Each operator, attribute and method of traced tensors, against the library of the real array."""
+
+import itertools
+import re
+
+import library_rows as rows
+import pytest
+from library_checks import TYPES, differences, library, traced, types_of, uncompiled
+
+import kiln
+from kiln._language import numpy_dispatch
+from kiln._language.dialects import jax as jax_dialect
+from kiln._language.dialects import language, pytorch
+from kiln._language.tensor import Tensor
+
+# CuPy takes none of NumPy's arrays as an operand, and only some of its functions.
+_ON_CUPY = [
+    row
+    for row in rows.EVERYWHERE + rows.WRITES
+    if not re.search(r"np\.|kiln\.a|None\b.|b \*\*", row)
+]
+
+TABLES = {
+    "numpy": rows.EVERYWHERE + rows.WRITES + rows.NUMPYS_SPELLINGS + rows.NUMPY + rows.NARROWER,
+    "torch": rows.EVERYWHERE + rows.WRITES + rows.TORCH + rows.NARROWER,
+    "jax": rows.EVERYWHERE + rows.JAX,
+}
+
+
+@pytest.fixture
+def quick_jax():
+    """JAX compiles each operation that it runs, which is most of the table's time."""
+    config, option = pytest.importorskip("jax").config, "jax_disable_most_optimizations"
+    before = config.read(option)
+    config.update(option, True)
+    yield
+    config.update(option, before)
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_rows_are_equal_and_not_refused(name, request):
+    if name == "jax":
+        request.getfixturevalue("quick_jax")
+    assert differences(library(name), TABLES[name]) == {}
+
+
+def test_rows_with_symbolic_sizes():
+    shapes = [row for row in TABLES["torch"] if re.search(r"shape|size|view|split|chunk|\[", row)]
+    assert differences(library("torch"), shapes, dynamic=True) == {}
+
+
+def test_numpys_spellings_that_pytorch_lacks_are_numpys():
+    assert differences(library("torch"), rows.NUMPYS_SPELLINGS, library("numpy")) == {}
+
+
+def test_rows_on_pytorchs_gpu_tensors(real_gpu):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs PyTorch with CUDA")
+    tensors = library("torch", real_gpu)
+    valid = [row for row in TABLES["torch"] if not isinstance(uncompiled(tensors, row), Exception)]
+    assert len(valid) > len(TABLES["torch"]) * 0.9
+    assert differences(tensors, valid) == {}
+    assert differences(tensors, rows.NUMPYS_SPELLINGS, library("numpy")) == {}
+
+
+def test_rows_on_cupys_arrays(real_gpu):
+    arrays = library("cupy")
+    valid = [row for row in _ON_CUPY if not isinstance(uncompiled(arrays, row), Exception)]
+    assert len(valid) > len(_ON_CUPY) * 0.8
+    assert differences(arrays, valid) == {}
+
+
+def _mixed_operands():
+    """Each pair of operands meets two of the operators, and each operator some fifty pairs."""
+    others = ("b_0", "i64_0", "f16_0", "f64_0", "True", "3", "2.3", "np.float64(2.3)", "np.int8(3)")
+    pairs = [*itertools.product(TYPES, [*TYPES, *others]), *itertools.product(others, TYPES)]
+    operators = itertools.cycle(rows.OPERATORS)
+    for a, b in pairs:
+        yield f"{a} + {b}"
+        for operator in itertools.islice(operators, 2):
+            is_in_place = a in TYPES and len(a + b) % 2 and operator in rows.OPERATORS[:7]
+            yield f"{a} {operator}= {b}; {a}" if is_in_place else f"{a} {operator} {b}"
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch"])
+def test_mixed_types_are_equal_or_fail_in_both(name):
+    arrays = library(name)
+    outcomes = {row: uncompiled(arrays, row) for row in _mixed_operands()}
+    failing = [row for row, outcome in outcomes.items() if isinstance(outcome, Exception)]
+    assert differences(arrays, [row for row in outcomes if row not in failing]) == {}
+    before_running = [row for row in failing if "ZeroDivision" not in str(outcomes[row])]
+    assert [row for row in before_running if not isinstance(traced(arrays, row), Exception)] == []
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_mixed_types_of_jax_are_equal_or_refused(x64):
+    arrays, jax = library("jax"), pytest.importorskip("jax")
+    refused = []
+    with jax.enable_x64(x64):
+        for row in list(_mixed_operands())[x64::4]:
+            got, want = traced(arrays, row), uncompiled(arrays, row, abstractly=True)
+            if not isinstance(got, kiln.Error):
+                assert not isinstance(want, Exception), row
+                assert got[0] == types_of(want), row
+            elif not isinstance(want, Exception):
+                refused.append(str(got))
+    assert all("weakly typed" in message for message in refused)
+    assert len(refused) < 30
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "message"),
+    [(name, *each) for name, table in rows.REFUSED.items() for each in table.items()],
+)
+def test_refusals_give_a_spelling(name, row, message):
+    assert re.search(message, str(refusal := traced(library(name), row)))
+    assert isinstance(refusal, kiln.Error)
+
+
+@pytest.mark.parametrize(
+    ("name", "names"),
+    [
+        ("numpy", {*language.ATTRIBUTES, *numpy_dispatch.METHODS}),
+        ("torch", {*language.ATTRIBUTES, *pytorch.OWN_ATTRIBUTES, *pytorch.METHODS}),
+        ("torch", {*pytorch.FUNCTIONS, *pytorch.NUMPYS_METHODS}),
+        ("jax", {*language.ATTRIBUTES, *jax_dialect.METHODS}),
+    ],
+)
+def test_every_attribute_and_method_has_a_row(name, names):
+    table = TABLES[name] + (rows.NUMPYS_SPELLINGS if name == "torch" else [])
+    assert names - set(re.findall(r"\.(\w+)", " ".join(table))) == set()
+
+
+def test_a_traced_tensor_has_no_public_name_outside_the_tables():
+    assert {name for name in dir(Tensor) if name[0] != "_"} == {"dtype", "ndim", "shape"}
