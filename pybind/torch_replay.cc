@@ -1,5 +1,7 @@
 #include "pybind/torch_replay.h"
 
+#include <nanobind/stl/pair.h>
+
 #include <cstring>
 #include <memory>
 #include <mutex>
@@ -9,17 +11,19 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "backends/phases.h"
+#include "backends/targets.h"
 #include "ir/status.h"
 #include "pybind/gil.h"
 #include "pybind/other_threads.h"
+#include "pybind/torch_capture.h"
 #include "runtime/gpu_driver.h"
 #include "runtime/graph.h"
 
 namespace kiln::python {
 namespace {
 
-// While PyTorch captures a graph with random numbers, it lets no other thread draw any. When it
-// replays one, it advances the generator without its lock.
+// While PyTorch 2.11 captures a graph with random numbers, it lets no other thread draw any.
 std::shared_timed_mutex& RandomNumbersMutex() {
   static auto* const mutex = new std::shared_timed_mutex;
   return *mutex;
@@ -66,17 +70,16 @@ class Kept {
 // One of PyTorch's private pools, from which ATen allocates during a capture.
 class TorchMemory : public ReplayMemory {
  public:
-  TorchMemory(KilnDevice device, void* stream) : ReplayMemory(device, stream), pool_(device) {}
+  TorchMemory(KilnDevice device, void* stream, bool draws)
+      : ReplayMemory(device, stream), draws_(draws), pool_(device) {}
 
   absl::StatusOr<std::unique_ptr<Executable>> Record(
       absl::FunctionRef<absl::Status()> work) override {
-    KILN_RETURN_IF_ERROR(InPython([&] {
-      pool().attr("enter")();
-      LetOtherThreadsComeToRest();  // they have run meanwhile
-    }));
-    auto recorded = ReplayMemory::Record(work);
-    KILN_RETURN_IF_ERROR(InPython([&] { pool().attr("leave")(recorded.ok()); }));
-    return recorded;
+    if (anchor_ == nullptr) {
+      const auto idle = [&] { return ToStatus(runtime::CaptureIdleNode(device(), stream())); };
+      KILN_ASSIGN_OR_RETURN(anchor_, Capture(idle));
+    }
+    return Capture(work);
   }
 
   KilnStatus Allocate(const KilnContext& caller, KilnContext* context, KilnValue* value,
@@ -97,7 +100,7 @@ class TorchMemory : public ReplayMemory {
     std::ignore = InPython([&] { pool().attr("evicted") = true; });
   }
 
- protected:
+ private:
   nb::handle pool() {
     if (!pool_.object.is_valid()) {
       const nb::object type = nb::module_::import_("kiln._torch.replay").attr("Pool");
@@ -106,55 +109,39 @@ class TorchMemory : public ReplayMemory {
     return pool_.object;
   }
 
- private:
-  Kept pool_;
-  int64_t bytes_ = 0;
-};
-
-// A torch.cuda.CUDAGraph: only that can make a graph follow and advance PyTorch's generator.
-class RandomGraph : public Executable {
- public:
-  explicit RandomGraph(KilnDevice device) : replay(device) {}
-
-  // It launches on PyTorch's current stream, which is the call's.
-  runtime::Error Launch(void* /*stream*/) override {
-    const absl::Status status = InPython([&] { replay.object(); });
-    if (status.ok()) return {};
-    return {KILN_DEVICE_ERROR, std::string(status.message())};
-  }
-
-  Kept replay;  // a native method
-};
-
-class RandomMemory : public TorchMemory {
- public:
-  using TorchMemory::TorchMemory;
-
-  absl::StatusOr<std::unique_ptr<Executable>> Record(
-      absl::FunctionRef<absl::Status()> work) override {
-    auto graph = std::make_unique<RandomGraph>(device());
-    KILN_RETURN_IF_ERROR(InPython([&] { pool().attr("begin_graph")(); }));
-    absl::Status status = work();
-    if (!status.ok()) {
-      // PyTorch restores its generator and its allocator only if a capture ends well.
-      runtime::AbandonCapture(device(), stream());
-      std::ignore = runtime::BeginCapture(device(), stream());
-    }
-    status.Update(InPython([&] { graph->replay.object = pool().attr("end_graph")(status.ok()); }));
+  absl::StatusOr<std::unique_ptr<Executable>> Capture(absl::FunctionRef<absl::Status()> work) {
+    TorchPoolId id;
+    std::unique_ptr<TorchCudaGraph> graph;
+    KILN_RETURN_IF_ERROR(InPython([&] {
+      id = nb::cast<TorchPoolId>(pool().attr("id"));
+      const nb::int_ spare(pool().attr("spare_generator").attr("_cdata"));
+      graph = std::make_unique<TorchCudaGraph>(device(),
+                                               draws_ ? nullptr : PyLong_AsVoidPtr(spare.ptr()));
+      pool().attr("enter")(anchor_ == nullptr);
+      LetOtherThreadsComeToRest();  // they have run meanwhile
+    }));
+    absl::Status status = graph->Capture(stream(), id, work);
+    status.Update(InPython([&] { pool().attr("leave")(status.ok()); }));
     KILN_RETURN_IF_ERROR(status);
     return graph;
   }
+
+  bool draws_;
+  Kept pool_;
+  // A graph that is never launched. PyTorch keeps a pool for as long as one of its graphs.
+  std::unique_ptr<Executable> anchor_;
+  int64_t bytes_ = 0;
 };
 
-template <typename Memory>
+template <bool kDraws>
 std::unique_ptr<ReplayMemory> MakeMemory(KilnDevice device, void* stream) {
-  return std::make_unique<Memory>(device, stream);
+  return std::make_unique<TorchMemory>(device, stream, kDraws);
 }
 
 const ReplayKind& KindFor(const TorchReplayPlan& plan) {
-  static constexpr ReplayKind kAten = {MakeMemory<TorchMemory>};
+  static constexpr ReplayKind kAten = {MakeMemory<false>};
   // All graphs read the generator's seed and offset from the same two tensors.
-  static const ReplayKind kRandom = {MakeMemory<RandomMemory>, &RandomNumbersMutex()};
+  static const ReplayKind kRandom = {MakeMemory<true>, &RandomNumbersMutex()};
   if (plan.draws_random_numbers) return kRandom;
   return plan.calls_aten ? kAten : PlainReplay();
 }
@@ -187,15 +174,24 @@ TorchReplay::TorchReplay(const EntryPoint& entry, const TorchReplayPlan& plan)
     : entry_(entry),
       calls_aten_(plan.calls_aten),
       draws_random_numbers_(plan.draws_random_numbers),
-      replayer_(WithWrites(entry.signature, plan.written), KindFor(plan), plan.resident) {}
+      replayer_(WithWrites(entry.signature, plan.written), KindFor(plan), plan.resident) {
+  if (const absl::Status status = calls_aten_ ? FindTorchCapture() : absl::OkStatus();
+      !status.ok()) {
+    LogNote(absl::StrCat(entry.signature.name, " is not replayed: ", status.message()));
+    can_capture_ = false;
+  }
+}
 
 KilnStatus TorchReplay::Call(KilnContext& context, Values arguments, std::span<KilnValue> results,
                              Arena& arena, std::exception_ptr& failure) {
   std::pmr::vector<KilnValue> revealed(arguments.begin(), arguments.end(), &arena);
   std::vector<int64_t> baked;
-  if (is_drawing || (calls_aten_ && !Reveal(context.device, revealed, arena, baked))) {
+  if (!can_capture_ || is_drawing ||
+      (calls_aten_ && !Reveal(context.device, revealed, arena, baked))) {
     return Run(&context, arguments.data(), results.data());
   }
+  if (calls_aten_) settings_.Read(baked);
+  if (draws_random_numbers_) baked.push_back(DefaultGeneratorState(context.device));
   const auto body = [&](KilnContext* in, const KilnValue* given, KilnValue* to) -> KilnStatus {
     if (in == &context) return failure ? KILN_CALLEE_ERROR : Run(in, arguments.data(), to);
     const KilnStatus status = Record(in, arguments, given, {to, results.size()}, arena);

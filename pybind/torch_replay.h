@@ -9,6 +9,7 @@
 
 #include "backends/program.h"
 #include "backends/replayer.h"
+#include "pybind/torch_settings.h"
 #include "pybind/torch_values.h"
 
 namespace kiln::python {
@@ -22,7 +23,7 @@ struct TorchReplayPlan {
 
 class TorchReplay {
  public:
-  // `entry` must outlive it.
+  // `entry` must outlive it. It needs the GIL.
   TorchReplay(const EntryPoint& entry, const TorchReplayPlan& plan);
 
   // In place of the function, and like it without the GIL. A result that the function would give as
@@ -31,7 +32,7 @@ class TorchReplay {
   KilnStatus Call(KilnContext& context, Values arguments, std::span<KilnValue> results,
                   Arena& arena, std::exception_ptr& failure);
 
-  // The ordinary way, which also must not draw random numbers during another thread's replay.
+  // The ordinary way, which also must not draw random numbers while another thread records some.
   KilnStatus Run(KilnContext* context, const KilnValue* arguments, KilnValue* results) const;
 
  private:
@@ -44,6 +45,8 @@ class TorchReplay {
 
   const EntryPoint& entry_;
   const TorchValues& torch_ = TorchValues::Get();
+  TorchSettings settings_;
+  bool can_capture_ = true;
   bool calls_aten_;
   bool draws_random_numbers_;
   Replayer replayer_;

@@ -8,8 +8,6 @@
 namespace kiln::runtime {
 namespace {
 
-constexpr int kThreadLocalCapture = 1;
-
 thread_local Recorder* current_recorder = nullptr;
 
 std::recursive_mutex& Turn() {

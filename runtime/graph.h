@@ -12,6 +12,8 @@
 
 namespace kiln::runtime {
 
+inline constexpr int kThreadLocalCapture = 1;  // the mode of Kiln's captures
+
 // Marks the thread that records. Only one does at a time, and never during Synchronize, which would
 // both spoil the capture and fail.
 class Recorder {

@@ -19,7 +19,8 @@ DELAY = 20_000_000
 
 
 @pytest.fixture
-def replays(real_gpu):
+def replays(real_gpu, monkeypatch):
+    monkeypatch.setenv("KILN_REPLAY_OPERATORS", "kiln_replay_test::moody")
     torch.compiler.reset()
     torch.manual_seed(0)
     yield Replays()

@@ -34,6 +34,11 @@ def _float16_precision() -> bool | None:
     return _half_precision(*torch._C._get_cublas_allow_fp16_reduced_precision_reduction())
 
 
+def _float32_precision() -> bool | None:
+    setting = torch._C._get_fp32_precision_getter("cuda", "matmul")
+    return {"none": False, "ieee": False, "tf32": True}.get(setting)
+
+
 # For each type, whether PyTorch's settings now allow a coarse product. None if only ATen can do
 # what they ask.
 _PRECISIONS: dict[torch.dtype, Callable[[], bool | None]] = {
@@ -41,7 +46,7 @@ _PRECISIONS: dict[torch.dtype, Callable[[], bool | None]] = {
     torch.bfloat16: lambda: _half_precision(
         *torch._C._get_cublas_allow_bf16_reduced_precision_reduction()
     ),
-    torch.float32: lambda: torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32",
+    torch.float32: _float32_precision,
     torch.float64: lambda: False,
 }
 

@@ -6,9 +6,9 @@ pybind/torch_replay.cc does the rest. A replay itself comes here for nothing.
 from __future__ import annotations
 
 import contextlib
-import functools
-import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+import fnmatch
+import os
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,8 +22,12 @@ from kiln._torch.symbols import SYMBOLIC
 # The other higher-order operators choose on the host what to run.
 _WRAPPERS = ("auto_functionalized", "auto_functionalized_v2", "triton_kernel_wrapper_functional")
 
+# These do nothing on the host but choose and launch kernels. Any other operator's code may do more.
+_PLAIN_NAMESPACES = ("aten", "prims")
+_ACT_ON_HOST = ("record_stream", "_print")
+
 # All ranks must capture a collective or none, and each decides on its replays alone.
-_UNSAFE_NAMESPACES = ("c10d", "c10d_functional", "_c10d_functional", "symm_mem", "streams", "fsdp")
+_UNSAFE_NAMESPACES = ("c10d", "_c10d", "_dtensor", "symm_mem", "streams", "fsdp")
 
 # These depend on more of a tensor than its elements, which is all that a staged copy has.
 _READ_STORAGE = ("as_strided", "sym_storage_offset", "is_set_to")
@@ -144,29 +148,25 @@ def _check_call(node: Node) -> None:
             isinstance(operation, torch._ops.HigherOrderOperator)
             and operation.name() not in _WRAPPERS
         )
-        or getattr(operation, "namespace", "") in _UNSAFE_NAMESPACES
-        or getattr(operation, "_opname", "") in _CHANGE_STORAGE
+        or getattr(operation, "namespace", "").startswith(_UNSAFE_NAMESPACES)
+        or getattr(operation, "_opname", "") in (*_CHANGE_STORAGE, *_ACT_ON_HOST)
         or torch.Tag.cudagraph_unsafe in tags
     ):
         raise NotReplayableError(f"{name} cannot be captured")
+    if isinstance(operation, torch._ops.OpOverload) and not _may_skip_host_code(operation):
+        raise NotReplayableError(
+            f"the host code of {operation._schema.name} would be skipped; if it only launches "
+            "kernels, name it in KILN_REPLAY_OPERATORS"
+        )
     if _draws(node) and to_host:
         raise NotReplayableError(f"{name} draws random numbers on the CPU")
 
 
-@contextlib.contextmanager
-def _allocating_from(pool: tuple[int, int], device: int, *, keep: bool = False) -> Iterator[None]:
-    """For the current stream. A pool lasts until each use that was kept is released."""
-    torch._C._cuda_beginAllocateCurrentStreamToPool(device, pool)
-    try:
-        yield
-    finally:
-        torch._C._cuda_endAllocateToPool(device, pool)
-        if not keep:
-            torch._C._cuda_releasePool(device, pool)
-
-
-# By capture stream. Those are used again, so these stay few.
-_workspace_pools: dict[int, tuple[int, int]] = {}
+def _may_skip_host_code(operation: torch._ops.OpOverload) -> bool:
+    patterns = os.environ.get("KILN_REPLAY_OPERATORS", "").split(",")
+    return operation.namespace in _PLAIN_NAMESPACES or any(
+        fnmatch.fnmatchcase(operation._schema.name, pattern.strip()) for pattern in patterns
+    )
 
 
 class Pool:
@@ -174,76 +174,32 @@ class Pool:
 
     def __init__(self, device: int, stream: int) -> None:
         self.evicted = False
-        self._device = device
+        self.id = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.ExternalStream(stream, device)
+        self.spare_generator = torch.Generator(self._stream.device)
         self._capture = contextlib.ExitStack()
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._id = self._new_pool()
 
     def __del__(self) -> None:
-        # It may fail while the process exits.
-        with contextlib.suppress(Exception):
-            torch._C._cuda_releasePool(self._device, self._id)
-            if self.evicted:
+        if self.evicted:
+            # It may fail while the process exits.
+            with contextlib.suppress(Exception):
                 torch.cuda.empty_cache()
 
     def bytes(self) -> int:
-        segments = torch.cuda.memory_snapshot(self._id, include_traces=False)
+        segments = torch.cuda.memory_snapshot(self.id, include_traces=False)
         return sum(segment["total_size"] for segment in segments)
 
-    def enter(self) -> None:
-        """Before a capture that Kiln begins."""
-        with self._prepared() as stack:
-            stack.enter_context(_allocating_from(self._id, self._device))
+    def enter(self, first: bool) -> None:
+        """Before a capture. The first makes tensors that later ones write, in whatever mode."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.cuda.stream(self._stream))
+            if first:
+                stack.enter_context(torch.inference_mode(False))
             self._capture = stack.pop_all()
 
     def leave(self, succeeded: bool) -> None:
         self._capture.close()
         if not succeeded:
-            self._clear_error()
-
-    def begin_graph(self) -> None:
-        """Begins a capture that PyTorch's generator follows."""
-        with self._prepared() as stack:
-            self._graph = torch.cuda.CUDAGraph()
-            # It makes tensors that each replay writes, in whatever mode.
-            with torch.inference_mode(False):
-                self._graph.capture_begin(self._id, "thread_local")
-            self._capture = stack.pop_all()
-
-    def end_graph(self, succeeded: bool) -> Callable[[], None]:
-        """Returns what replays the graph, and runs no Python to do so."""
-        graph, self._graph = self._graph, None
-        with self._capture, contextlib.nullcontext() if succeeded else warnings.catch_warnings():
-            if not succeeded:
-                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-            torch._C._CUDAGraph.capture_end(graph)
-        if not succeeded:
-            self._clear_error()
-        return functools.partial(torch._C._CUDAGraph.replay, graph)
-
-    def _new_pool(self) -> Any:
-        pool = torch.cuda.graph_pool_handle()
-        with torch.cuda.stream(self._stream), _allocating_from(pool, self._device, keep=True):
-            return pool
-
-    def _prepared(self) -> contextlib.ExitStack:
-        """Switches to the capture stream, and gives it cuBLAS's workspaces.
-
-        PyTorch makes those at a stream's first product, and frees them when anyone asks. They get a
-        pool that is never released, so that no graph's workspace can become another's tensor.
-        """
-        if self._stream.cuda_stream not in _workspace_pools:
-            _workspace_pools[self._stream.cuda_stream] = self._new_pool()
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.cuda.stream(self._stream))
-            with _allocating_from(_workspace_pools[self._stream.cuda_stream], self._device):
-                torch.cuda.current_blas_handle()
-                square = torch.zeros(8, 8, dtype=torch.float32, device=self._stream.device)
-                torch.addmm(square[0], square, square)
-            return stack.pop_all()
-
-    def _clear_error(self) -> None:
-        """The CUDA runtime keeps a library's last error, and ATen's next launch would report it."""
-        with contextlib.suppress(RuntimeError):
-            torch.ones(1, device=self._stream.device)
+            # The runtime keeps a library's last error, and ATen's next launch would report it.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=self._stream.device)
