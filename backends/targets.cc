@@ -220,7 +220,8 @@ const Target& HostTarget() {
 
 std::string UsableFeatures(std::string_view reported, uint64_t usable) {
   Features features;
-  for (const absl::string_view feature : absl::StrSplit(std::string(reported), ',')) {
+  for (const absl::string_view feature :
+       absl::StrSplit(absl::string_view(reported.data(), reported.size()), ',')) {
     features[std::string(feature.substr(1))] = feature[0] == '+';
   }
   return CpuTarget("", WithoutUnusable(std::move(features), usable)).features;

@@ -6,6 +6,7 @@
 
 #include "backends/gpu_copier.h"
 #include "backends/targets.h"
+#include "runtime/processor.h"
 #include "tests/simulator/use.h"
 
 namespace kiln {
@@ -45,6 +46,13 @@ TEST(Targets, TheHostRunsWhatItHasTheFeaturesFor) {
   // No processor has both.
   EXPECT_THAT(std::string(CheckHostCanRun({.features = "+avx512f,+xop"}).message()),
               HasSubstr("it lacks"));
+}
+
+TEST(Targets, FeaturesThatTheSystemDoesNotSaveAreLeftOut) {
+  const std::string reported = "+avx2,+avx512f,+ccmp,+cmov,+egpr,+ndd,+push2pop2";
+  EXPECT_EQ(UsableFeatures(reported, runtime::FeaturesIn(reported)), reported);
+  EXPECT_EQ(UsableFeatures(reported, runtime::FeaturesIn("+avx2")),
+            "+avx2,+cmov,-avx512f,-ccmp,-egpr,-ndd,-push2pop2");
 }
 
 TEST(Targets, NamedGpusNeedNoDriver) {

@@ -25,6 +25,8 @@ int64_t kiln_simulator_pool_bytes(int64_t id);
 // Makes the nth driver call from now fail, counting from 1. 0 takes that back.
 void kiln_simulator_fail_driver_call(int64_t n);
 void kiln_simulator_fail_next_compile();
+// As another thread's wait for the device would.
+void kiln_simulator_spoil_next_capture();
 
 // A wait for the current device that takes this long. It fails if a capture begins meanwhile.
 int kiln_simulator_synchronize_slowly(int64_t microseconds);

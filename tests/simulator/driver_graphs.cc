@@ -12,6 +12,7 @@ enum CaptureMode : uint8_t { kGlobal, kThreadLocal, kRelaxed };
 
 thread_local int thread_mode = kGlobal;
 int64_t live_graphs = 0;
+bool spoil_next_capture = false;
 
 // Spoils the captures of the streams that `affected` picks, and fails if there is one.
 Result Spoil(const std::function<bool(const Stream&)>& affected, Result result, const char* why) {
@@ -60,6 +61,7 @@ Result SpoilCapture(Graph& graph, Result result, const std::string& why) {
 extern "C" {
 
 int64_t kiln_simulator_live_graphs() { return live_graphs; }
+void kiln_simulator_spoil_next_capture() { spoil_next_capture = true; }
 
 // It restores state, which a caller could do nothing about if it failed. It never does.
 int cuThreadExchangeStreamCaptureMode(int* mode) {
@@ -74,6 +76,7 @@ int cuStreamBeginCapture_v2(void* handle, int mode) {
     stream.capture = std::make_unique<Graph>();
     stream.capture->id = GetDriver().calls;
     stream.capture->mode = mode;
+    stream.capture->spoilt = std::exchange(spoil_next_capture, false);
     stream.capture->thread = std::this_thread::get_id();
     return kSuccess;
   });
