@@ -256,6 +256,7 @@ std::optional<KilnStatus> Recording::Replay(const ReplayCall& call) const {
   // The function itself reports an index that was out of range.
   for (KilnFault* record : fault_records_) {
     if (runtime::HasFailed(*record)) return std::nullopt;
+    runtime::NoteCheck(*call.context);
   }
   ReplayLane& lane = graph_->lane();
   const auto turn = lane.TakeTurn();

@@ -119,6 +119,7 @@ void Replayer::Describe(const ReplayCall& call, Key& key, Staged& staged) {
   constexpr size_t kUsualWords = 7;
   key.reserve(key.size() + kUsualWords * call.arguments.size());
   key.push_back(call.context->device.id);
+  key.push_back(call.context->flags & KILN_DEFER_FAULTS);
   key.push_back(kind_.shared_state != nullptr ? 0
                                               : reinterpret_cast<intptr_t>(call.context->stream));
   for (int32_t place = 0; place < std::ssize(call.arguments); ++place) {

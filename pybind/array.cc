@@ -82,9 +82,19 @@ class Kiln : public Framework {
     loan.read_only = view.read_only;
     return absl::OkStatus();
   }
+
+  runtime::MemoryOwner OwnerOf(nb::handle array) const override {
+    return nb::inst_ptr<Array>(array)->view->memory;
+  }
 };
 
 Kiln kiln_framework;
+
+// Raises unless the elements may leave Kiln.
+void Verify(const View& view) {
+  if (!runtime::StateOf(view.memory).unverified) return;
+  RaiseIfError(ToStatus(WithoutGil([&] { return runtime::Verify(view.memory); })));
+}
 
 DType ParseType(const std::string& name) {
   const std::optional<DType> type = DTypeNamed(name);
@@ -137,6 +147,7 @@ nb::object Share(nb::handle array) {
   };
   View view = ViewOf(tensor, std::shared_ptr<PyObject>(keep.release().ptr(), release));
   view.read_only = loan.read_only;
+  if (view.device.type != KILN_CPU) runtime::MarkShared(view.memory);
   return ToPython(std::move(view));
 }
 
@@ -187,6 +198,7 @@ void CopySpan(const Array& target, const Array& source) {
       to.read_only != nullptr || (to.device.type != KILN_CPU && from.device.type != KILN_CPU)) {
     Raise(InternalError("a copy between arrays that do not match"));
   }
+  Verify(from);
   if (IsEmpty(from.tensor())) return;
   const auto [low, high] = Reach(from);
   const int64_t item_bytes = from.dtype.bits / 8;
@@ -209,6 +221,8 @@ void CopySpan(const Array& target, const Array& source) {
 
 nb::object Export(const Array& array, bool versioned, bool copied) {
   const View& view = *array.view;
+  Verify(view);
+  if (view.device.type != KILN_CPU) runtime::MarkShared(view.memory);
   uint64_t flags = copied ? dlpack::VersionedTensor::kCopied : 0;
   if (view.read_only != nullptr) flags |= dlpack::VersionedTensor::kReadOnly;
   return dlpack::Export(view.tensor(), array.view, versioned, flags);

@@ -11,6 +11,7 @@
 #include "pybind/gil.h"
 #include "pybind/other_threads.h"
 #include "runtime/capture.h"
+#include "runtime/fault_records.h"
 #include "runtime/gpu.h"
 #include "runtime/memory.h"
 
@@ -157,7 +158,6 @@ KilnContext Call::MakeContext(KilnDevice device) {
   KilnContext context;
   kiln_context_init(&context, device);
   context.user = this;
-  context.flags = KILN_DEFER_FAULTS;
   context.allocate = AllocateFromLender;
   context.free = [](KilnContext* context, KilnValue* value) {
     CallOf(context).lender_->Free(context, value);
@@ -179,6 +179,7 @@ KilnContext Call::MakeContext(KilnDevice device) {
 runtime::Error Call::PrepareForCapture(KilnContext& context, bool on_lenders_stream) {
   for (const Source& source : sources_) {
     if (!source.captured) continue;
+    if (auto error = source.framework->PrepareForGraph(source.object, context)) return error;
     const auto release = [array = source.object.inc_ref()] {
       if (nb::is_alive()) WithGil([&] { array.dec_ref(); });
     };
@@ -210,18 +211,63 @@ runtime::Error Call::PrepareForCapture(KilnContext& context, bool on_lenders_str
   return {};
 }
 
-KilnStatus Call::RunOnGpu(KilnFunction function, Replayer* replayer, KilnContext& context,
+// Whether no library can read what the call computes before Kiln has looked for a fault.
+bool Call::CanDeferFaults(const Signature& signature) const {
+  if (lender_ != &KilnFramework()) return false;
+  for (size_t i = 0; i < std::min(sources_.size(), signature.parameters.size()); ++i) {
+    const Source& source = sources_[i];
+    if (!signature.parameters[i].written || source.framework == nullptr) continue;
+    const runtime::MemoryOwner owner = source.framework->OwnerOf(source.object);
+    if (owner == nullptr || runtime::StateOf(owner).shared) return false;
+  }
+  return true;
+}
+
+// What is computed from an unverified array is unverified too. If Kiln could not hold such results
+// back, it waits for the array.
+runtime::Error Call::ScreenArguments(KilnContext& context, bool defers, bool captures) {
+  for (const Source& source : sources_) {
+    const runtime::MemoryOwner owner =
+        source.framework != nullptr ? source.framework->OwnerOf(source.object) : nullptr;
+    if (owner == nullptr) continue;
+    if (captures) runtime::MarkShared(owner);
+    if (!runtime::StateOf(owner).unverified) continue;
+    // A capture cannot wait, so its caller has already waited for what the graph reads.
+    runtime::Error error = captures ? runtime::ConsumeAllFaults() : runtime::Error();
+    if (!error) error = defers || captures ? runtime::RefuseSpoiled(owner) : runtime::Verify(owner);
+    if (error) return error;
+    runtime::NoteCheck(context);
+  }
+  return {};
+}
+
+void Call::MarkUnverified(const Signature& signature, KilnDevice device) {
+  const auto mark = [&](const Framework* framework, nb::handle array) {
+    const runtime::MemoryOwner owner = framework != nullptr ? framework->OwnerOf(array) : nullptr;
+    if (owner != nullptr) runtime::MarkUnverified(owner, device, faults_before_);
+  };
+  for (size_t i = 0; i < std::min(sources_.size(), signature.parameters.size()); ++i) {
+    if (signature.parameters[i].written) mark(sources_[i].framework, sources_[i].object);
+  }
+  for (const nb::object& result : results_) mark(FrameworkOf(result), result);
+}
+
+KilnStatus Call::RunOnGpu(const EntryPoint& function, Replayer* replayer, KilnContext& context,
                           std::span<KilnValue> results) {
   context.stream = lender_->Stream(context.device);
   std::pmr::vector<void*> other_streams(&arena_);
   bool must_wait = false;
+  bool in_unknown_streams = false;
   for (const Source& source : sources_) {
-    if (source.framework == nullptr) continue;
-    must_wait |= source.framework->IgnoresStreamOrder();
-    if (source.framework == lender_) continue;
-    void* stream = source.framework->Stream(context.device);
-    if (stream != context.stream && std::ranges::count(other_streams, stream) == 0) {
-      other_streams.push_back(stream);
+    in_unknown_streams |= source.loan.in_unknown_streams;
+    for (Framework* user : {source.framework, source.loan.sharer}) {
+      if (user == nullptr) continue;
+      must_wait |= user->IgnoresStreamOrder();
+      if (user == lender_) continue;
+      void* stream = user->Stream(context.device);
+      if (stream != context.stream && std::ranges::count(other_streams, stream) == 0) {
+        other_streams.push_back(stream);
+      }
     }
   }
 
@@ -244,6 +290,18 @@ KilnStatus Call::RunOnGpu(KilnFunction function, Replayer* replayer, KilnContext
   // A launch blocks when the queue is full, and the work ahead of it may be waiting for the GIL.
   const GilReleased released;
   if (!captures) runtime::RunPostponed();
+  if (in_unknown_streams && !captures) {
+    if (const runtime::Error error = runtime::SynchronizeStreams(context.device)) {
+      return runtime::Report(&context, error);
+    }
+    must_wait = true;
+  }
+  // A graph of the caller's runs without Kiln, which then has no say in who reads the results.
+  const bool defers = !captures && CanDeferFaults(function.signature);
+  if (defers || must_wait) context.flags = KILN_DEFER_FAULTS;
+  if (const runtime::Error error = ScreenArguments(context, defers, captures)) {
+    return runtime::Report(&context, error);
+  }
   for (void* stream : other_streams) {
     if (const runtime::Error error =
             runtime::OrderStreams(context.device, stream, context.stream)) {
@@ -251,8 +309,8 @@ KilnStatus Call::RunOnGpu(KilnFunction function, Replayer* replayer, KilnContext
     }
   }
   const auto body = [&](KilnContext* in, const KilnValue* arguments, KilnValue* to) {
-    return function(in, arguments, static_cast<int32_t>(values_.size()), to,
-                    static_cast<int32_t>(results.size()));
+    return function.address(in, arguments, static_cast<int32_t>(values_.size()), to,
+                            static_cast<int32_t>(results.size()));
   };
   const KilnStatus status =
       replayer != nullptr
@@ -264,6 +322,11 @@ KilnStatus Call::RunOnGpu(KilnFunction function, Replayer* replayer, KilnContext
     if (!error) error = runtime::OrderStreams(context.device, context.stream, stream);
   }
   if (!error && must_wait) error = runtime::SynchronizeStream(context.device, context.stream);
+  if (!error && must_wait && status == KILN_OK && (context.flags & KILN_MAY_FAULT) != 0) {
+    error = runtime::ConsumeAllFaults();
+    // Another thread may have been told first.
+    if (!error && runtime::FaultsReported() != faults_before_) error = runtime::LastFault();
+  }
   if (status != KILN_OK || !error) return status;
   for (KilnValue& result : results) {
     if (result.kind == KILN_VALUE_TENSOR) context.free(&context, &result);
@@ -276,13 +339,15 @@ bool Call::Run(const EntryPoint& function, Replayer* replayer) {
   const KilnDevice device = ChooseDevice(signature);
   ChooseFramework(device);
   KilnContext context = MakeContext(device);
+  faults_before_ = runtime::FaultsReported();
   std::pmr::vector<KilnValue> results(signature.results.size(), &arena_);
   status_ = device.type == KILN_CPU
                 ? function.address(&context, values_.data(), static_cast<int32_t>(values_.size()),
                                    results.data(), static_cast<int32_t>(results.size()))
-                : RunOnGpu(function.address, replayer, context, results);
+                : RunOnGpu(function, replayer, context, results);
   if (status_ == KILN_MISMATCH) return false;
   if (status_ == KILN_OK) AdoptResults(signature, context, results);
+  if ((context.flags & KILN_MAY_FAULT) != 0) MarkUnverified(signature, device);
   if (status_ == KILN_VALUE_ERROR || status_ == KILN_TYPE_ERROR) ExplainReadOnly(signature);
   // Also after a failure, which may have come after a write.
   for (size_t i = 0; i < sources_.size(); ++i) {

@@ -68,9 +68,12 @@ class Call {
   void ChooseFramework(KilnDevice device);
   static KilnStatus AllocateFromLender(KilnContext* context, KilnValue* value, int32_t purpose);
   KilnContext MakeContext(KilnDevice device);
-  KilnStatus RunOnGpu(KilnFunction function, Replayer* replayer, KilnContext& context,
+  KilnStatus RunOnGpu(const EntryPoint& function, Replayer* replayer, KilnContext& context,
                       std::span<KilnValue> results);
   runtime::Error PrepareForCapture(KilnContext& context, bool on_lenders_stream);
+  bool CanDeferFaults(const Signature& signature) const;
+  runtime::Error ScreenArguments(KilnContext& context, bool defers, bool captures);
+  void MarkUnverified(const Signature& signature, KilnDevice device);
   void ExplainReadOnly(const Signature& signature);
   void AdoptResults(const Signature& signature, KilnContext& context, std::span<KilnValue> results);
 
@@ -85,6 +88,7 @@ class Call {
   nb::handle like_;
   std::pmr::vector<void*> own_scratch_;  // in a capture, the owners that are not the lender's
 
+  uint64_t faults_before_ = 0;
   KilnStatus status_ = KILN_OK;
   std::pmr::string message_;
 };

@@ -13,6 +13,8 @@
 #include "codegen/abi_types.h"
 #include "ir/dtype.h"
 #include "kiln/abi.h"
+#include "runtime/error.h"
+#include "runtime/unverified.h"
 
 namespace kiln::python {
 
@@ -21,10 +23,14 @@ namespace nb = nanobind;
 // Memory that lasts for one call.
 using Arena = std::pmr::monotonic_buffer_resource;
 
+class Framework;
+
 // What goes with a borrowed array.
 struct Loan {
   nb::object keep;                  // must outlive the call, besides the array itself
   const char* read_only = nullptr;  // if the array must not be written: "is read-only", or why
+  Framework* sharer = nullptr;      // another library that uses this memory, in its own stream
+  bool in_unknown_streams = false;  // others may be using it in streams that Kiln cannot name
 };
 
 // Methods need the GIL unless they say otherwise. The defaults use Kiln's own allocator, threads
@@ -40,6 +46,9 @@ class Framework {
   // An object that keeps the present memory of `array` alive, whatever becomes of the array.
   virtual nb::object Pin(nb::handle array) { return nb::borrow(array); }
 
+  // Null unless every way to the elements of `array` leads through Kiln. It needs no GIL.
+  virtual runtime::MemoryOwner OwnerOf(nb::handle /*array*/) const { return nullptr; }
+
   // The stream in whose order the library uses and frees its memory on a GPU.
   virtual void* Stream(KilnDevice /*device*/) { return nullptr; }
 
@@ -48,6 +57,11 @@ class Framework {
 
   // Whether memory that is freed while a stream is captured stays reserved for that graph.
   virtual bool KeepsMemoryForGraphs() const { return true; }
+
+  // For an array that a function has captured, when the context's stream is captured into a graph.
+  virtual runtime::Error PrepareForGraph(nb::handle /*array*/, const KilnContext& /*context*/) {
+    return {};
+  }
 
   // As in KilnContext. They have the GIL in a call on the CPU, but not in one on a GPU.
   virtual KilnStatus Allocate(KilnContext* context, KilnValue* value, int32_t purpose);

@@ -136,7 +136,6 @@ class Run {
   KilnContext MakeContext() {
     KilnContext context;
     kiln_context_init(&context, graph_.device);
-    context.flags = KILN_DEFER_FAULTS;
     context.user = this;
     if (graph_.device.type != KILN_CPU) context.stream = torch_.framework().Stream(graph_.device);
     // The shape and strides may stay in the function's frame: results are known by their owners.

@@ -7,14 +7,17 @@
 #include <mutex>
 #include <new>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "runtime/bundle.h"
 #include "runtime/capture.h"
+#include "runtime/chore.h"
 #include "runtime/fault_records.h"
 #include "runtime/gpu_driver.h"
 #include "runtime/graph.h"
+#include "runtime/unverified.h"
 
 namespace kiln::runtime {
 namespace {
@@ -46,11 +49,6 @@ void Retire(LoadedModule* module) {
   }
 }
 
-void Release(void* loaded) {
-  auto* module = static_cast<LoadedModule*>(loaded);
-  if (--module->references == 0) Retire(module);
-}
-
 Error Unload(LoadedModule& module) {
   for (Gpu& gpu : module.driver->gpus) {
     void*& binary = module.binaries[gpu.id];
@@ -72,15 +70,6 @@ using Wait = Error (*)(const GpuDriver& driver);
 
 Error WaitForAll(const GpuDriver& driver) { return driver.Check(driver.api.synchronize); }
 
-// WaitForAll spoils every capture that any thread has underway, and nothing tells if there is one.
-// Freeing memory also waits for the device, but leaves captured streams out.
-Error WaitBesideCaptures(const GpuDriver& driver) {
-  const OutsideCapture outside(driver.api);
-  void* data = nullptr;
-  if (Error error = driver.Check(driver.api.allocate, &data, size_t{1})) return error;
-  return driver.api.free(data) == 0 ? Error() : driver.Check(driver.api.free, data);
-}
-
 Error WaitForGpus(Wait wait) try {
   for (Gpu* gpu : GpusInUse()) {
     GpuScope scope;
@@ -94,6 +83,9 @@ Error WaitForGpus(Wait wait) try {
 
 // Modules that a failure leaves loaded go back on the list.
 Error WaitAndUnload(Wait wait) {
+  if (ForkedAfterOpening()) return {};
+  static auto* const turn = new std::mutex;  // so that Synchronize returns after a round underway
+  const std::scoped_lock lock(*turn);
   // The list is taken first: a module retired during the wait may have launched after it began.
   LoadedModule* module = retired.exchange(nullptr);
   Error error = WaitForGpus(wait);
@@ -109,6 +101,20 @@ Error WaitAndUnload(Wait wait) {
     module = next;
   }
   return error;
+}
+
+// Not at once: a program that drops many may be about to load another, or to synchronize.
+bool UnloadBatch(void* /*data*/, bool first) {
+  if (!first && retired_count >= kUnloadBatch) std::ignore = WaitAndUnload(AwaitDevice);
+  return first;
+}
+
+constinit Chore unloading(UnloadBatch);
+
+void Release(void* loaded) {
+  auto* module = static_cast<LoadedModule*>(loaded);
+  if (--module->references == 0) Retire(module);
+  if (retired_count >= kUnloadBatch) unloading.Start();
 }
 
 LoadedModule& StateOf(KilnDeviceModule& module, const Gpu& gpu) {
@@ -214,6 +220,16 @@ Error CheckLimits(const Gpu& gpu, const char* kernel, const LaunchShape& shape,
   return {};
 }
 
+// Returns whether a call is being recorded.
+bool WatchInReplays(KilnFault* record) {
+  Recorder* recorder = Recorder::Current();
+  if (recorder == nullptr) return false;
+  if (std::ranges::count(recorder->fault_records, record) == 0) {
+    recorder->fault_records.push_back(record);
+  }
+  return true;
+}
+
 bool Traps(const KilnContext& context) { return (context.flags & KILN_DEFER_FAULTS) == 0; }
 
 KilnFault* ExistingFaultRecord(KilnDeviceModule& module, bool traps) {
@@ -258,7 +274,7 @@ Error Launch(const KilnContext& context, KilnKernelSlot& slot, const LaunchShape
   if (handle == nullptr) {
     // Only loading makes the devices hold more, so this is where they are tidied.
     if (!capture.underway() && retired_count >= kUnloadBatch) {
-      if (Error error = WaitAndUnload(WaitBesideCaptures)) return error;
+      if (Error error = WaitAndUnload(AwaitDevice)) return error;
     }
     LoadedModule& loaded = StateOf(*slot.module, *gpu);
     if (Error error = FillSlot(*gpu, loaded, slot, &handle)) return error;
@@ -288,9 +304,10 @@ Error Synchronize() {
   if (GpusInUse().empty()) return {};
   RunPostponed();
   const auto no_recording = Recorder::KeepOut();
-  const Error error = WaitAndUnload(WaitForAll);
-  const Error fault = ConsumeAllFaults();
-  return fault ? fault : error;
+  return VerifyAll([] {
+    const Error error = WaitAndUnload(WaitForAll);
+    return error ? error : SettlePools();
+  });
 }
 
 }  // namespace kiln::runtime
@@ -305,20 +322,22 @@ KilnStatus kiln_gpu_launch(KilnContext* context, KilnKernelSlot* slot, int64_t b
 }
 
 KilnStatus kiln_gpu_fault_record(KilnContext* context, KilnKernelSlot* slot, KilnFault** record) {
+  runtime::NoteCheck(*context);
   *record = runtime::ExistingFaultRecord(*slot->module, runtime::Traps(*context));
-  if (*record != nullptr) return KILN_OK;
-  return Report(context, runtime::MakeFaultRecord(*context, *slot->module, record));
+  if (*record == nullptr) {
+    const runtime::Error error = runtime::MakeFaultRecord(*context, *slot->module, record);
+    if (error) return Report(context, error);
+  }
+  runtime::WatchInReplays(*record);
+  return KILN_OK;
 }
 
 KilnStatus kiln_gpu_check_fault(KilnContext* context, KilnKernelSlot* slot) {
   for (const bool traps : {true, false}) {
     KilnFault* record = runtime::ExistingFaultRecord(*slot->module, traps);
     if (record == nullptr || runtime::ForkedAfterOpening()) continue;
-    if (runtime::Recorder* recorder = runtime::Recorder::Current()) {
-      recorder->fault_records.push_back(record);
-    } else if (const runtime::Error fault = runtime::ConsumeFault(*record)) {
-      return Report(context, fault);
-    }
+    if (runtime::WatchInReplays(record)) continue;
+    if (const runtime::Error fault = runtime::ConsumeFault(*record)) return Report(context, fault);
   }
   return KILN_OK;
 }

@@ -21,11 +21,28 @@ struct Records {
   std::vector<KilnFault*> all;
   std::vector<KilnFault*> unused;  // has room for all, so that returning one cannot fail
   KilnFault orphaned = {};         // the first unreported fault of a module that is gone
+  Error last;
 };
+
+std::atomic<uint64_t> faults_reported = 0;
 
 Records& GetRecords() {
   static auto* const records = new Records;
   return *records;
+}
+
+// The lock is held.
+Error Consume(Records& records, KilnFault& record) {
+  if (!HasFailed(record)) return {};
+  records.last = DescribeFault(record);
+  records.last.message +=
+      record.traps != 0 ? " (in an earlier call on the GPU, which this process can no longer use)"
+                        : " (in an earlier call on the GPU, whose results are wrong)";
+  std::atomic_ref(record.claimed).store(0);
+  std::atomic_ref(record.failed).store(0);
+  // Last, since a kernel that still saw this fault has not recorded its own.
+  ++faults_reported;
+  return records.last;
 }
 
 }  // namespace
@@ -80,22 +97,27 @@ Error DescribeFault(const KilnFault& record) {
 
 Error ConsumeFault(KilnFault& record) {
   if (!HasFailed(record)) return {};
-  Error error = DescribeFault(record);
-  error.message += record.traps != 0
-                       ? " (in an earlier call on the GPU, which this process can no longer use)"
-                       : " (in an earlier call on the GPU, whose results are wrong)";
-  std::atomic_ref(record.claimed).store(0);
-  return std::atomic_ref(record.failed).exchange(0) != 0 ? error : Error();
+  Records& records = GetRecords();
+  const std::scoped_lock lock(records.mutex);
+  return Consume(records, record);
 }
 
 Error ConsumeAllFaults() {
   Records& records = GetRecords();
   const std::scoped_lock lock(records.mutex);
-  Error first = ConsumeFault(records.orphaned);
+  Error first = Consume(records, records.orphaned);
   for (KilnFault* record : records.all) {
-    if (Error error = ConsumeFault(*record); !first) first = std::move(error);
+    if (Error error = Consume(records, *record); !first) first = std::move(error);
   }
   return first;
+}
+
+uint64_t FaultsReported() { return faults_reported; }
+
+Error LastFault() {
+  Records& records = GetRecords();
+  const std::scoped_lock lock(records.mutex);
+  return records.last;
 }
 
 }  // namespace kiln::runtime

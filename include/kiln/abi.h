@@ -92,7 +92,8 @@ typedef void (*KilnTasks)(const void* closure, int64_t begin, int64_t end);
 enum {
   /* Do not trap. The host promises to use no result before it has waited for the stream and asked
    * Kiln for failures. */
-  KILN_DEFER_FAULTS = 1
+  KILN_DEFER_FAULTS = 1,
+  KILN_MAY_FAULT = 2 /* a call adds this to KILN_DEFER_FAULTS if it queues such a kernel */
 };
 
 /* What the host lends to a call. Later versions only add fields at the end. */
@@ -100,7 +101,7 @@ typedef struct KilnContext KilnContext;
 struct KilnContext {
   uint32_t size;    /* sizeof(KilnContext) */
   uint16_t version; /* KILN_ABI_VERSION */
-  uint16_t flags;   /* 0 or KILN_DEFER_FAULTS */
+  uint16_t flags;   /* 0, or as above */
   KilnDevice device;
   void* stream;
   void* user;

@@ -80,7 +80,8 @@ def test_any_function_of_a_gpu_program_raises_its_index_fault(gpu):
     take = kiln.jit(lambda x, i: x[i]).module(VECTOR, kiln.Spec((1,), "int64"), name="take")
     program = link(gpu, take, scaling(2))
     x = kiln.asarray(np.ones(3, np.float32), device=gpu)
-    program["take"](x, kiln.asarray(np.array([7]), device=gpu)).numpy()
+    program["take"](x, kiln.asarray(np.array([7]), device=gpu))
+    x.numpy()  # waits for the device
     with pytest.raises(IndexError, match="7"):
         program["f"](x)
     assert apply(program["f"], gpu) == [2, 4, 6]

@@ -176,7 +176,8 @@ def test_an_index_out_of_range_is_raised_by_a_later_call(gpu):
     x, rows = put(ramp(6, 8), gpu), put(np.array([0, 5]), gpu)
     for _ in range(2):
         assign(rows, put(np.array([0, 6]), gpu))
-        function(x, rows).numpy()
+        function(x, rows)
+        x.numpy()  # waits for the device
         assign(rows, put(np.array([0, 5]), gpu))
         with refused(IndexError, "index 6 is out of range"):
             function(x, rows)

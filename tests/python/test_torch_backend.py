@@ -458,11 +458,10 @@ def test_calls_from_several_threads(device):
     assert right == [True] * 4
 
 
-def test_an_index_out_of_range_is_an_error(device):
+def test_an_index_out_of_range_is_an_error():
     function = compiled(lambda table, at: F.embedding(at, table) + 1)
     with pytest.raises(IndexError, match="out of range"):
-        function(torch.ones(3, 2, device=device), torch.tensor([0, -1], device=device))
-        kiln.synchronize()
+        function(torch.ones(3, 2), torch.tensor([0, -1]))
 
 
 def test_running_out_of_memory_is_pytorchs_error(device):

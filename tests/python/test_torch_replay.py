@@ -357,20 +357,6 @@ def test_a_capture_beside_another_threads(replays):
     assert replays.count == 3
 
 
-def test_an_index_out_of_range_is_raised_by_a_later_call(replays):
-    runner = replayed(lambda table, rows: steps(functional.embedding(rows, table)))
-    (table,), rows = inputs(1), torch.tensor([1, 2], device="cuda")
-    for _ in range(3):
-        expected = runner(table, rows)
-    runner(table, rows.add_(14))
-    rows.sub_(14)
-    torch.cuda.synchronize()
-    with pytest.raises(IndexError, match="index 16"):
-        runner(table, rows)
-    assert_same(runner(table, rows), expected)
-    assert replays.count == 4
-
-
 def fails_when_captured(_x):
     if torch.cuda.is_current_stream_capturing():
         raise ValueError("not now")
