@@ -1,85 +1,97 @@
 #include "ops/memory_order.h"
 
-#include <algorithm>
-#include <cstdlib>
-#include <numeric>
-#include <optional>
-#include <utility>
-#include <variant>
-#include <vector>
+#include <ranges>
 
 #include "ir/build.h"
+#include "ir/status.h"
 #include "ir/traverse.h"
 
 namespace kiln {
 namespace {
 
-// Axes from the outermost in; empty for row-major.
-using Order = std::vector<int>;
+// Stands for an unknown size. Any above 1 would do; this one has many divisors, for reshapes.
+constexpr int64_t kTypicalSize = 720;
 
-// Nothing for a tensor that is expanded along an axis, and so has no one order.
-std::optional<Order> OrderOf(const Tensor& tensor) {
-  std::vector<int> placed;
-  std::vector<int64_t> distances(tensor.strides.size());
-  for (int axis = 0; axis < std::ssize(tensor.strides); ++axis) {
-    if (EvaluateHints(tensor.shape[axis]) == 1) continue;
-    distances[axis] = std::abs(EvaluateHints(tensor.strides[axis]).value_or(0));
-    if (distances[axis] == 0) return std::nullopt;
-    placed.push_back(axis);
-  }
-  // An axis of extent 1 could stand anywhere, and stays where it is.
-  std::vector<int> sorted = placed;
-  std::ranges::sort(sorted, {}, [&](int axis) { return std::pair(-distances[axis], axis); });
-  if (sorted == placed) return Order();
-  Order order(tensor.shape.size());
-  std::iota(order.begin(), order.end(), 0);
-  for (size_t k = 0; k < placed.size(); ++k) order[placed[k]] = sorted[k];
-  return order;
+LayoutFact Judge(FunctionBuilder& builder, Expr condition) {
+  return {EvaluateHints(builder.assumptions().Resolve(condition), kTypicalSize) == 1, condition};
 }
 
-std::optional<Order> SharedOrder(const Stage& stage, const Indices& shape,
-                                 const std::vector<std::optional<Order>>& orders) {
-  if (!stage.reduced.empty()) return Order();
-  const Indices axes = AxesOf(shape);
-  uint32_t all_axes = 0;
-  for (const Expr axis : axes) all_axes |= axis->axes;
-  std::optional<Order> shared;
-  for (const Expr node : PostOrder({&stage.value, 1}, [](Expr e) { return !e->reads_memory; })) {
-    if (node->op != Op::kLoad || node->axes != all_axes) continue;
-    if (!std::ranges::equal(node->operands.subspan(1), axes)) return Order();
-    const std::optional<Order>& order = orders[node->payload];
-    if (order && shared && order != shared) return Order();
-    if (order) shared = order;
-  }
-  return shared;
+// How far the first step along an axis of `view` moves in memory.
+Expr StrideOf(ExprPool& pool, const Indices& strides, const TensorView& view, size_t axis) {
+  Indices position(view.shape.size(), pool.Index(0));
+  const Expr origin = Offset(pool, IndicesAt(view, position), strides);
+  position[axis] = pool.Index(1);
+  return Offset(pool, IndicesAt(view, position), strides) - origin;
 }
 
 }  // namespace
 
-void FollowMemoryOrder(Function& function) {
-  std::vector<std::optional<Order>> orders;
-  orders.reserve(function.tensors.size());
-  for (const Tensor& tensor : function.tensors) orders.push_back(OrderOf(tensor));
-  if (std::ranges::all_of(orders, [](const auto& order) { return !order || order->empty(); }))
-    return;
-  for (const Statement& statement : function.body) {
-    const auto* stage = std::get_if<Stage>(&statement);
-    if (stage == nullptr || !function.tensors[stage->result].strides.empty()) continue;
-    orders[stage->result] = SharedOrder(*stage, function.tensors[stage->result].shape, orders);
+LayoutFact ReshapeSharesMemory(FunctionBuilder& builder, const Indices& strides,
+                               const TensorView& view, const Indices& shape) {
+  ExprPool& pool = builder.pool();
+  // Wherever the memory of one axis does not continue that of the next, a new axis must start too.
+  Indices starts;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    starts.push_back(Product(pool, std::span(shape).subspan(axis)));
   }
-  for (const Operand& result : function.results) {
-    const auto* id = std::get_if<TensorId>(&result);
-    if (id == nullptr) continue;
-    Tensor& tensor = function.tensors[*id];
-    const Order order = orders[*id].value_or(Order());
-    if (order.empty() || !tensor.strides.empty()) continue;
-    tensor.strides.resize(order.size());
-    Expr stride = function.pool->Index(1);
-    for (size_t k = order.size(); k-- > 0;) {
-      tensor.strides[order[k]] = stride;
-      stride = stride * tensor.shape[order[k]];
+  Expr inner = pool.Index(1);
+  Expr continuation = pool.Index(1);
+  Expr shares = pool.Bool(true);
+  for (size_t axis = view.shape.size(); axis-- > 0;) {
+    const Expr extent = view.shape[axis];
+    const Expr stride = StrideOf(pool, strides, view, axis);
+    Expr fits = Or(Or(Equal(extent, 1), Equal(inner, 1)), Equal(stride - continuation, 0));
+    for (const Expr start : starts) fits = Or(fits, Equal(start - inner, 0));
+    shares = And(shares, fits);
+    inner = inner * extent;
+    // An axis of extent 1 has no stride of its own.
+    continuation = stride == continuation ? stride * extent
+                                          : Select(Equal(extent, 1), continuation, stride * extent);
+  }
+  return Judge(builder, shares);
+}
+
+LayoutFact IsRowMajor(FunctionBuilder& builder, const Indices& strides, const TensorView& view) {
+  ExprPool& pool = builder.pool();
+  const Indices dense = RowMajorStrides(pool, view.shape);
+  Expr is_dense = pool.Bool(true);
+  for (size_t axis = 0; axis < dense.size(); ++axis) {
+    const Expr gap = StrideOf(pool, strides, view, axis) - dense[axis];
+    is_dense = And(is_dense, Or(Equal(view.shape[axis], 1), Equal(gap, 0)));
+  }
+  return Judge(builder, is_dense);
+}
+
+std::vector<int64_t> Distances(FunctionBuilder& builder, const Indices& strides,
+                               const TensorView& view) {
+  ExprPool& pool = builder.pool();
+  const Indices shape = builder.assumptions().Resolve(view.shape);
+  ExprMap lengthened;
+  for (const Expr extent : shape) {
+    if (extent->op == Op::kSymbol && EvaluateHints(extent, kTypicalSize) < 2) {
+      lengthened[extent] = pool.Index(2);
     }
   }
+  std::vector<int64_t> distances(shape.size());
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (IntegerOf(shape[axis]) == 1) continue;
+    const Expr stride = builder.assumptions().Resolve(StrideOf(pool, strides, view, axis));
+    distances[axis] = EvaluateHints(Substitute(stride, lengthened), kTypicalSize).value_or(0);
+  }
+  return distances;
+}
+
+absl::StatusOr<Indices> DenseStrides(FunctionBuilder& builder, const Indices& shape,
+                                     std::span<const int64_t> order) {
+  KILN_ASSIGN_OR_RETURN(const std::vector<int> axes, CheckAxes("layout", order, shape.size()));
+  if (axes.size() != shape.size()) return ValueError("layout: an order must name every axis");
+  Indices strides(shape.size());
+  Expr stride = builder.pool().Index(1);
+  for (const int axis : std::views::reverse(axes)) {
+    strides[axis] = stride;
+    stride = stride * shape[axis];
+  }
+  return strides;
 }
 
 }  // namespace kiln

@@ -1,6 +1,7 @@
 #include "ops/view.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <utility>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "ir/print.h"
 #include "ir/status.h"
 #include "ir/verify.h"
+#include "ops/arrange.h"
 #include "ops/broadcast.h"
 
 namespace kiln {
@@ -18,7 +20,7 @@ namespace {
 // The view of shape `shape` whose elements are those of `view` at `position`.
 TensorView Compose(const TensorView& view, Indices shape, const Indices& position) {
   ExprMap done;
-  TensorView composed{std::move(shape), {}};
+  TensorView composed{std::move(shape), {}, view.choices};
   for (const Expr index : view.indices) {
     composed.indices.push_back(RewriteVarying(index, done, [&](Expr node, std::span<const Expr>) {
       return node->op == Op::kAxis ? position[node->payload] : Expr();
@@ -86,20 +88,14 @@ class Clamper {
   bool decides_ = true;
 };
 
-LayoutFact Judge(FunctionBuilder& builder, Expr condition) {
-  // Without a hint any size above 1 gives the same answer.
-  return {EvaluateHints(builder.assumptions().Resolve(condition), /*fallback=*/720) == 1,
-          condition};
-}
-
-// How far the first step along an axis of `view` moves in the memory of `base`.
-Expr StrideOf(FunctionBuilder& builder, TensorId base, const TensorView& view, size_t axis) {
-  ExprPool& pool = builder.pool();
-  const Indices strides = StridesOf(pool, builder.TensorOf(base));
-  Indices position(view.shape.size(), pool.Index(0));
-  const Expr origin = Offset(pool, Compose(view, {}, position).indices, strides);
-  position[axis] = pool.Index(1);
-  return Offset(pool, Compose(view, {}, position).indices, strides) - origin;
+// The indices of `view`, with `value_of(k)` for its k-th choice.
+Indices WithChoices(const TensorView& view, absl::FunctionRef<Expr(size_t)> value_of) {
+  if (view.choices.empty()) return view.indices;
+  ExprMap values;
+  for (size_t k = 0; k < view.choices.size(); ++k) values[view.choices[k].symbol] = value_of(k);
+  Indices indices;
+  for (const Expr index : view.indices) indices.push_back(Substitute(index, values));
+  return indices;
 }
 
 }  // namespace
@@ -208,6 +204,55 @@ absl::StatusOr<TensorView> Selected(FunctionBuilder& builder, const TensorView& 
   return Compose(view, shape, position);
 }
 
+absl::StatusOr<Choice> Choose(FunctionBuilder& builder, TensorId index, Expr extent) {
+  const absl::Status status = builder.assumptions().Require(
+      Less(0, extent), [] { return "every index is out of range for an axis of size 0"; });
+  if (!status.ok()) return IndexError(status.message());
+  // A lookup checks the index and counts it from the front. One that fails gives 0.
+  KILN_ASSIGN_OR_RETURN(const TensorId ordinals,
+                        builder.AddStage({extent}, Cast(DType::kInt64, Axis(0, extent) + 1)));
+  KILN_ASSIGN_OR_RETURN(const TensorId ordinal,
+                        Gather(builder, ordinals, std::array<int64_t, 1>{0}, {&index, 1}, 0));
+  KILN_ASSIGN_OR_RETURN(const TensorId position,
+                        builder.AddStage({}, builder.Read(ordinal, {}) - 1));
+  return Choice{builder.pool().NewSymbol(DType::kIndex, {"choice", 0}, Facts::Size()), extent,
+                position};
+}
+
+absl::StatusOr<TensorView> Chosen(FunctionBuilder& builder, const TensorView& view, int64_t axis,
+                                  const Choice& choice) {
+  Indices shape = ShapeOf(builder, view);
+  KILN_ASSIGN_OR_RETURN(const int at, CheckAxis("index", axis, shape.size()));
+  shape.erase(shape.begin() + at);
+  Indices position = AxesOf(shape);
+  position.insert(position.begin() + at, choice.symbol);
+  TensorView chosen = Compose(view, shape, position);
+  if (std::ranges::count(chosen.choices, choice.symbol, &Choice::symbol) == 0) {
+    chosen.choices.push_back(choice);
+  }
+  return chosen;
+}
+
+absl::StatusOr<TensorView> Windowed(FunctionBuilder& builder, const TensorView& view, int64_t axis,
+                                    Expr length) {
+  constexpr const char* kName = "sliding_window_view";
+  Indices shape = ShapeOf(builder, view);
+  KILN_RETURN_IF_ERROR(CheckRank(kName, shape.size() + 1));
+  KILN_ASSIGN_OR_RETURN(const int at, CheckAxis(kName, axis, shape.size()));
+  for (const Expr condition : {LessEqual(0, length), LessEqual(length, shape[at])}) {
+    KILN_RETURN_IF_ERROR(builder.assumptions().Require(condition, [&] {
+      return absl::StrCat(kName, ": a window of ", ToString(length), " does not fit shape ",
+                          ShapeToString(shape));
+    }));
+  }
+  shape[at] = shape[at] - length + 1;
+  shape.push_back(length);
+  Indices position = AxesOf(shape);
+  position[at] = position[at] + position.back();
+  position.pop_back();
+  return Compose(view, shape, position);
+}
+
 absl::StatusOr<TensorView> Expanded(FunctionBuilder& builder, const TensorView& view,
                                     int64_t axis) {
   Indices shape = ShapeOf(builder, view);
@@ -232,39 +277,22 @@ absl::StatusOr<TensorView> Diagonal(FunctionBuilder& builder, const TensorView& 
   return Compose(view, shape, position);
 }
 
-LayoutFact ReshapeSharesMemory(FunctionBuilder& builder, TensorId base, const TensorView& view,
-                               const Indices& shape) {
-  ExprPool& pool = builder.pool();
-  // Wherever the memory of one axis does not continue that of the next, a new axis must start too.
-  Indices starts;
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    starts.push_back(Product(pool, std::span(shape).subspan(axis)));
-  }
-  Expr inner = pool.Index(1);
-  Expr continuation = pool.Index(1);
-  Expr shares = pool.Bool(true);
-  for (size_t axis = view.shape.size(); axis-- > 0;) {
-    const Expr extent = view.shape[axis];
-    const Expr stride = StrideOf(builder, base, view, axis);
-    Expr fits = Or(Or(Equal(extent, 1), Equal(inner, 1)), Equal(stride - continuation, 0));
-    for (const Expr start : starts) fits = Or(fits, Equal(start - inner, 0));
-    shares = And(shares, fits);
-    inner = inner * extent;
-    // An axis of extent 1 has no stride of its own.
-    continuation = stride == continuation ? stride * extent
-                                          : Select(Equal(extent, 1), continuation, stride * extent);
-  }
-  return Judge(builder, shares);
+absl::StatusOr<TensorView> Widened(FunctionBuilder& builder, const TensorView& view) {
+  if (view.choices.empty()) return view;
+  Indices shape;
+  for (const Choice& choice : view.choices) shape.push_back(choice.extent);
+  shape.insert(shape.end(), view.shape.begin(), view.shape.end());
+  KILN_RETURN_IF_ERROR(CheckRank("index", shape.size()));
+  shape = builder.assumptions().Resolve(shape);
+  const Indices axes = AxesOf(shape);
+  const TensorView moved =
+      Compose(view, {}, Indices(axes.begin() + std::ssize(view.choices), axes.end()));
+  return TensorView{shape, WithChoices(moved, [&](size_t k) { return axes[k]; })};
 }
 
-LayoutFact IsRowMajor(FunctionBuilder& builder, TensorId base, const TensorView& view) {
-  const Indices dense = RowMajorStrides(builder.pool(), view.shape);
-  Expr is_dense = builder.pool().Bool(true);
-  for (size_t axis = 0; axis < dense.size(); ++axis) {
-    const Expr gap = StrideOf(builder, base, view, axis) - dense[axis];
-    is_dense = And(is_dense, Or(Equal(view.shape[axis], 1), Equal(gap, 0)));
-  }
-  return Judge(builder, is_dense);
+Indices IndicesAt(const TensorView& view, const Indices& position) {
+  return WithChoices(Compose(view, {}, position),
+                     [&](size_t k) { return view.choices[k].symbol->pool->Index(0); });
 }
 
 bool SameView(FunctionBuilder& builder, const TensorView& a, const TensorView& b) {
@@ -274,7 +302,12 @@ bool SameView(FunctionBuilder& builder, const TensorView& a, const TensorView& b
 }
 
 absl::StatusOr<TensorId> ReadView(FunctionBuilder& builder, TensorId base, const TensorView& view) {
-  return builder.AddStage(view.shape, builder.Read(base, view.indices));
+  const Indices indices = WithChoices(view, [&](size_t k) {
+    const Choice& choice = view.choices[k];
+    const Expr position = Max(builder.Read(choice.position, {}), 0);
+    return CheckIndex(builder.pool().Bool(true), position, choice.extent);
+  });
+  return builder.AddStage(view.shape, builder.Read(base, indices));
 }
 
 absl::StatusOr<TensorId> Filled(FunctionBuilder& builder, const char* operation,
@@ -297,7 +330,23 @@ absl::Status WriteView(FunctionBuilder& builder, TensorId base, const TensorView
                        const Operand& value) {
   KILN_ASSIGN_OR_RETURN(const TensorId source,
                         Filled(builder, "assignment", view.shape, builder.TypeOf(base), value));
-  builder.AddWrite(base, view.indices, source);
+  if (view.choices.empty()) {
+    builder.AddWrite(base, view.indices, source);
+    return absl::OkStatus();
+  }
+  // The indices of a write read no memory, so all that was not chosen is written back as it is.
+  KILN_ASSIGN_OR_RETURN(const TensorView wide, Widened(builder, view));
+  const Indices axes = AxesOf(wide.shape);
+  Expr is_chosen = builder.pool().Bool(true);
+  for (size_t k = 0; k < view.choices.size(); ++k) {
+    const Expr position = builder.Read(view.choices[k].position, {});
+    is_chosen = And(is_chosen, Equal(position, Cast(DType::kInt64, axes[k])));
+  }
+  const Expr given = builder.Read(source, std::span(axes).subspan(view.choices.size()));
+  KILN_ASSIGN_OR_RETURN(
+      const TensorId merged,
+      builder.AddStage(wide.shape, Select(is_chosen, given, builder.Read(base, wide.indices))));
+  builder.AddWrite(base, wide.indices, merged);
   return absl::OkStatus();
 }
 

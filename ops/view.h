@@ -5,14 +5,23 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "ops/builder.h"
 
 namespace kiln {
 
+// A position along an axis that is read from a tensor.
+struct Choice {
+  Expr symbol;  // stands for it in the indices of views, and never reaches a statement
+  Expr extent;
+  TensorId position;  // an int64 of rank 0, counted from the front; -1 if it was out of range
+};
+
 struct TensorView {
   Indices shape;
-  Indices indices;  // of the element of the base, in terms of AxesOf(shape)
+  Indices indices;  // of the element of the base, in terms of AxesOf(shape) and the choices
+  std::vector<Choice> choices = {};
 };
 
 TensorView WholeOf(FunctionBuilder& builder, TensorId base);
@@ -37,24 +46,24 @@ absl::StatusOr<TensorView> Sliced(FunctionBuilder& builder, const TensorView& vi
 // Drops the axis. A negative index counts from the end.
 absl::StatusOr<TensorView> Selected(FunctionBuilder& builder, const TensorView& view, int64_t axis,
                                     Expr index);
+// What the integer tensor `index`, of rank 0, now selects from an axis of this extent.
+absl::StatusOr<Choice> Choose(FunctionBuilder& builder, TensorId index, Expr extent);
+// As Selected, at a position that was chosen for the extent of this axis.
+absl::StatusOr<TensorView> Chosen(FunctionBuilder& builder, const TensorView& view, int64_t axis,
+                                  const Choice& choice);
+// The axis runs over the starts of windows of this length, and a new last axis through each window.
+absl::StatusOr<TensorView> Windowed(FunctionBuilder& builder, const TensorView& view, int64_t axis,
+                                    Expr length);
 // Adds an axis of extent 1.
 absl::StatusOr<TensorView> Expanded(FunctionBuilder& builder, const TensorView& view, int64_t axis);
 // Replaces the last two axes by their main diagonal.
 absl::StatusOr<TensorView> Diagonal(FunctionBuilder& builder, const TensorView& view);
 
-// Something about a layout that may differ between calls.
-struct LayoutFact {
-  bool holds;  // judged by the hints
-  Expr condition;
-};
+// All that the view could show: it has an axis in front for each of its choices, and no choice.
+absl::StatusOr<TensorView> Widened(FunctionBuilder& builder, const TensorView& view);
 
-// Whether strides can express `view` of `base` in another shape. Where they cannot, NumPy's reshape
-// makes a copy, which later writes do not reach.
-LayoutFact ReshapeSharesMemory(FunctionBuilder& builder, TensorId base, const TensorView& view,
-                               const Indices& shape);
-
-// Whether the elements of `view` follow each other in the memory of `base`.
-LayoutFact IsRowMajor(FunctionBuilder& builder, TensorId base, const TensorView& view);
+// The indices in the base of the element at `position`, where every choice is 0.
+Indices IndicesAt(const TensorView& view, const Indices& position);
 
 // Whether the two name the same elements in the same order.
 bool SameView(FunctionBuilder& builder, const TensorView& a, const TensorView& b);

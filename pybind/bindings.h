@@ -19,6 +19,9 @@ void BindProgram(nanobind::module_& module);
 // The call of a kiln.jit function.
 void BindDispatcher(nanobind::module_& module);
 
+// The views that a kiln.jit function returns.
+void BindViews(nanobind::module_& module);
+
 // The cache and the doctor, for the `kiln` command.
 void BindTools(nanobind::module_& module);
 

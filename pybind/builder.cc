@@ -11,7 +11,6 @@
 #include "ir/print.h"
 #include "ir/status.h"
 #include "ir/traverse.h"
-#include "ops/memory_order.h"
 #include "ops/named.h"
 #include "pybind/bindings.h"
 
@@ -122,18 +121,11 @@ void BindStatements(nb::class_<PyBuilder>& builder) {
            [](const PyBuilder& self, TensorId x) { return Name(self->TypeOf(self.Id(x))); })
       .def("shape", [](const PyBuilder& self,
                        TensorId x) { return self.FromSizes(self->ShapeOf(self.Id(x))); })
-      .def("row_major_copy",
-           [](const PyBuilder& self, TensorId x) {
-             const TensorId copy = ValueOrRaise(self->Copy(self.Id(x)));
-             RaiseIfError(self->SetStrides(copy, RowMajorStrides(self->pool(), self->ShapeOf(x))));
-             return copy;
-           })
       .def("call", Call)
       .def("check", AddCheck)
       .def("finish", [](const PyBuilder& self, nb::handle results) {
         Module module;
         module.functions.push_back(ValueOrRaise(self->Finish(self.OperandsOf(results))));
-        FollowMemoryOrder(module.functions.back());
         return module;
       });
 }

@@ -12,6 +12,7 @@
 #include "ops/arrange.h"
 #include "ops/broadcast.h"
 #include "ops/elementwise.h"
+#include "ops/memory_order.h"
 #include "ops/named.h"
 #include "ops/normalize.h"
 #include "ops/products.h"
@@ -24,6 +25,7 @@ namespace {
 
 using Axes = std::vector<int64_t>;
 using Self = const PyBuilder&;
+using Of = const PyView&;
 
 template <typename T>
 T ValueOrOverflow(absl::StatusOr<T> result) {
@@ -82,7 +84,7 @@ void BindElementwise(nb::class_<PyBuilder>& builder) {
 }
 
 void BindViews(nb::class_<PyBuilder>& builder) {
-  using Of = const PyView&;
+  const nb::class_<Owned<Choice>> choice(builder, "Choice");
   builder.def("whole", [](Self self, TensorId x) { return self.Own(WholeOf(*self, self.Id(x))); })
       .def("view_shape", [](Self self, Of view) { return self.FromSizes(self.Open(view).shape); })
       .def("permuted",
@@ -117,16 +119,18 @@ void BindViews(nb::class_<PyBuilder>& builder) {
            [](Self self, Of view) {
              return self.Own(ValueOrRaise(Diagonal(*self, self.Open(view))));
            })
-      .def("shares_memory",
-           [](Self self, TensorId base, Of view, Of reshaped) {
-             const LayoutFact fact = ReshapeSharesMemory(*self, self.Id(base), self.Open(view),
-                                                         self.Open(reshaped).shape);
-             return nb::make_tuple(fact.holds, self.Own(fact.condition));
+      .def("choose",
+           [](Self self, TensorId index, nb::handle extent) {
+             return self.Own(ValueOrRaise(Choose(*self, self.Id(index), self.Size(extent))));
            })
-      .def("is_row_major",
-           [](Self self, TensorId base, Of view) {
-             const LayoutFact fact = IsRowMajor(*self, self.Id(base), self.Open(view));
-             return nb::make_tuple(fact.holds, self.Own(fact.condition));
+      .def("chosen",
+           [](Self self, Of view, int64_t axis, const Owned<Choice>& choice) {
+             return self.Own(ValueOrRaise(Chosen(*self, self.Open(view), axis, self.Open(choice))));
+           })
+      .def("windowed",
+           [](Self self, Of view, int64_t axis, nb::handle length) {
+             return self.Own(
+                 ValueOrRaise(Windowed(*self, self.Open(view), axis, self.Size(length))));
            })
       .def("same_view",
            [](Self self, Of a, Of b) { return SameView(*self, self.Open(a), self.Open(b)); })
@@ -138,6 +142,58 @@ void BindViews(nb::class_<PyBuilder>& builder) {
         const Operand converted = Converted(self, "assignment", value, self->TypeOf(self.Id(base)));
         RaiseIfError(WriteView(*self, base, self.Open(view), converted));
       });
+}
+
+// (the positions of its choices, and of the widened view: its shape, then the indices in the base
+// of its first element and of the next one along each axis)
+nb::tuple Geometry(Self self, Of given) {
+  const TensorView view = ValueOrRaise(Widened(*self, self.Open(given)));
+  nb::list positions;
+  for (const Choice& choice : self.Open(given).choices) positions.append(choice.position);
+  const Indices first(view.shape.size(), self->pool().Index(0));
+  nb::list elements;
+  elements.append(self.FromSizes(IndicesAt(view, first)));
+  for (size_t axis = 0; axis < first.size(); ++axis) {
+    Indices next = first;
+    next[axis] = self->pool().Index(1);
+    elements.append(self.FromSizes(IndicesAt(view, next)));
+  }
+  return nb::make_tuple(positions, self.FromSizes(view.shape), elements);
+}
+
+void BindLayouts(nb::class_<PyBuilder>& builder) {
+  builder
+      .def("strides",
+           [](Self self, TensorId x) {
+             return self.FromSizes(StridesOf(self->pool(), self->TensorOf(self.Id(x))));
+           })
+      .def("dense_strides",
+           [](Self self, nb::handle shape, const Axes& order) {
+             return self.FromSizes(ValueOrRaise(DenseStrides(*self, self.Sizes(shape), order)));
+           })
+      .def("with_strides",
+           [](Self self, TensorId x, nb::handle strides) {
+             if (self->SetStrides(self.Id(x), self.Sizes(strides)).ok()) return x;
+             const TensorId copy = ValueOrRaise(self->Copy(x));
+             RaiseIfError(self->SetStrides(copy, self.Sizes(strides)));
+             return copy;
+           })
+      .def("distances",
+           [](Self self, nb::handle strides, Of view) {
+             return Distances(*self, self.Sizes(strides), self.Open(view));
+           })
+      .def("shares_memory",
+           [](Self self, nb::handle strides, Of view, Of reshaped) {
+             const LayoutFact fact = ReshapeSharesMemory(
+                 *self, self.Sizes(strides), self.Open(view), self.Open(reshaped).shape);
+             return nb::make_tuple(fact.holds, self.Own(fact.condition));
+           })
+      .def("is_row_major",
+           [](Self self, nb::handle strides, Of view) {
+             const LayoutFact fact = IsRowMajor(*self, self.Sizes(strides), self.Open(view));
+             return nb::make_tuple(fact.holds, self.Own(fact.condition));
+           })
+      .def("geometry", Geometry);
 }
 
 PadMode PadModeNamed(std::string_view name) {
@@ -227,6 +283,7 @@ void BindReductions(nb::class_<PyBuilder>& builder) {
 void BindOperations(nb::class_<PyBuilder>& builder) {
   BindElementwise(builder);
   BindViews(builder);
+  BindLayouts(builder);
   BindArrangements(builder);
   BindReductions(builder);
 }

@@ -38,6 +38,11 @@ bool HasLayout(const KilnTensor& tensor, const std::vector<std::pair<int, Stride
   return true;
 }
 
+// The key () turns an array of rank 0 into one of NumPy's scalars.
+nb::object Indexed(nb::handle result, nb::handle key) {
+  return key.is_none() ? nb::borrow(result) : nb::object(result[key]);
+}
+
 nb::object Pack(Build step, std::span<nb::object> items, nb::handle object) {
   if (step == Build::kDict) {
     nb::dict dict;
@@ -123,12 +128,12 @@ absl::Status Entry::AddCaptures(Call& call) const {
 
 nb::object Entry::BuildResult(Call& call) const {
   const auto& [last_step, last_number, last_object] = steps.back();
-  if (last_step == Build::kResult) return nb::borrow(call.result(last_number));  // the usual case
+  if (last_step == Build::kResult) return Indexed(call.result(last_number), last_object);  // usual
   std::pmr::vector<nb::object> stack(&call.arena());
   stack.reserve(steps.size());
   for (const auto& [step, number, object] : steps) {
     if (step == Build::kResult) {
-      stack.push_back(nb::borrow(call.result(number)));
+      stack.push_back(Indexed(call.result(number), object));
     } else if (step == Build::kArgument) {
       stack.push_back(nb::borrow(call.object(number)));
     } else if (step == Build::kConstant) {

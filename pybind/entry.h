@@ -25,7 +25,7 @@ enum class Stride : uint8_t {
 
 // A step of a stack machine that builds what the Python function returned.
 enum class Build : uint8_t {
-  kResult,    // pushes that result
+  kResult,    // pushes that result, indexed by the object unless that is None
   kArgument,  // pushes that argument
   kConstant,  // pushes the object
   kTuple,     // replaces that many items by a tuple

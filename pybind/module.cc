@@ -14,6 +14,7 @@ NB_MODULE(_core, module) {
   kiln::python::BindArray(module);
   kiln::python::BindProgram(module);
   kiln::python::BindDispatcher(module);
+  kiln::python::BindViews(module);
   kiln::python::BindTools(module);
   kiln::python::BindCommunicators(module);
   kiln::python::BindTorchBuilder(module);

@@ -6,6 +6,7 @@
 #include "ir/status.h"
 #include "pybind/errors.h"
 #include "pybind/framework.h"
+#include "pybind/views.h"
 
 namespace kiln::python {
 namespace {
@@ -49,7 +50,7 @@ struct Api {
   PyObject* (*array_of_scalar)(PyObject* scalar, PyObject* descriptor);
   // These two consume a reference to `descriptor` and to `owner`.
   PyObject* (*new_array)(PyTypeObject* type, PyObject* descriptor, int rank, const int64_t* shape,
-                         const int64_t* strides, void* data, int flags, PyObject* unused);
+                         const int64_t* strides, void* data, int flags, PyObject* parent);
   int (*set_owner)(PyObject* array, PyObject* owner);
 };
 
@@ -206,6 +207,21 @@ Framework* MatchNumPy(nb::handle type) {
   const bool matches =
       DerivesFrom(type, "numpy", "ndarray") || DerivesFrom(type, "numpy", "generic");
   return matches ? &NumPyFramework() : nullptr;
+}
+
+nb::object NumPyView(nb::handle base, const Strided& view) {
+  const Api& api = NumPyApi();
+  const ArrayObject& fields = Fields(base);
+  std::array<int64_t, kMaxRank> strides = {};
+  for (size_t k = 0; k < view.strides.size(); ++k) strides[k] = view.strides[k] * view.item_bytes;
+  nb::object array = nb::steal(api.new_array(
+      Py_TYPE(base.ptr()), Py_NewRef(&fields.descriptor->base), static_cast<int>(view.shape.size()),
+      view.shape.data(), strides.data(), fields.data + (view.offset * view.item_bytes),
+      view.read_only ? 0 : fields.flags & kWriteable, base.ptr()));
+  if (!array.is_valid() || api.set_owner(array.ptr(), base.inc_ref().ptr()) != 0) {
+    throw nb::python_error();
+  }
+  return array;
 }
 
 bool IsNumPy(const Framework* framework) { return framework == &numpy; }

@@ -94,6 +94,7 @@ def trace_site(
     leaves_of: Callable[[list[Any]], Sequence[object]],
     *,
     exact_layouts: bool = False,
+    shares_memory: bool = True,
     capture: Callable[[object], object] | None = None,
 ) -> tuple[Trace, Tree]:
     """The trace, and the containers of its results.
@@ -109,7 +110,12 @@ def trace_site(
             return list(zip(trees[0].paths, trees[0].leaves, strict=True))
 
         made = trace(
-            run, parameters, name=site.name, exact_layouts=exact_layouts, describe=_describe_capture
+            run,
+            parameters,
+            name=site.name,
+            exact_layouts=exact_layouts,
+            describe=_describe_capture,
+            shares_memory=shares_memory,
         )
         return made, trees[0]
 

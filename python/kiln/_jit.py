@@ -101,7 +101,9 @@ class Jit(_core.Dispatcher):
             traced = dict(zip(declared, values, strict=True))
             return [traced.get(number, leaf) for number, leaf in enumerate(site.tree.leaves)]
 
-        traced, _ = _invoke.trace_site(site, list(declared.values()), leaves_of)
+        traced, _ = _invoke.trace_site(
+            site, list(declared.values()), leaves_of, shares_memory=False
+        )
         if traced.captures:
             array = describe_array(traced.captures[0], "", "a captured array")
             raise KilnTypeError(

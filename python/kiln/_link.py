@@ -17,7 +17,7 @@ from kiln._invoke import Site, trace_site
 from kiln._language import creation, elementwise
 from kiln._language.graph import is_numpy
 from kiln._program import Compiler
-from kiln._results import step_of
+from kiln._results import steps_of
 from kiln._specialize import Arguments, Plan, describe_array
 from kiln._trace import Trace
 from kiln._tree import Tree
@@ -133,7 +133,7 @@ class Linker:
             fixed=[(index, arguments.scalars[index].bits) for index in fixed],
             layouts=list(plan.layouts.items()),
             captures=tuple(captures),
-            steps=returned.steps(lambda number: step_of(traced.results[number])),
+            steps=returned.steps(lambda number: steps_of(traced.results[number])),
         )
         if self._replay and device != _devices.CPU:
             entry.replay()

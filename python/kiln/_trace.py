@@ -29,7 +29,7 @@ class Trace:
     fixed_count: int  # of the sizes, ints and floats whose values tracing needed
     # With all that tracing has learnt of the sizes.
     tensor_shapes: list[Shape]  # of the parameters that are tensors
-    result_types: dict[int, tuple[str, Shape]]  # of the results that are tensors, by their places
+    result_types: dict[int, tuple[str, Shape]]  # of the module's results that are arrays
 
 
 def _declare(graph: Graph, position: int, parameter: Parameter) -> object:
@@ -62,10 +62,11 @@ def trace(
     name: str,
     exact_layouts: bool,
     describe: Describe,
+    shares_memory: bool,
 ) -> Trace:
     """`run` gets a traced value for each parameter, and returns its result's paths and leaves."""
     graph = Graph(name, exact_layouts, describe)
-    results = Results(graph)
+    results = Results(graph, shares_memory)
     try:
         with graph.recording():
             arguments = [_declare(graph, *numbered) for numbered in enumerate(parameters)]
@@ -91,7 +92,7 @@ def trace(
             raise KilnTypeError(f"x.size is a number; {advice}{line}") from error
         raise
     return Trace(
-        module=graph.builder.finish(list(results.positions)),
+        module=graph.builder.finish(results.operands),
         captures=captures,
         capture_places=graph.captures.places(),
         results=recipe,

@@ -106,12 +106,12 @@ class Tree:
         values = self.rebuild([None] * len(self.leaves))
         return Tree(("", value) for value in values)
 
-    def steps(self, step_of_leaf: Callable[[int], Step]) -> list[Step]:
+    def steps(self, steps_of_leaf: Callable[[int], list[Step]]) -> list[Step]:
         """What `rebuild` does, for native code to repeat at each call."""
-        numbers = iter(range(len(self.leaves)))
-        return [
-            step_of_leaf(next(numbers))
-            if node is None
-            else (node.build, len(node.children), node.how)
-            for node in self._nodes
-        ]
+        numbers, steps = iter(range(len(self.leaves))), []
+        for node in self._nodes:
+            if node is None:
+                steps += steps_of_leaf(next(numbers))
+            else:
+                steps.append((node.build, len(node.children), node.how))
+        return steps

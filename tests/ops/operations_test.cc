@@ -11,6 +11,7 @@
 #include "ops/arrange.h"
 #include "ops/builder.h"
 #include "ops/elementwise.h"
+#include "ops/memory_order.h"
 #include "ops/normalize.h"
 #include "ops/promotion.h"
 #include "ops/reduction.h"
@@ -127,9 +128,10 @@ TEST_F(Operations, AReshapeSharesMemoryWhereStridesCanSayIt) {
   const TensorView whole = WholeOf(builder_, x);
   const TensorView part = Sliced(builder_, whole, 1, {.stop = Fixed(4)}).value();
   const Expr n = whole.shape[0];
-  EXPECT_TRUE(ReshapeSharesMemory(builder_, x, whole, {n * 6}).holds);
-  EXPECT_TRUE(ReshapeSharesMemory(builder_, x, part, {n, Fixed(2), Fixed(2)}).holds);
-  EXPECT_FALSE(ReshapeSharesMemory(builder_, x, part, {n * 4}).holds);
+  const Indices strides = StridesOf(builder_.pool(), builder_.TensorOf(x));
+  EXPECT_TRUE(ReshapeSharesMemory(builder_, strides, whole, {n * 6}).holds);
+  EXPECT_TRUE(ReshapeSharesMemory(builder_, strides, part, {n, Fixed(2), Fixed(2)}).holds);
+  EXPECT_FALSE(ReshapeSharesMemory(builder_, strides, part, {n * 4}).holds);
 }
 
 TEST_F(Operations, SoftmaxKeepsItsRowValuesInStagesOfTheirOwn) {

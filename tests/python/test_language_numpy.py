@@ -103,7 +103,7 @@ def test_edits_by_position(device, dynamic):
 
 @pytest.mark.parametrize("value", [-1, 3])
 def test_bincount_checks_that_its_length_suffices(value):
-    with pytest.raises(IndexError, match="out of range"):
+    with pytest.raises(ValueError, match="not below minlength"):
         kiln.jit(lambda x: np.bincount(x, minlength=3))(np.array([0, value]))
 
 
@@ -179,7 +179,7 @@ def test_results_keep_their_identity():
     assert same is x
     assert first is second
     assert_same(view, x[1:])
-    assert not np.shares_memory(view, x)
+    assert view.base is x
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

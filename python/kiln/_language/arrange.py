@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kiln._errors import KilnTypeError, KilnValueError
-from kiln._language import elementwise, values, views
+from kiln._language import elementwise, layouts, values, views
 from kiln._language.creation import arange, full
 from kiln._language.graph import operation
 from kiln._language.tensor import Tensor
@@ -29,7 +29,7 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Any:
     if axis is None:
         parts, axis = [views.reshape(part, -1) for part in parts], 0
     along = values.axis("concat", axis, max(parts[0].ndim, 1))
-    return wrap(builder().concat([part._id for part in parts], along))
+    return layouts.like_parts(wrap(builder().concat([part._id for part in parts], along)), parts)
 
 
 @operation
@@ -52,7 +52,7 @@ def roll(x: Any, /, shift: Shape, axis: Axes = None) -> Any:
     """Shifts elements along axes, with wrap-around; by default along the flattened tensor."""
     x = tensor("roll", x)
     if axis is None:
-        return views.reshape(roll(views.reshape(x, -1), shift, 0), x.shape)
+        return views.reshape(roll(views.reshape(x, -1), shift, 0), x.shape, copy=True)
     shifts, axes = values.listed(shift), values.listed(axis)
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise KilnValueError(f"roll: shifts {shift!r} and axes {axis!r} differ in length")
@@ -60,7 +60,7 @@ def roll(x: Any, /, shift: Shape, axis: Axes = None) -> Any:
     for k in range(max(len(shifts), len(axes)) if shifts and axes else 0):
         distance = values.size("roll", shifts[k % len(shifts)], "a shift")
         result = builder().roll(result, distance, values.axis("roll", axes[k % len(axes)], x.ndim))
-    return wrap(result)
+    return layouts.like(wrap(result), x)
 
 
 def _pairs(given: object, rank: int, role: str) -> list[list[Any]]:
@@ -81,6 +81,12 @@ def _pairs(given: object, rank: int, role: str) -> list[list[Any]]:
 def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
     """NumPy's pad, in the modes constant, edge, reflect, symmetric and wrap."""
     x = tensor("pad", x)
+    result = _padded(x, pad_width, mode, constant_values)
+    result._storage.is_array = True
+    return layouts.rows_or_columns(result, x)
+
+
+def _padded(x: Tensor, pad_width: Any, mode: str, constant_values: Any) -> Tensor:
     widths = [values.sizes("pad", pair) for pair in _pairs(pad_width, x.ndim, "the widths")]
     for width in (width for pair in widths for width in pair):
         message = f"pad: the widths {pad_width!r} must not be negative; crop with a slice"
@@ -125,7 +131,8 @@ def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Any:
     if axis is None:
         x, axis = views.reshape(x, -1), 0
     along = values.axis("take_along_axis", axis, x.ndim)
-    return wrap(builder().take_along_axis(x._id, indices._id, along))
+    result = wrap(builder().take_along_axis(x._id, indices._id, along))
+    return layouts.gathered(result, x, dict.fromkeys(range(x.ndim), indices), 0)
 
 
 def _stretched(x: Tensor, axis: int, count: object, whole: bool) -> Any:
@@ -151,10 +158,11 @@ def repeat(x: Any, repeats: int, /, axis: int | None = None) -> Any:
 def tile(x: Any, repetitions: Shape, /) -> Any:
     """Repeats the whole of x along each axis."""
     x, counts = tensor("tile", x), values.listed(repetitions)
-    x = elementwise.astype(x[(None,) * (len(counts) - x.ndim) + (...,)], x.dtype)
+    given = x[(None,) * (len(counts) - x.ndim) + (...,)]
+    x = layouts.row_major(given)
     for axis, count in enumerate(counts, x.ndim - len(counts)):
         x = _stretched(x, axis, count, whole=True)
-    return x
+    return layouts.like(x, given) if all(type(c) is int and c == 1 for c in counts) else x
 
 
 def _triangle(name: str, x: Any, k: int) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from kiln import _core
 from kiln._errors import KilnValueError
-from kiln._language import elementwise, values, views
+from kiln._language import elementwise, layouts, values, views
 from kiln._language.dtypes import DType, as_dtype, dtype_of, float64
 from kiln._language.graph import builtin, operation
 from kiln._language.scalars import fixed, wrap_size
@@ -71,7 +71,7 @@ def empty(shape: Shape, dtype: object = None, *, device: object = None) -> Any:
 def full_like(x: Any, /, fill_value: Any, dtype: object = None, *, device: object = None) -> Any:
     """One value in the shape, and by default the type, of x."""
     x = x if isinstance(x, Tensor) else tensor("full_like", x)
-    return full(x.shape, fill_value, _type_or(dtype, x.dtype))
+    return layouts.like(full(x.shape, fill_value, _type_or(dtype, x.dtype)), x)
 
 
 @operation
@@ -190,4 +190,4 @@ def grid_lines(arrays: Sequence[Any], indexing: str) -> list[Any]:
 def meshgrid(*arrays: Any, indexing: str = "xy") -> Any:
     """A grid of coordinates for each vector. With "xy" the first two axes are swapped."""
     grids = views.broadcast_arrays(*grid_lines(arrays, indexing))
-    return tuple(elementwise.astype(grid, grid.dtype) for grid in grids)
+    return tuple(map(layouts.row_major, grids))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kiln._errors import KilnValueError
-from kiln._language import masks, values
+from kiln._language import layouts, masks, values
 from kiln._language.dtypes import as_dtype, iinfo
 from kiln._language.graph import operation
 from kiln._language.tensor import Tensor
@@ -149,4 +149,4 @@ def astype(x: Any, dtype: object, /, *, copy: builtins.bool = True, device: obje
         return x
     result = values.pointwise("astype", [x], lambda each: builder().astype(each[0], to.name))
     result._storage.is_array = isinstance(x, Tensor) and not x._is_scalar()
-    return result
+    return layouts.like(result, x)

@@ -61,7 +61,6 @@ class Graph:
         # they would form one long chain, which Python 3.13 frees by recursion.
         self.recipes: list[tuple[object, ...]] = []
         self.parameter_writes = collections.Counter[str]()  # by element type
-        self.depends_on_layouts = False
         self.open_indices = 0  # of compute and reduce
         self.device: Device | None = None  # of the arrays; None for Specs
         self._passed: list[str] = []  # the library of each array among the arguments

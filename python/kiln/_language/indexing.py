@@ -9,8 +9,19 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from kiln import _core
 from kiln._errors import KilnIndexError, KilnTypeError, KilnValueError
-from kiln._language import creation, elementwise, masks, scatter, selections, values, views
+from kiln._language import (
+    conversions,
+    creation,
+    elementwise,
+    layouts,
+    masks,
+    scatter,
+    selections,
+    values,
+    views,
+)
 from kiln._language.graph import Size, is_numpy
 from kiln._language.scalars import SymbolicInt
 from kiln._language.storage import ElementsNeededError, Scope, Storage
@@ -32,6 +43,7 @@ class _Selection:
     arrays: dict[int, Tensor]  # integer arrays or one mask, by their first axis in `base`
     position: int  # of the arrays' shape among the other axes
     is_element: bool  # ints alone, one for each axis
+    is_copy: bool  # an int was given as an array of rank 0
 
     def mask(self) -> tuple[Scope, Tensor] | None:
         """The boolean array, with an axis for each axis of `base` from its own first on."""
@@ -70,6 +82,8 @@ def _entry(item: Any) -> Any:
             if 0 in array._sizes and not hasattr(item, "shape")
             else array
         )
+    if isinstance(item, bool) or is_numpy(item, "bool"):
+        raise KilnTypeError(f"index: {item!r} is not supported as a key; None adds an axis")
     raise KilnIndexError(
         f"index: {item!r} is not an int, a slice, None, ..., an integer array or a boolean mask"
     )
@@ -102,6 +116,19 @@ def _bound(bound: Any) -> Size | None:
     return values.size("slice", bound, "a bound")
 
 
+def _is_one_index(entry: Tensor) -> bool:
+    return entry._scope is None and not entry._sizes and entry.dtype.kind != "b"
+
+
+def _chosen(view: _core.View, axis: int, index: Tensor) -> _core.View:
+    """Selects from the axis at the position that `index` holds now."""
+    extent, known = builder().view_shape(view)[axis], index._storage.choices
+    key = index._id, index._version, str(extent)
+    if key not in known:
+        known[key] = builder().choose(index._id, extent)
+    return builder().chosen(view, axis, known[key])
+
+
 def _select(x: Tensor, key: object, entry_of: Callable[[Any], Any] = _entry) -> _Selection:
     x = values.tensor("index", x)
     entries = [entry_of(item) for item in (key if isinstance(key, tuple) else (key,))]
@@ -112,7 +139,7 @@ def _select(x: Tensor, key: object, entry_of: Callable[[Any], Any] = _entry) -> 
     if sum(entry is ... for entry in entries) > 1:
         raise KilnIndexError("index: only one ... is allowed")
 
-    axis, arrays = 0, {}
+    axis, arrays, is_copy = 0, {}, False
     advanced: list[tuple[int, int]] = []  # the place in the key and the axis of ints and arrays
     for place, entry in enumerate(entries):
         if entry is ...:
@@ -124,6 +151,9 @@ def _select(x: Tensor, key: object, entry_of: Callable[[Any], Any] = _entry) -> 
             step = 1 if entry.step is None else values.integer("slice", entry.step, "the step")
             view = builder().sliced(view, axis, _bound(entry.start), _bound(entry.stop), step)
             axis += 1
+        elif isinstance(entry, Tensor) and _is_one_index(entry):
+            advanced.append((place, axis))
+            view, is_copy = _chosen(view, axis, entry), is_copy or not entry._is_scalar()
         elif isinstance(entry, Tensor):
             advanced.append((place, axis))
             arrays[axis] = entry
@@ -144,7 +174,7 @@ def _select(x: Tensor, key: object, entry_of: Callable[[Any], Any] = _entry) -> 
         count = arrays[first].ndim
         base = views.moveaxis(base, range(first, first + count), range(count))
         arrays = {0: arrays[first]}
-    return _Selection(base, arrays, advanced[0][1] if together else 0, is_element)
+    return _Selection(base, arrays, advanced[0][1] if together else 0, is_element, is_copy)
 
 
 def _with_masks_read(x: Tensor, key: object) -> object:
@@ -169,9 +199,10 @@ def get_item(x: Tensor, key: object) -> Tensor:
         return selections.view(x, key) if narrowed is None else get_item(*narrowed)
     selection = _select(x, _with_masks_read(x, key))
     base, arrays = selection.base, selection.arrays
+    if selection.is_element:  # a value, which later writes leave alone
+        return wrap(base._id)
     if not arrays:
-        # One element is a value, which later writes leave alone.
-        return wrap(base._id) if selection.is_element else base
+        return layouts.like(layouts.row_major(base), base) if selection.is_copy else base
     if masked := selection.mask():
         return Tensor(x._graph, Storage(base._id, is_lent=True), scope=masked[0])
     result = values.pointwise(
@@ -179,6 +210,7 @@ def get_item(x: Tensor, key: object) -> Tensor:
         [selections.safe_index(index) for index in arrays.values()],
         lambda indices: builder().gather(base._id, list(arrays), indices, selection.position),
     )
+    layouts.gathered(result, base, arrays, selection.position)
     scope, spare = result._scope, base.ndim - len(arrays)
     if scope is None or spare == 0:
         return result
@@ -192,18 +224,20 @@ def own_storage(name: str, target: Tensor) -> None:
     storage = target._storage
     if target._read_only:
         raise KilnValueError(
-            f"{name}: a broadcast, diagonal, window or retyped view is read-only; copy it first"
+            f"{name}: a broadcast, diagonal or window view is read-only; copy it first"
         )
+    if storage.retypes is not None:
+        raise KilnTypeError(f"{name}: cannot write through a view of another type here")
     if storage.is_lent:
+        storage.strides = target._strides
         storage.id, storage.is_lent = builder().astype(storage.id, target.dtype.name), False
     if storage.capture is not None:
         storage.capture.updated = True
     if storage.parameter is not None:
         target._graph.written.add(storage.parameter)
         target._graph.parameter_writes[target.dtype.name] += 1
-    while storage.choices:
-        builder().decide(storage.choices.pop())
-        target._graph.depends_on_layouts = True
+    while storage.forks:
+        storage.forks.pop().settle(target._graph)
     storage.version += 1
 
 
@@ -213,6 +247,8 @@ def require_traced(name: str, target: object) -> None:
             f"{name}: cannot store traced values in a real {type(target).__name__}; pass it as an "
             "argument, or make it with kiln.zeros or np.zeros_like(x)"
         )
+    if target._scope is None and target._is_scalar():
+        raise KilnTypeError(f"{name}: a scalar cannot be written into; make an array with np.array")
 
 
 def assign(target: Tensor, value: object) -> None:
@@ -226,12 +262,25 @@ def assign(target: Tensor, value: object) -> None:
         and builder().same_view(value._as_view, target._as_view)
     ):
         return
+    if storage.retypes is not None:
+        source = values.operand("assignment", value)
+        bits = builder().filled("assignment", target._sizes, target.dtype.name, source)
+        dtype = builder().dtype(storage.retypes.id)
+        assign(target._retyped(dtype), wrap(builder().reinterpret(bits, dtype)))
+        return
     source = values.operand("assignment", value)
     own_storage("assignment", target)
     if storage.parameter is None and target._is_whole():
         storage.id = builder().filled("assignment", target._sizes, target.dtype.name, source)
     else:
         builder().write(storage.id, target._as_view, source)
+
+
+def fill(x: Tensor, value: object) -> None:
+    if not values.is_weak(value) and values.tensor("fill", value).ndim:
+        raise KilnValueError("fill: the value must be one number")
+    if not x._is_scalar():  # of a scalar, NumPy fills a copy
+        set_item(x, ..., value)
 
 
 def store_result(name: str, target: Tensor, result: Tensor) -> None:
@@ -250,14 +299,29 @@ def store_result(name: str, target: Tensor, result: Tensor) -> None:
     assign(target, result)
 
 
-def add_at(x: Tensor, key: object, value: object) -> None:
+def add_at(x: Tensor, key: object, value: Any, subtract: bool = False) -> None:
     """np.add.at, which adds once for each time that an index appears."""
+    # NumPy makes an array of a Python number. A small whole one is exact in x's own type.
+    is_count = type(value) is int and abs(value) <= 1 << 8
+    terms: Any = values.tensor("np.add.at", value)
     selection = _select(x, key, _written_entry)
-    if not selection.arrays or selection.mask():
-        set_item(x, key, get_item(x, key) + value)
-        return
     base = selection.base
-    assign(base, scatter.scattered(base, selection.arrays, selection.position, value, add=True))
+    if not selection.arrays or selection.mask():
+        old = get_item(x, key)
+        set_item(x, key, elementwise.astype(old - terms if subtract else old + terms, x.dtype))
+        return
+    if x.dtype.kind != "f" and terms.dtype.kind not in ("b" if x.dtype.kind == "b" else "biu"):
+        raise KilnTypeError(
+            f"np.add.at: each sum with a {terms.dtype} would be rounded to {x.dtype} in turn; "
+            "convert the terms or the target with astype"
+        )
+    is_wider = x.dtype.kind == "f" and not is_count
+    terms = values.tensor(
+        "np.add.at", terms, creation.result_type(x, terms) if is_wider else x.dtype
+    )
+    sums = values.tensor("np.add.at", base, terms.dtype)
+    terms = -terms if subtract else terms
+    assign(base, scatter.scattered(sums, selection.arrays, selection.position, terms, add=True))
 
 
 def set_item(x: Tensor, key: object, value: object) -> None:
@@ -265,8 +329,15 @@ def set_item(x: Tensor, key: object, value: object) -> None:
         x, key = narrowed
     # A number needs no positions, and so meets no limit on their count.
     key = key if isinstance(value, int | float) else _with_masks_read(x, key)
+    require_traced("assignment", x)
     selection = _select(x, key, _written_entry)
     base = selection.base
+    if x._graph.library in ("numpy", "kiln"):
+        conversions.require_storable("assignment", value, x.dtype, as_array=bool(selection.arrays))
+        if selection.is_element and not values.is_weak(value):
+            value = values.tensor("assignment", value)
+            if value.ndim:
+                raise KilnValueError(f"assignment: shape {value.shape} does not fit one element")
     if not selection.arrays:
         assign(base, value)
         return

@@ -12,7 +12,7 @@ from typing import Any
 
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._language import reductions, values, views
-from kiln._language.graph import current, is_tracing, jit
+from kiln._language.graph import current, operation_with_body
 from kiln._language.scalars import wrap_size
 from kiln._language.storage import Scope
 from kiln._language.tensor import Tensor
@@ -57,23 +57,21 @@ def _tabulate(name: str, shape: Shape, body: Callable[..., Any]) -> tuple[Tensor
     return views.broadcast_to(table, (*sizes, *table.shape[len(extents) :])), len(extents)
 
 
+@operation_with_body
 def compute(shape: Shape, body: Callable[..., Any], /) -> Any:
     """The tensor whose element at (i, j, ...) is `body(i, j, ...)`. Indices are int64."""
-    if not is_tracing():
-        return jit(lambda: compute(shape, body))()
     table, rank = _tabulate("compute", shape, body)
     if any(size != 1 for size in table._sizes[rank:]):
         raise _ELEMENT.refusal("compute")
     return wrap(table[(..., *[0] * (table.ndim - rank))]._id)
 
 
+@operation_with_body
 def reduce(reduction: str, extent: Shape, body: Callable[..., Any], /) -> Any:
     """The "sum", "max" or other reduction of `body(k)` over k in range(extent).
 
     With a tuple of extents the body takes an index for each.
     """
-    if not is_tracing():
-        return jit(lambda: reduce(reduction, extent, body))()
     if reduction not in _REDUCTIONS:
         raise KilnValueError(f"reduce: {reduction!r} is not one of {', '.join(_REDUCTIONS)}")
     table, rank = _tabulate("reduce", extent, body)

@@ -185,9 +185,7 @@ def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str
     if method == "at" and name in ("add", "subtract"):
         target, key, terms = inputs
         indexing.require_traced(f"np.{name}.at", target)
-        if name == "subtract":  # negated in their own type, unsigned terms would wrap
-            terms = elementwise.negative(elementwise.astype(terms, target.dtype))
-        indexing.add_at(target, key, terms)
+        indexing.add_at(target, key, terms, subtract=name == "subtract")
         return None
     if method == "reduce" and name in _UFUNC_REDUCTIONS:
         options = {
@@ -264,17 +262,14 @@ def _view(x: Tensor, dtype: object = None, *sizes: object) -> Any:
         raise KilnTypeError(f"view takes an element type; {spellings.instead_of_method('view')}")
     if dtype is None or as_dtype(dtype) is x.dtype:
         return x[...]
-    to = as_dtype(dtype).name
-    return x._derived(
-        lambda x: values.pointwise("view", [x], lambda _: values.builder().reinterpret(x._id, to))
-    )
+    return x._retyped(as_dtype(dtype).name)
 
 
 _OTHER_METHODS: dict[str, Callable[..., Any]] = {
     "conj": lambda x: x,
     "conjugate": lambda x: x,
-    "copy": lambda x, order="C": call_function("copy", [x, order], {}),
-    "fill": lambda x, value: indexing.assign(x, value),
+    "copy": lambda x, order="C": call_function("astype", [x, x.dtype, order], {}),
+    "fill": indexing.fill,
     "flatten": lambda x, order="C": x.ravel(order).copy(),
     "reshape": lambda x, *shape, **options: call_function("reshape", [x, _packed(shape)], options),
     "transpose": lambda x, *axes: call_function("transpose", [x, _packed(axes or (None,))], {}),

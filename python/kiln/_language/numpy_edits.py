@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from kiln._errors import KilnIndexError, KilnTypeError, KilnValueError
-from kiln._language import arrange, creation, indexing, values, views
+from kiln._language import arrange, creation, indexing, layouts, values, views
 from kiln._language import elementwise as each
 from kiln._language.dtypes import float64
-from kiln._language.numpy_functions import Table
+from kiln._language.numpy_functions import Table, as_array
 from kiln._language.values import tensor
 
 FUNCTIONS = Table()
@@ -37,21 +37,25 @@ def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
     new = tensor("insert", values, arr.dtype)
     new = views.moveaxis(new[(*[None] * (arr.ndim - new.ndim), ...)], 0, axis)
     shape = (*arr.shape[:axis], new.shape[axis], *arr.shape[axis + 1 :])
-    return arrange.concat([before, views.broadcast_to(new, shape), after], axis)
+    result = arrange.concat([before, views.broadcast_to(new, shape), after], axis)
+    return layouts.rows_or_columns(result, arr)
 
 
 @FUNCTIONS.implements("delete")
 def _delete(arr: Any, obj: Any, axis: int | None = None) -> Any:
     arr, axis = _along("delete", arr, axis)
     if not values.is_listed(obj) and not isinstance(obj, slice):
-        return arrange.concat(_around("delete", arr, axis, obj, removed=1), axis)
+        result = arrange.concat(_around("delete", arr, axis, obj, removed=1), axis)
+        return layouts.rows_or_columns(result, arr)
     import numpy as np
 
     try:
         kept = np.delete(np.arange(arr.shape[axis]), obj)
     except IndexError as error:
         raise KilnIndexError(f"delete: {error}") from None
-    return arrange.take(arr, kept, axis)
+    if isinstance(obj, slice) or (np.size(obj) == 1 and np.asarray(obj).dtype != bool):
+        return layouts.rows_or_columns(arrange.take(arr, kept, axis), arr)
+    return arr[views.along(axis, kept)]
 
 
 @FUNCTIONS.implements("block")
@@ -68,7 +72,7 @@ def _block(arrays: Any) -> Any:
         return arrange.concat([x[(*[None] * (rank - x.ndim), ...)] for x in parts], -depth), depth
 
     result, depth = joined(arrays)
-    return result if depth else result.copy()
+    return result if depth else as_array(layouts.row_major(result))
 
 
 @FUNCTIONS.implements("put_along_axis")
@@ -101,8 +105,10 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
         raise KilnValueError(f"bincount: expected vectors of integers and weights, not {x!r}")
     views.require_equal(x.shape[0], terms.shape[0], "bincount: each value needs one weight")
     counts = creation.zeros(minlength, terms.dtype)
-    # A negative value is sent past the end, so that it is out of range too.
-    indexing.add_at(counts, each.where(x < 0, minlength, each.astype(x, int)), terms)
+    fits = (x >= 0) & (x < minlength)
+    message = "bincount: a value is negative, or not below minlength=, which gives the size"
+    values.builder().check(fits._id, "value", message)
+    indexing.add_at(counts, each.where(fits, each.astype(x, int), 0), terms)
     return counts
 
 

@@ -6,10 +6,10 @@ import math
 from typing import Any
 
 from kiln._errors import KilnTypeError, KilnValueError
-from kiln._language import arrange, creation, indexing, products, reductions, values, views
+from kiln._language import arrange, creation, indexing, layouts, products, reductions, values, views
 from kiln._language import elementwise as each
 from kiln._language.dtypes import float64
-from kiln._language.numpy_functions import Table
+from kiln._language.numpy_functions import Table, as_array, as_truth, scalar_or_array
 from kiln._language.values import tensor
 
 FUNCTIONS = Table()
@@ -26,25 +26,16 @@ def _part(x: Any, axis: int, start: int | None, stop: int | None = None) -> Any:
     return x[views.along(axis, slice(start, stop))]
 
 
+@FUNCTIONS.implements("lib.stride_tricks.sliding_window_view")
 def _windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
     name = "sliding_window_view"
-    lengths = values.listed(window_shape)
-    axes = values.axes(name, axis, x.ndim)
+    lengths, view = values.sizes(name, window_shape), tensor(name, x)._as_view
+    axes = range(x.ndim) if axis is None else values.listed(axis)
     if len(lengths) != len(axes):
         raise KilnValueError(f"{name}: {len(lengths)} lengths for {len(axes)} axes")
     for place, length in zip(axes, lengths, strict=True):
-        if not 0 <= length <= x.shape[place]:
-            raise KilnValueError(f"{name}: a window of {length} does not fit shape {x.shape}")
-        starts = creation.arange(x.shape[place] - length + 1)
-        x = views.moveaxis(
-            arrange.take(x, starts[:, None] + creation.arange(length), place), place + 1, -1
-        )
-    return x
-
-
-@FUNCTIONS.implements("lib.stride_tricks.sliding_window_view")
-def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
-    return x._derived(lambda source: _windows(source, window_shape, axis))
+        view = values.builder().windowed(view, values.axis(name, place, x.ndim), length)
+    return x._viewed(view, read_only=True)
 
 
 @FUNCTIONS.implements("correlate")
@@ -93,7 +84,7 @@ def _slopes(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
     if edge_order == 2:
         # A parabola's mean slope over a step is halfway between its slopes at the two ends.
         first, last = 2 * first - _part(inner, axis, 0, 1), 2 * last - _part(inner, axis, -1)
-    return each.astype(arrange.concat([first, inner, last], axis), f.dtype)
+    return layouts.like(each.astype(arrange.concat([first, inner, last], axis), f.dtype), f)
 
 
 def _is_number(value: Any) -> bool:
@@ -150,7 +141,7 @@ def _cross(a: Any, b: Any, *, axis: int = -1) -> Any:
     for x in (a, b):
         views.require_equal(x.shape[-1], 3, f"cross: vectors have 3 elements, not {x.shape[-1]!r}")
     parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return arrange.stack(parts, axis)
+    return views.moveaxis(layouts.ordered(arrange.stack(parts, -1), "C"), -1, axis)
 
 
 @FUNCTIONS.implements("searchsorted")
@@ -168,7 +159,7 @@ def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
         else:
             passes = (found <= v) | each.isnan(v)
         count = each.where(passes, tried, count)
-    return count
+    return scalar_or_array(layouts.ordered(count, "C"))
 
 
 @FUNCTIONS.implements("interp")
@@ -186,7 +177,7 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     line = each.where(each.isnan(line) & (fp[low] == fp[high]) & ~each.isnan(x), fp[low], line)
     result = each.where(x == xp[low], fp[low], line)
     result = each.where(x < xp[0], fp[0] if left is None else left, result)
-    return each.where(x > xp[-1], fp[-1] if right is None else right, result)
+    return layouts.ordered(each.where(x > xp[-1], fp[-1] if right is None else right, result), "C")
 
 
 @FUNCTIONS.implements("rot90")
@@ -194,6 +185,7 @@ def _rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
     pair = values.axes("rot90", axes, m.ndim)
     if len(pair) != 2:
         raise KilnValueError(f"rot90: a rotation needs two axes, not {axes!r}")
+    m = m[...]
     for _ in range(values.integer("rot90", k, "the count") % 4):
         m = views.moveaxis(views.flip(m, pair[1]), pair, pair[::-1])
     return m
@@ -204,7 +196,11 @@ def _fill_diagonal(a: Any, val: Any) -> None:
     indexing.require_traced("fill_diagonal", a)
     if tensor("fill_diagonal", a).ndim != 2:
         raise KilnValueError(f"fill_diagonal: expected two axes, not shape {a.shape}")
-    indexing.assign(a._viewed(values.builder().diagonal(a._as_view)), val)
+    diagonal = a._viewed(values.builder().diagonal(a._as_view))
+    if values.is_weak(val):
+        diagonal[...] = val
+    elif (flat := views.reshape(val, -1)).size:  # repeated or cut to the length
+        diagonal[...] = flat[creation.arange(diagonal.size) % flat.size]
 
 
 @FUNCTIONS.implements("unravel_index")
@@ -221,7 +217,8 @@ def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
     a, b = tensor("array_equal", a1), tensor("array_equal", a2)
     if a.shape != b.shape:
         return False
-    return reductions.all((a == b) | (each.isnan(a) & each.isnan(b)) if equal_nan else a == b)
+    same = (a == b) | (each.isnan(a) & each.isnan(b)) if equal_nan else a == b
+    return as_truth(reductions.all(same))
 
 
 @FUNCTIONS.implements("isin")
@@ -230,7 +227,7 @@ def _isin(
 ) -> Any:
     tests = views.reshape(test_elements, -1)
     found = reductions.any(tensor("isin", element)[..., None] == tests, -1)
-    return ~found if invert else found
+    return as_array(layouts.ordered(~found if invert else found, "C"))
 
 
 @FUNCTIONS.implements("digitize")
@@ -239,6 +236,9 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
     rising = _searchsorted(bins, x, side)
     if len(bins) < 2:
         return rising
+    earlier, later = bins[:-1], bins[1:]
+    is_sorted = ~(later < earlier).any() | ~(later > earlier).any()
+    values.builder().check(is_sorted._id, "value", "digitize: the bins must rise or fall")
     falling = len(bins) - _searchsorted(bins[::-1], x, side)
     return each.where(bins[0] > bins[-1], falling, rising)
 
@@ -272,4 +272,4 @@ def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: A
 def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
     covariances = _covariances("corrcoef", x, y, rowvar, 1)
     spread = each.sqrt(covariances.diagonal())
-    return views.squeeze(each.clip(covariances / spread[:, None] / spread, -1, 1))
+    return scalar_or_array(views.squeeze(each.clip(covariances / spread[:, None] / spread, -1, 1)))

@@ -8,11 +8,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from kiln._errors import KilnValueError
+from kiln._errors import KilnTypeError, KilnValueError
 from kiln._language import (
     arrange,
+    conversions,
     creation,
     indexing,
+    layouts,
     products,
     reductions,
     selections,
@@ -44,18 +46,36 @@ def converted(x: Any, dtype: object) -> Any:
     return x if dtype is None else each.astype(x, dtype, copy=False)
 
 
+def scalar_or_array(x: Any) -> Any:
+    """For a function that gives a scalar at rank 0."""
+    return x if x.ndim else x[()]
+
+
+def as_array(x: Any) -> Any:
+    """For a new tensor that is an array even at rank 0."""
+    x._storage.is_array = True
+    return x
+
+
+def as_truth(x: Any) -> Any:
+    """For a new tensor that stands for a Python bool."""
+    x._storage.is_truth = True
+    return x
+
+
 @FUNCTIONS.implements("dot")
 def _dot(a: Any, b: Any) -> Any:
     a, b = values.promoted("dot", [a, b])
     if a.ndim == 0 or b.ndim == 0:
         return a * b
-    return products.matmul(a, b) if b.ndim <= 2 else products.tensordot(a, b, (-1, -2))
+    result = products.matmul(a, b) if b.ndim <= 2 else products.tensordot(a, b, (-1, -2))
+    return layouts.ordered(result, "C")
 
 
 @FUNCTIONS.implements("inner")
 def _inner(a: Any, b: Any) -> Any:
     a, b = values.promoted("inner", [a, b])
-    return products.tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else a * b
+    return scalar_or_array(products.tensordot(a, b, (-1, -1))) if a.ndim and b.ndim else a * b
 
 
 @FUNCTIONS.implements("diagonal")
@@ -80,20 +100,19 @@ def _where(condition: Any, *choices: Any) -> Any:
         return selections.nonzero(condition)
     if len(choices) != 2:
         raise KilnValueError("where: give both choices, as in np.where(condition, a, b), or none")
-    result = each.where(condition, *choices)
-    result._storage.is_array = True
-    return result
+    return as_array(each.where(condition, *choices))
 
 
 @FUNCTIONS.implements("select")
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
-    if len(condlist) != len(choicelist):
+    if len(condlist) != len(choicelist) or not len(condlist):
         raise KilnValueError(f"select: {len(condlist)} conditions for {len(choicelist)} choices")
     given = [x if values.is_weak(x) else tensor("select", x) for x in (*choicelist, default)]
     default = tensor("select", default, creation.result_type(*given))
     for condition, choice in zip(reversed(condlist), reversed(choicelist), strict=True):
+        conversions.require_castable("select", condition, as_dtype(bool), "no")
         default = each.where(condition, tensor("select", choice, default.dtype), default)
-    return default
+    return as_array(layouts.ordered(default, "C"))
 
 
 @FUNCTIONS.implements("clip")
@@ -105,11 +124,15 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 @FUNCTIONS.implements("round", "around")
 def _round(a: Any, decimals: int = 0) -> Any:
     decimals = values.integer("round", decimals, "the count of decimals")
+    if a.dtype.kind == "b":
+        if decimals != 0:
+            raise KilnTypeError("round: bools have no decimals")
+        return each.round(each.astype(a, "float16"))
     if decimals == 0 or (decimals > 0 and a.dtype.kind != "f"):
         return each.round(a)
     scale = float(f"1e{abs(decimals)}")  # infinite where a power would raise
     rounded = each.round(a * scale) / scale if decimals > 0 else each.round(a / scale) * scale
-    return converted(rounded, a.dtype)
+    return layouts.rows_or_columns(converted(rounded, a.dtype), a)
 
 
 @FUNCTIONS.implements("nan_to_num")
@@ -123,9 +146,11 @@ def _nan_to_num(
         result = each.where(x == -math.inf, limits.min if neginf is None else neginf, result)
         result = each.where(each.isnan(x), nan, result)
     if copy:
-        return each.astype(result, x.dtype)
+        return scalar_or_array(layouts.like(each.astype(result, x.dtype), x))
+    if x._is_scalar():
+        return converted(result, x.dtype)
     indexing.assign(x, result)
-    return x
+    return scalar_or_array(x)
 
 
 @FUNCTIONS.implements("isclose")
@@ -150,6 +175,7 @@ def _polyval(p: Any, x: Any) -> Any:
 @FUNCTIONS.implements("copyto")
 def _copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
     indexing.require_traced("copyto", dst)
+    conversions.require_castable("copyto", src, dst.dtype, casting)
     if where is not True:  # promotion would round the elements that stay
         src = each.where(where, tensor("copyto", src, dst.dtype), dst)
     indexing.assign(dst, src)
@@ -170,24 +196,27 @@ def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
 
 @FUNCTIONS.implements("reshape")
 def _reshape(a: Any, /, shape: Any, order: str = "C", *, copy: bool | None = None) -> Any:
-    if order == "F":
+    a, order = tensor("reshape", a), layouts.letter_of("reshape", order, "C", "CFA")
+    if order == "F" or (order == "A" and layouts.is_column_major(a)):
         return _transpose(views.reshape(_transpose(a), values.listed(shape)[::-1], copy=copy))
-    if order != "C":
-        raise KilnValueError(f"reshape: the order is 'C' or 'F' for a traced tensor, not {order!r}")
     return views.reshape(a, shape, copy=copy)
 
 
 @FUNCTIONS.implements("ravel")
 def _ravel(a: Any, order: str = "C") -> Any:
-    if order != "C":
-        return _ravel(_transpose(a)) if order == "F" else _reshape(a, a.size, order)
-    a = tensor("ravel", a)
+    a, order = tensor("ravel", a), layouts.letter_of("ravel", order, "C")
+    if order == "K":
+        a = views.permute_dims(a, layouts.reading_order(a))
+    elif order == "F" or (order == "A" and layouts.is_column_major(a)):
+        a = _transpose(a)
     flat = builder().reshaped(a._as_view, values.sizes("ravel", a.size))
     return a._view_or_copy(a._row_major_fact(), flat)
 
 
 def _at_least(rank: int, x: Any) -> Any:
     x = tensor("atleast", x)
+    if x.ndim >= rank:
+        return x
     x = x[(*[None] * (min(rank, 2) - x.ndim), ...)]
     return x[..., None] if x.ndim < rank else x
 
@@ -198,28 +227,38 @@ def _each_at_least(rank: int) -> Function:
     )
 
 
+def _cast_parts(name: str, parts: Any, dtype: Any, casting: str) -> list[Any]:
+    parts = [x if values.is_weak(x) and dtype is not None else tensor(name, x) for x in parts]
+    to = as_dtype(dtype) if dtype is not None else creation.result_type(*parts)
+    for part in parts:
+        conversions.require_castable(name, part, to, casting)
+    return [converted(part, dtype) for part in parts]
+
+
 @FUNCTIONS.implements("concatenate")
-def _concatenate(arrays: Any, /, axis: Any = 0, *, dtype: Any = None) -> Any:
+def _concatenate(
+    arrays: Any, /, axis: Any = 0, *, dtype: Any = None, casting: str = "same_kind"
+) -> Any:
     if axis is None and dtype is None and any(map(values.is_weak, arrays)):
         given = [x if values.is_weak(x) else tensor("concatenate", x) for x in arrays]
         dtype = creation.result_type(*given)
-    return arrange.concat([converted(part, dtype) for part in arrays], axis)
+    return arrange.concat(_cast_parts("concatenate", arrays, dtype, casting), axis)
 
 
 @FUNCTIONS.implements("stack")
-def _stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Any:
-    return arrange.stack([converted(part, dtype) for part in arrays], axis)
+def _stack(arrays: Any, axis: int = 0, *, dtype: Any = None, casting: str = "same_kind") -> Any:
+    return arrange.stack(_cast_parts("stack", arrays, dtype, casting), axis)
 
 
 @FUNCTIONS.implements("hstack")
-def _hstack(tup: Any, *, dtype: Any = None) -> Any:
+def _hstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Any:
     parts = [_at_least(1, part) for part in tup]
-    return _concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype)
+    return _concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype, casting=casting)
 
 
 @FUNCTIONS.implements("vstack")
-def _vstack(tup: Any, *, dtype: Any = None) -> Any:
-    return _concatenate([_at_least(2, part) for part in tup], dtype=dtype)
+def _vstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Any:
+    return _concatenate([_at_least(2, part) for part in tup], dtype=dtype, casting=casting)
 
 
 @FUNCTIONS.implements("column_stack")
@@ -250,34 +289,45 @@ def _take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any
     return arrange.take(a, indices, axis)
 
 
+@FUNCTIONS.implements("astype")
+def _astype(
+    x: Any,
+    dtype: Any,
+    order: str | None = "K",
+    casting: str = "unsafe",
+    subok: bool = True,
+    copy: bool = True,
+    *,
+    device: object = None,
+) -> Any:
+    conversions.require_castable("astype", x, as_dtype(dtype), casting)
+    order = layouts.letter_of("astype", order, "K")
+    if copy or x.dtype is not as_dtype(dtype):
+        return layouts.ordered(each.astype(x, dtype), order, x)
+    return layouts.conforming(x, order, strict=True)
+
+
 @FUNCTIONS.implements("copy")
 def _copy(a: Any, order: str | None = "K", subok: bool = False) -> Any:
-    if order == "C" and a._scope is None:
-        result = values.wrap(builder().row_major_copy(a._id))
-        result._storage.is_array = not a._is_scalar()
-        return result
-    return each.astype(a, a.dtype)
+    return as_array(_astype(a, a.dtype, order))
 
 
 @FUNCTIONS.implements("array")
 def _array(
     x: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = True, ndmin: int = 0
 ) -> Any:
-    result = creation.asarray(x, dtype)
-    if result.ndim < ndmin:
-        result = views.expand_dims(result, range(ndmin - result.ndim))
-    # An intermediate's layout is chosen later, so only an argument is known to be row-major.
-    if order == "C" and not copy and result._storage.parameter is not None:
-        holds, condition = result._row_major_fact()
-        result._storage.choices.append(condition)
-        if holds:
-            return result
-        result = _copy(result, order)
-        result._storage.choices.append(condition)
-    elif copy or order == "C":
-        result = _copy(result, order)
-    result._storage.is_array |= result is not x
-    return result
+    order, result = layouts.letter_of("array", order, "K"), creation.asarray(x, dtype)
+    is_new = result is not x and not result._storage.is_outside
+    if is_new:
+        result = as_array(layouts.ordered(result, order, x))
+    elif copy or result._is_scalar():
+        result, is_new = _copy(result, order), True
+    else:
+        kept, result = result, layouts.conforming(result, order)
+        is_new = result is not kept
+    if is_new and copy is not None and not copy:
+        raise KilnValueError("array: a copy is needed, but copy=False")
+    return views.expand_dims(result, range(ndmin - result.ndim)) if result.ndim < ndmin else result
 
 
 @FUNCTIONS.implements("asarray", "asanyarray")
@@ -291,7 +341,7 @@ def _asarray(
 def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     lines = creation.grid_lines(xi, indexing)
     grids = lines if sparse else views.broadcast_arrays(*lines)
-    return tuple(map(_copy, grids) if copy else grids)
+    return tuple(map(layouts.row_major, grids) if copy else grids)
 
 
 @FUNCTIONS.implements("linspace")
@@ -313,10 +363,32 @@ def _linspace(
     return samples, (last - first) / gaps if gaps > 0 else math.nan
 
 
+@FUNCTIONS.implements("full")
+def _full(
+    shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: object = None
+) -> Any:
+    order = layouts.letter_of("full", order, "C", "CF")
+    return layouts.ordered(creation.full(shape, fill_value, dtype), order)
+
+
 def _filled(fill: int) -> Function:
-    return lambda shape, dtype=None, order="C", device=None: creation.full(
-        shape, fill, dtype or float
+    return lambda shape, dtype=None, order="C", device=None: _full(
+        shape, fill, dtype or float, order
     )
+
+
+@FUNCTIONS.implements("eye")
+def _eye(
+    N: int, M: Any = None, k: int = 0, dtype: Any = None, order: str = "C", *, device: object = None
+) -> Any:
+    order = layouts.letter_of("eye", order, "C", "CF")
+    return layouts.ordered(creation.eye(N, M, k, dtype), order)
+
+
+@FUNCTIONS.implements("imag")
+def _imag(val: Any) -> Any:
+    zeros = _full_like(val, 0, order="A")
+    return zeros[()] if val._is_scalar() else zeros._viewed(zeros._as_view, read_only=True)
 
 
 def _like(fill: Any) -> Function:
@@ -333,17 +405,16 @@ def _full_like(
     shape: Any = None,
     device: object = None,
 ) -> Any:
-    return creation.full(a.shape if shape is None else shape, fill_value, dtype or a.dtype)
+    result = creation.full(a.shape if shape is None else shape, fill_value, dtype or a.dtype)
+    return layouts.ordered(result, order, a)
 
 
 FUNCTIONS |= {
-    "allclose": lambda *args, **options: reductions.all(_isclose(*args, **options)),
+    "allclose": lambda *args, **options: as_truth(reductions.all(_isclose(*args, **options))),
     "append": lambda arr, values, axis=None: arrange.concat([arr, values], axis),
     "arange": creation.arange,
     "ascontiguousarray": lambda a, dtype=None: _asarray(_at_least(1, a), dtype, "C"),
-    "astype": lambda x, dtype, order="K", casting="unsafe", subok=True, copy=True: each.astype(
-        x, dtype, copy=copy
-    ),
+    "asfortranarray": lambda a, dtype=None: _asarray(_at_least(1, a), dtype, "F"),
     "atleast_1d": _each_at_least(1),
     "atleast_2d": _each_at_least(2),
     "atleast_3d": _each_at_least(3),
@@ -356,15 +427,12 @@ FUNCTIONS |= {
     "empty": _filled(0),
     "empty_like": _like(0),
     "expand_dims": views.expand_dims,
-    "eye": lambda N, M=None, k=0, dtype=None, **_: creation.eye(N, M, k, dtype),
     "fix": each.trunc,
     "flatnonzero": lambda a: selections.nonzero(views.reshape(a, -1))[0],
     "flip": views.flip,
     "fliplr": lambda m: views.flip(m, 1),
     "flipud": lambda m: views.flip(m, 0),
-    "full": lambda shape, fill_value, dtype=None, **_: creation.full(shape, fill_value, dtype),
     "hsplit": lambda ary, sections: views.split(ary, sections, min(ary.ndim - 1, 1)),
-    "imag": creation.zeros_like,
     "iscomplexobj": lambda x: False,
     "isneginf": lambda x: each.isinf(x) & (x < 0),
     "isposinf": lambda x: each.isinf(x) & (x > 0),

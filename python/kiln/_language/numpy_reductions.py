@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from kiln._errors import KilnTypeError, KilnValueError
-from kiln._language import arrange, creation, reductions, scans, values, views
+from kiln._language import arrange, creation, layouts, reductions, scans, values, views
 from kiln._language import elementwise as each
 from kiln._language.dtypes import DType, as_dtype
 from kiln._language.graph import call_checked
@@ -159,7 +159,7 @@ def _cumulative(reduction: str, neutral: int) -> Function:
         result = scans.cumulative(reduction, x, axis, dtype)
         widths = [(0, 0)] * result.ndim
         widths[axis or 0] = (int(include_initial), 0)
-        return arrange.pad(result, widths, constant_values=neutral)
+        return layouts.like(arrange.pad(result, widths, constant_values=neutral), result)
 
     return function
 
@@ -176,11 +176,13 @@ def _nan_extreme(reduce: Function, neutral: float) -> Function:
 
 def _weights_along(weights: Any, a: Any, axis: Any) -> Any:
     """They have the shape of `a`, or else that of its averaged axes in the order given."""
-    if axis is None or (weights.ndim == a.ndim and weights.shape == a.shape):
+    if weights.ndim == a.ndim and weights.shape == a.shape:
         return weights
     axes = values.axes("average", axis, a.ndim)
-    if weights.ndim != len(axes):
-        return weights
+    if axis is None or weights.shape != tuple(a.shape[each] for each in axes):
+        raise KilnValueError(
+            f"average: weights of shape {weights.shape} do not fit axis {axis} of shape {a.shape}"
+        )
     spare = (..., *[None] * (a.ndim - weights.ndim))
     return views.moveaxis(weights[spare], range(weights.ndim), axes)
 
@@ -196,15 +198,19 @@ def _average(
     a, weights = values.promoted("average", [a if a.dtype.kind == "f" else a * 1.0, weights])
     weights = views.broadcast_to(_weights_along(weights, a, axis), a.shape)
     total = reductions.sum(weights, axis, keepdims=keepdims)
-    average = reductions.sum(a * weights, axis, keepdims=keepdims) / total
+    values.builder().check((total != 0)._id, "value", "average: the weights sum to zero")
+    weighted = reductions.sum(a * weights, axis, keepdims=keepdims)
+    average = layouts.like(weighted / total, weighted)
     return (average, total) if returned else average
 
 
 @FUNCTIONS.implements("linalg.vector_norm")
 def _vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
     size = each.abs(x if x.dtype.kind == "f" else each.astype(x, float))
-    if ord in (math.inf, -math.inf):
-        return (reductions.max if ord > 0 else reductions.min)(size, axis, keepdims=keepdims)
+    if ord == math.inf:
+        return size.max(axis, keepdims=keepdims, initial=0)
+    if ord == -math.inf:
+        return size.min(axis, keepdims=keepdims)
     if ord == 0:
         return reductions.sum(size != 0, axis, size.dtype, keepdims=keepdims)
     return reductions.sum(size**ord, axis, keepdims=keepdims) ** (1 / ord)
@@ -212,9 +218,12 @@ def _vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: An
 
 @FUNCTIONS.implements("linalg.norm")
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    count = len(values.axes("norm", axis, x.ndim))
+    if (ord == "fro" and count != 2) or (axis is not None and count not in (1, 2)):
+        raise KilnValueError(f"np.linalg.norm: the norm {ord!r} cannot be taken over {count} axes")
     if ord is None or ord == "fro":
         return _vector_norm(x, axis=axis, keepdims=keepdims)
-    if len(values.axes("norm", axis, x.ndim)) != 1:
+    if count != 1:
         raise KilnTypeError(f"np.linalg.norm: the matrix norm {ord!r} is not supported, only 'fro'")
     return _vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
 

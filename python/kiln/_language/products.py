@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from kiln._errors import KilnValueError
-from kiln._language import reductions, values, views
+from kiln._language import layouts, reductions, values, views
 from kiln._language.dtypes import as_dtype, float32
 from kiln._language.graph import operation
 from kiln._language.tensor import Tensor
@@ -18,7 +18,7 @@ from kiln._language.values import builder, tensor, wrap
 def matmul(x1: Any, x2: Any, /) -> Any:
     """The matrix product over the last two axes; the others broadcast."""
     a, b = values.promoted("matmul", [x1, x2])
-    return wrap(builder().matmul(a._id, b._id))
+    return layouts.batched(wrap(builder().matmul(a._id, b._id)), [a, b])
 
 
 def _aligned(name: str, x: Tensor, labels: Sequence[Hashable], order: list[Hashable]) -> Any:
@@ -62,7 +62,7 @@ def contract(
         made = (working if goes_on else dtype).name
         right = tensor(name, factor, product.dtype)
         product = wrap(builder().sum_products(product._id, right._id, done, goes_on, made))
-    return product
+    return layouts.reduced(product, factors, summed)
 
 
 @operation
@@ -81,7 +81,9 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> Any:
         views.require_equal(a.shape[own], b.shape[other], message)
         right[other] = own
     kept = [label for label in left + right if label not in summed]
-    return contract("tensordot", [(a, left), (b, right)], kept)
+    result = layouts.ordered(contract("tensordot", [(a, left), (b, right)], kept), "C")
+    result._storage.is_array = True
+    return result
 
 
 @operation
@@ -125,4 +127,7 @@ def einsum(subscripts: str, *operands: Any, optimize: object = False, dtype: obj
         or (max(spares) > 0 and "..." not in output)
     ):
         raise refusal
-    return contract("einsum", list(zip(tensors, labels, strict=True)), kept)
+    result = contract("einsum", list(zip(tensors, labels, strict=True)), kept)
+    if optimize and len(tensors) > 1:  # NumPy then transposes the results of matrix products
+        result._storage.is_order_guessed = True
+    return result if result.ndim else result[()]

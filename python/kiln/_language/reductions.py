@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from kiln._language import selections, values
+from kiln._language import layouts, selections, values
 from kiln._language.creation import result_type
 from kiln._language.dtypes import DType, as_dtype, float16, float64, int64, uint64
 from kiln._language.graph import operation
@@ -29,7 +29,9 @@ def _or_selection(function: Callable[_P, Any]) -> Callable[_P, Any]:
 
 
 def _reduce(name: str, reducer: str, x: Tensor, axis: Axes, keepdims: bool) -> Any:
-    return wrap(builder().reduce(reducer, x._id, values.axes(name, axis, x.ndim), bool(keepdims)))
+    axes = values.axes(name, axis, x.ndim)
+    result = wrap(builder().reduce(reducer, x._id, axes, bool(keepdims)))
+    return result if reducer in ("argmin", "argmax") else layouts.reduced(result, [x], axes)
 
 
 def _accumulate(name: str, x: Any, axis: Axes, dtype: object, keepdims: bool) -> Any:
@@ -119,7 +121,8 @@ def mean(x: Any, /, axis: Axes = None, dtype: object = None, *, keepdims: bool =
 def _variance(name: str, x: Any, axis: Axes, correction: float, keepdims: bool) -> Any:
     x = _floating(name, x, float64)
     axes, lost = values.axes(name, axis, x.ndim), values.scalar(name, correction)
-    return wrap(builder().variance(x._id, axes, bool(keepdims), lost, name == "std"))
+    result = wrap(builder().variance(x._id, axes, bool(keepdims), lost, name == "std"))
+    return layouts.reduced(result, [x], axes)
 
 
 @_or_selection
@@ -158,7 +161,8 @@ def _norm(name: str, x: Tensor, over: object, weight: Any, bias: Any, eps: float
     affine = [None if each is None else tensor(name, each)._id for each in (weight, bias)]
     given = [values.operand(name, each) for each in (x, weight, bias) if each is not None]
     dtype = builder().common_type(given)
-    return wrap(builder().norm(name, x._id, over, dtype, values.scalar(name, eps), *affine))
+    result = wrap(builder().norm(name, x._id, over, dtype, values.scalar(name, eps), *affine))
+    return layouts.like_operands(result, [x])
 
 
 @operation

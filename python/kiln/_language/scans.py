@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from kiln._language import arrange, elementwise, reductions, values, views
+from kiln._language import arrange, elementwise, layouts, reductions, values, views
 from kiln._language.creation import arange
 from kiln._language.dtypes import as_dtype, ends_of, float32
 
@@ -51,4 +51,4 @@ def cumulative(reduction: str, x: Any, axis: int | None = None, dtype: object = 
     lines = views.moveaxis(values.tensor(name, values.tensor(name, x, to), working), axis, -1)
     if lines.shape[-1] != 0:
         lines = _along_last(reduction, lines)
-    return elementwise.astype(views.moveaxis(lines, -1, axis), to)
+    return layouts.reduced(elementwise.astype(views.moveaxis(lines, -1, axis), to), [x], [])

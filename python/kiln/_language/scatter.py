@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from kiln._errors import KilnTypeError
+from kiln._errors import KilnIndexError, KilnTypeError, KilnValueError
 from kiln._language import arrange, elementwise, reductions, values, views
 from kiln._language.creation import arange
 from kiln._language.tensor import Tensor
@@ -30,12 +30,14 @@ def scattered(
     """`base` after `base[arrays] = value`, or with `add` after each value has been added."""
     if scope := next(filter(None, (index._scope for index in arrays.values())), None):
         raise scope.refusal("assignment")
-    named = wrap(
-        builder().gather(base._id, list(arrays), [a._id for a in arrays.values()], position)
-    )
-    rank = named.ndim - base.ndim + len(arrays)
+    try:
+        common = builder().broadcast_shapes("index", [index._sizes for index in arrays.values()])
+    except KilnValueError as error:
+        raise KilnIndexError(str(error)) from None
+    named = [size for axis, size in enumerate(base._sizes) if axis not in arrays]
+    named[position:position], rank = common, len(common)
     source = values.operand("assignment", value)
-    given = wrap(builder().filled("assignment", named._sizes, base.dtype.name, source))
+    given = wrap(builder().filled("assignment", named, base.dtype.name, source))
     given = views.moveaxis(given, range(position, position + rank), range(rank))
     target = views.moveaxis(base, list(arrays), range(len(arrays)))
     extents, rest = target.shape[: len(arrays)], target.shape[len(arrays) :]
@@ -67,8 +69,9 @@ def scattered(
     hit: Any = views.broadcast_to(True, (*extents, count))
     for place, index in enumerate(arrays.values()):
         if place not in paired:
-            line = arange(extents[place])
             # Looking the indices up checks their range, and counts negative ones from the end.
+            # A lookup that fails gives 0, which therefore names no place.
+            line = arange(extents[place]) + 1
             checked = arranged(views.broadcast_to(line[index], given.shape[:rank]))
             hit = hit & (checked == line[(..., *[None] * (len(arrays) - place))])
     hit, search = hit[(..., *[None] * len(rest))], len(arrays)

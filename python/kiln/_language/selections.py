@@ -100,7 +100,9 @@ def reduce(
         dropped = 0 if keepdims else sum(each > selected for each in asked)
         result = function(whole, tuple(axes), **options)
         return result._scoped(Scope(scope.mask, scope.trailing_axes - dropped))
-    if name in ("min", "max"):
-        options.setdefault("initial", ends_of(x.dtype)[name == "min"])
+    if name in ("min", "max") and options.get("initial") is None:
+        message = f"{name}: the mask selects no element; give initial="
+        values.builder().check(mask.any()._id, "value", message)
+        options["initial"] = ends_of(x.dtype)[name == "min"]
     axes += range(selected, selected + mask.ndim)
     return function(whole, tuple(axes), where=spread_mask(x), **options)

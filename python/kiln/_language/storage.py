@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 from kiln import _core
 from kiln._errors import KilnTypeError
@@ -12,7 +11,28 @@ from kiln._language.captures import Capture
 from kiln._language.graph import Graph, Size, Traced
 
 
-@dataclasses.dataclass(slots=True)
+def unknown_order(what: str) -> KilnTypeError:
+    return KilnTypeError(
+        f"{what} depends on the order of an intermediate in memory, which is not known after a "
+        "function of operands that are not row-major; make a row-major copy of it first"
+    )
+
+
+@dataclasses.dataclass(eq=False)
+class Fork:
+    """A layout chose between a view and a copy. Only a write tells them apart, here or later."""
+
+    condition: _core.Scalar | None  # None if the layout was a guess
+    is_outside: bool  # the operand was an argument or a captured array
+
+    def settle(self, graph: Graph) -> None:
+        """Makes the trace hold only for calls that would choose the same."""
+        if self.condition is None:
+            raise unknown_order("whether a reshape is a view or a copy")
+        graph.builder.decide(self.condition)
+
+
+@dataclasses.dataclass(slots=True, eq=False)
 class Storage:
     """The memory that a tensor shares with its views."""
 
@@ -22,14 +42,23 @@ class Storage:
     array_type: type | None = None  # of the real array behind a parameter or a capture
     is_lent: bool = False  # by a callee or by the function's surroundings, so updates go to a copy
     version: int = 0
-    # Conditions on a layout that chose between a view and a copy. Only a write can tell them apart.
-    choices: list[_core.Scalar] = dataclasses.field(default_factory=list)
+    retypes: Storage | None = None  # whose bits it shows as another type, as of that `version`
+    # The strides that the array's library would have given it. None for those of the tensor `id`.
+    strides: tuple[Size, ...] | None = None
+    is_order_guessed: bool = False
+    forks: list[Fork] = dataclasses.field(default_factory=list)  # those that are not settled
+    # What it has selected as an index, so that `t[k] += 1` reads and writes one view.
+    choices: dict[object, _core.Builder.Choice] = dataclasses.field(default_factory=dict)
     # The rest describes how it was made.
     recipe: int | None = None  # its place in Graph.recipes
     counts_along: int | None = None  # the axis, from the back, along which it is 0, 1, 2, ...
     positions_along: int | None = None  # the axis of its mask, if `nonzero` made it
     is_array: bool = False  # even at rank 0, where NumPy's operations give scalars
-    derivation: tuple[Stored, Callable[[Any], Stored]] | None = None  # see Stored._derived
+    is_truth: bool = False  # NumPy's function gives a Python bool
+
+    @property
+    def is_outside(self) -> bool:
+        return self.parameter is not None or self.capture is not None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,19 +117,16 @@ class Stored(Traced):
     @property
     def _version(self) -> int:
         """Grows whenever the elements may have changed. Arguments may overlap each other."""
-        storage = self._storage
-        is_outside = storage.parameter is not None or storage.capture is not None
-        return storage.version + (self._graph.parameter_writes.total() if is_outside else 0)
+        storage = self._storage.retypes or self._storage
+        return storage.version + (self._graph.parameter_writes.total() if storage.is_outside else 0)
 
     @property
     def _base_id(self) -> int:
         """The tensor of the function that holds all of the storage now."""
-        storage = self._storage
-        if storage.derivation is not None:
-            source, derive = storage.derivation
-            _ = source._base_id
-            if source._version != storage.version:
-                storage.id, storage.version = derive(source)._id, source._version
+        storage, builder = self._storage, self._builder
+        if storage.retypes is not None and storage.version != self._version:
+            storage.id = builder.reinterpret(storage.retypes.id, builder.dtype(storage.id))
+            storage.version = self._version
         return storage.id
 
     @property
@@ -122,8 +148,16 @@ class Stored(Traced):
     def _as_view(self) -> _core.View:
         return self._view or self._builder.whole(self._storage.id)
 
+    @property
+    def _strides(self) -> tuple[Size, ...]:
+        """Those of all of the storage."""
+        return self._storage.strides or self._builder.strides(self._storage.id)
+
     def _viewed(self, view: _core.View, read_only: bool = False) -> Self:
-        return type(self)(self._graph, self._storage, view, read_only or self._read_only)
+        storage = self._storage
+        if self._is_scalar():  # which has no views, only copies
+            storage = Storage(storage.id, is_lent=True, is_array=True)
+        return type(self)(self._graph, storage, view, read_only or self._read_only)
 
     def _scoped(self, scope: Scope | None) -> Self:
         return type(self)(self._graph, self._storage, self._view, self._read_only, scope)
@@ -132,26 +166,47 @@ class Stored(Traced):
         """Whether NumPy would have a scalar here, which `+=` replaces and never changes."""
         if self._scope is not None:
             return self._scope.mask is None
-        is_array = self._storage.is_array or self._storage.parameter is not None
-        return not (is_array or self._view or self._sizes)
+        return not (self._storage.is_array or self._storage.is_outside or self._view or self._sizes)
 
-    def _derived(self, derive: Callable[[Self], Self]) -> Self:
-        """A read-only view that is no index arithmetic. It is computed again after each write."""
-        made = derive(self)
-        storage = Storage(made._id, version=self._version, derivation=(self, derive))
-        return type(self)(self._graph, storage, read_only=True, scope=made._scope)
+    def _retyped(self, dtype: str) -> Self:
+        """A view of the same bits as another type of their size."""
+        builder, source = self._builder, self._storage.retypes or self._storage
+        storage = source
+        if dtype != builder.dtype(source.id):
+            storage = Storage(
+                builder.reinterpret(source.id, dtype),
+                version=self._version,
+                retypes=source,
+                strides=self._strides,
+                is_order_guessed=source.is_order_guessed,
+                forks=source.forks,
+                is_array=not self._is_scalar(),
+            )
+        return type(self)(self._graph, storage, self._view, self._read_only, self._scope)
+
+    def _fork(self, fact: tuple[bool, _core.Scalar]) -> Fork:
+        """Notes that a fact about its layout chooses between a view and a copy of it."""
+        storage = self._storage.retypes or self._storage
+        fork = Fork(None if storage.is_order_guessed else fact[1], storage.is_outside)
+        storage.forks.append(fork)
+        return fork
 
     def _view_or_copy(self, fact: tuple[bool, _core.Scalar], view: _core.View) -> Self:
-        """The view if the fact about the layout holds, else a copy of it, as NumPy chooses."""
-        holds, condition = fact
-        self._storage.choices.append(condition)
-        if holds:
+        """The view if the fact about the layout holds, else a row-major copy, as NumPy chooses."""
+        self._fork(fact)
+        if fact[0]:
             return self._viewed(view)
-        copy = Storage(self._builder.read(self._base_id, view), choices=[condition])
+        # Other forks that went another way might have made it a view too.
+        copy = Storage(self._builder.read(self._base_id, view), forks=list(self._storage.forks))
         return type(self)(self._graph, copy)
 
+    def _decide(self, fact: tuple[bool, _core.Scalar]) -> bool:
+        """Whether the fact about its layout holds. The trace comes to depend on that."""
+        Fork(fact[1], self._storage.is_outside).settle(self._graph)
+        return fact[0]
+
     def _row_major_fact(self) -> tuple[bool, _core.Scalar]:
-        return self._builder.is_row_major(self._storage.id, self._as_view)
+        return self._builder.is_row_major(self._strides, self._as_view)
 
     def _is_whole(self) -> bool:
         builder = self._builder

@@ -9,6 +9,7 @@ from typing import Any
 from kiln import _core
 from kiln._bytecode import users_place
 from kiln._errors import KilnAxisError, KilnOverflowError, KilnTypeError, KilnValueError
+from kiln._language import layouts
 from kiln._language.dtypes import DType, as_dtype
 from kiln._language.graph import Size, current, is_numpy
 from kiln._language.scalars import Symbolic, SymbolicFloat, SymbolicInt
@@ -117,7 +118,7 @@ def tensor(name: str, value: object, dtype: DType | None = None) -> Tensor:
     result = _untyped(name, value, dtype)
     if dtype is None or result._dtype is dtype:
         return result
-    return wrap(builder().astype(result._id, dtype.name))
+    return layouts.like_operands(wrap(builder().astype(result._id, dtype.name)), [result])
 
 
 def traced(name: str, value: Any) -> Any:
@@ -142,7 +143,7 @@ def pointwise(name: str, inputs: Sequence[Any], make: Callable[[list[Operand]], 
             shape = builder().shape(each) if isinstance(each, int) else ()
             if own != scope and (own is not None or not scope.stretches(shape)):
                 raise scope.refusal(name)
-    return wrap(make(operands), scope)
+    return layouts.like_operands(wrap(make(operands), scope), inputs)
 
 
 def integer(name: str, value: Any, role: str) -> int:

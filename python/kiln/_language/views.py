@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from kiln._errors import KilnValueError
-from kiln._language import values
+from kiln._language import layouts, values
 from kiln._language.graph import operation
-from kiln._language.values import Axes, Shape, builder, tensor, wrap
+from kiln._language.spec import library_of
+from kiln._language.storage import Storage
+from kiln._language.tensor import Tensor
+from kiln._language.values import Axes, Shape, builder, tensor
 
 
 def along(axis: int, index: object) -> tuple[object, ...]:
@@ -28,15 +31,21 @@ def reshape(x: Any, /, shape: Shape, *, copy: bool | None = None) -> Any:
     x = tensor("reshape", x)
     view = builder().reshaped(x._as_view, values.sizes("reshape", shape))
     if copy:
-        return wrap(builder().read(x._base_id, view))
-    return x._view_or_copy(builder().shares_memory(x._storage.id, x._as_view, view), view)
+        return Tensor(x._graph, Storage(builder().read(x._base_id, view), is_array=True))
+    if x._is_scalar() and not builder().view_shape(view):
+        return x
+    fact = builder().shares_memory(x._strides, x._as_view, view)
+    if copy is not None and not x._decide(fact):
+        raise KilnValueError(f"reshape: this layout needs a copy for shape {shape}, but copy=False")
+    return x._view_or_copy(fact, view)
 
 
 @operation
 def permute_dims(x: Any, /, axes: Sequence[int]) -> Any:
     """Axis k of the result is axis `axes[k]` of x."""
     x = tensor("permute_dims", x)
-    return x._viewed(builder().permuted(x._as_view, values.axes("permute_dims", axes, x.ndim)))
+    view = builder().permuted(x._as_view, values.axes("permute_dims", axes, x.ndim))
+    return x if x._is_scalar() else x._viewed(view)
 
 
 @operation
@@ -74,7 +83,12 @@ def broadcast_arrays(*arrays: Any) -> Any:
     """The tensors, broadcast to one shape."""
     tensors = [tensor("broadcast_arrays", array) for array in arrays]
     shape = builder().broadcast_shapes("broadcast_arrays", [each._sizes for each in tensors])
-    return tuple(x._viewed(builder().broadcast(x._as_view, shape), read_only=True) for x in tensors)
+    views = [x._viewed(builder().broadcast(x._as_view, shape), read_only=True) for x in tensors]
+    # As in NumPy, one that has that shape already stays writable.
+    return tuple(
+        x if builder().same_view(x._as_view, view._as_view) and not x._is_scalar() else view
+        for x, view in zip(tensors, views, strict=True)
+    )
 
 
 @operation
@@ -97,7 +111,7 @@ def squeeze(x: Any, /, axis: Axes = None) -> Any:
     for place in sorted(values.axes("squeeze", axis, x.ndim), reverse=True):
         require_equal(shape[place], 1, f"squeeze: axis {place} of shape {shape} must have size 1")
         view = builder().selected(view, place, 0)
-    return x._viewed(view)
+    return x._viewed(view) if values.listed(axis) else x
 
 
 @operation
@@ -109,7 +123,12 @@ def flip(x: Any, /, axis: Axes = None) -> Any:
         return x[()]  # NumPy's is a scalar, which later writes leave alone
     for place in values.axes("flip", axis, x.ndim):
         view = builder().sliced(view, place, None, None, -1)
-    return x._viewed(view)
+    flipped = x._viewed(view)
+    array_type = x._storage.array_type
+    # PyTorch's strides cannot be negative, so the result could not be returned as a view.
+    if (library_of(array_type) if array_type else x._graph.library) == "torch":
+        return layouts.like(layouts.row_major(flipped), x)
+    return flipped
 
 
 @operation

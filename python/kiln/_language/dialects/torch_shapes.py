@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kiln._errors import KilnTypeError, KilnValueError
-from kiln._language import arrange, elementwise, indexing, values, views
+from kiln._language import arrange, elementwise, indexing, layouts, values, views
 from kiln._language.tensor import Tensor
 
 
@@ -193,12 +193,7 @@ def _expand(x: Tensor, *sizes: Any, size: Any = None) -> Any:
 
 
 def _contiguous(x: Tensor) -> Any:
-    x = values.tensor("contiguous", x)
-    holds, condition = x._row_major_fact()
-    result = x if holds else x.copy("C")
-    for each in (x, result):
-        each._storage.choices.append(condition)
-    return result
+    return layouts.conforming(values.tensor("contiguous", x), "C")
 
 
 def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:

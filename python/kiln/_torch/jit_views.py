@@ -1,0 +1,81 @@
+"""The views that a `kiln.jit` function returns, as PyTorch's view operations.
+
+An operator's results may share no memory, so a graph takes these views after calling it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.exc import unimplemented
+
+from kiln import _results
+
+
+def leave_to_eager(what: str) -> None:
+    """Raises what breaks the graph, so that the function is called as it is."""
+    unimplemented(
+        gb_type="A kiln.jit function returns a view that a graph cannot take",
+        context=what,
+        explanation=f"It returns {what}.",
+        hints=["Return a copy, or take the view outside the kiln.jit function."],
+    )
+
+
+def _sliced(
+    base: torch.Tensor, shape: Sequence[Any], first: Sequence[Any], moves: Sequence[Sequence[Any]]
+) -> torch.Tensor | None:
+    """None unless each axis repeats, or runs forward along an axis of the base that is its own."""
+    key: list[Any] = list(first)
+    owners: dict[int, int] = {}  # the axis of the view, by that of the base
+    for axis, (size, move) in enumerate(zip(shape, moves, strict=True)):
+        along = [k for k, step in enumerate(move) if step != 0]
+        if size == 1 or not along:
+            continue
+        k, last = along[0], first[along[0]] + (size - 1) * move[along[0]]
+        if len(along) > 1 or k in owners or move[k] < 0 or last >= base.shape[k]:
+            return None
+        owners[k], key[k] = axis, slice(first[k], last + 1, move[k])
+    axes = [owners[k] for k in sorted(owners)]
+    part = base[(*key, ...)].permute([axes.index(axis) for axis in sorted(axes)])
+    return part[(*(slice(None) if a in axes else None for a in range(len(shape))), ...)].expand(
+        shape
+    )
+
+
+def _reshaped(
+    base: torch.Tensor, shape: Sequence[Any], first: Sequence[Any], moves: Sequence[Sequence[Any]]
+) -> torch.Tensor | None:
+    """None unless it is a run of a row-major base, in another shape and any order of the axes."""
+
+    def offset(indices: Sequence[Any]) -> Any:
+        return sum(index * stride for index, stride in zip(indices, base.stride(), strict=True))
+
+    order = sorted(range(len(shape)), key=lambda axis: -offset(moves[axis]))
+    sizes = [shape[axis] for axis in order]
+    for place, axis in enumerate(order):
+        if shape[axis] != 1 and offset(moves[axis]) != math.prod(sizes[place + 1 :]):
+            return None
+    if not base.is_contiguous():
+        return None
+    run = base.view(-1).narrow(0, offset(first), math.prod(shape))
+    return run.view(sizes).permute([order.index(axis) for axis in range(len(shape))])
+
+
+def view_of(base: torch.Tensor, view: _results.View, value_of: Callable[[Any], Any]) -> Any:
+    """`value_of` gives each of the view's numbers as an int or a `SymInt`."""
+    if view.positions:
+        leave_to_eager("a view that is chosen by data")
+    shape, indices = (list(map(value_of, each)) for each in (view.shape, view.indices))
+    if any(size == 0 for size in shape):
+        return base.new_empty(shape)
+    rank = base.ndim
+    first, *nexts = (indices[k * rank : (k + 1) * rank] for k in range(len(shape) + 1))
+    moves = [[b - a for a, b in zip(first, each, strict=True)] for each in nexts]
+    made = _sliced(base, shape, first, moves)
+    if made is None and (made := _reshaped(base, shape, first, moves)) is None:
+        leave_to_eager("a diagonal, a window or a part of a reshaped tensor")
+    return made
