@@ -75,13 +75,101 @@ def test_a_memory_budget_keeps_the_masks_of_dropout(device, budget):
         compare(use, layers)
 
 
-def test_a_backward_pass_started_under_autocast_keeps_its_types(device):
-    x = torch.randn(4, 4, device=device, requires_grad=True)
-    (expected,) = torch.autograd.grad((x @ x).sin().sum(), x)
-    loss = compiled(lambda x: (x @ x).sin().sum())(x)
-    with torch.autocast(device):
-        (gradient,) = torch.autograd.grad(loss, x)
-    assert_same(gradient, expected)
+@pytest.mark.parametrize("forward_casts", [False, True])
+def test_a_backward_pass_obeys_the_autocast_that_it_is_started_under(device, forward_casts):
+    def exact(x, w):
+        with torch.autocast(device, enabled=False):
+            return x @ w
+
+    def use(exact):
+        x, w, seed = (torch.randn(8, 8, device=device, requires_grad=True) for _ in range(3))
+        gradients = []
+        for backward_casts in (False, True):
+            with torch.autocast(device, enabled=forward_casts):
+                y = exact(x, w)
+            with torch.autocast(device, enabled=backward_casts):
+                gradients += torch.autograd.grad(y, (x, w), seed.detach())
+        return gradients
+
+    compare(use, exact)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_unused_result_brings_no_gradient(device, dynamic):
+    def results(x, zeros):
+        left, right = (x * 2).chunk(2, 1)
+        return left.sin(), right * zeros[:, :2], x * zeros.sqrt()
+
+    def use(results):
+        x = torch.randn(3, 4, device=device, requires_grad=True)
+        zeros = torch.zeros(3, 4, device=device, requires_grad=True)
+        totals = [results(x, zeros)[place].sum() for place in (0, 1)]
+        return [torch.autograd.grad(total, (x, zeros), allow_unused=True) for total in totals]
+
+    compare(use, results, dynamic=dynamic)
+
+
+def test_a_graph_may_be_retained_in_a_later_step(device):
+    def use(function):
+        x = torch.randn(3, 3, device=device, requires_grad=True)
+        function(x).backward()
+        loss = function(x)
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return x.grad
+
+    compare(use, lambda x: ((x @ x).sin() @ x).sin().sum())
+
+
+def test_a_penalty_on_a_gradient(device):
+    def use(apply):
+        nn = torch.nn
+        layers = nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Dropout(0.3), nn.Tanh(), nn.Linear(5, 1)
+        model = nn.Sequential(*layers).to(device)
+        x = torch.randn(6, 3, device=device, requires_grad=True)
+        for _ in range(2):
+            y = apply(model, x * 2, torch.randn(6, 1, device=device))
+            (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+            (y.mean() + slope.square().sum()).backward()
+        return x.grad, [weight.grad for weight in model.parameters()], list(model.buffers())
+
+    compare(use, lambda model, x, scale: model(x) * scale)
+
+
+def test_the_hessian_of_inputs_that_depend_on_each_other(device):
+    def use(function):
+        x = torch.randn(3, device=device)
+        return torch.autograd.functional.hessian(lambda x: function(x, x.exp()), x)
+
+    compare(use, lambda x, y: (x.sin() * y * y).sum())
+
+
+def test_a_second_derivative_whose_input_is_overwritten(device):
+    def slope(function):
+        x, state = torch.ones(3, device=device, requires_grad=True), torch.ones(3, device=device)
+        (gradient,) = torch.autograd.grad(function(x, state), x, create_graph=True)
+        return torch.autograd.grad(gradient.sum(), x)
+
+    def step(x, state):
+        return (x * state.mul_(2)).sin().sum()
+
+    function = compiled(step)
+    with pytest.raises(RuntimeError, match="it has overwritten an input"):
+        slope(function)
+    assert_same(slope(function), slope(step))
+
+
+def test_a_view_taken_without_gradients_brings_none(device):
+    def split(x):
+        with torch.no_grad():
+            tail = x[1:]
+        return tail, x * 2
+
+    def use(split):
+        x = torch.randn(3, device=device, requires_grad=True)
+        return torch.autograd.grad(sum(part.sum() for part in split(x)), x)
+
+    compare(use, split)
 
 
 def test_a_batch_of_gradients(device):
@@ -97,11 +185,13 @@ def test_a_gradient_that_is_known_to_be_zero(device):
     compare(use, wave)
 
 
-def test_forward_mode_through_a_graph_that_was_compiled_without(device):
+@pytest.mark.parametrize("training", [False, True])
+def test_forward_mode_through_a_graph_that_was_compiled_without(device, training):
     forward_ad = torch.autograd.forward_ad
 
     def use(wave):
         x, direction = torch.randn(2, 4, device=device)
+        x.requires_grad_(training)
         plain = wave(x)
         with forward_ad.dual_level():
             return plain, *forward_ad.unpack_dual(wave(forward_ad.make_dual(x, direction)))

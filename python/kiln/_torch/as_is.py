@@ -10,6 +10,8 @@ import torch
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
+_DEVICES = ("cpu", "cuda")
+
 
 class UntraceableError(Exception):
     """AOTAutograd's graph would not mean what Dynamo's does."""
@@ -17,6 +19,13 @@ class UntraceableError(Exception):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.reason = reason  # PyTorch adds to the message
+
+
+def autocast_types() -> tuple[tuple[str, torch.dtype], ...]:
+    """For each kind of device on which it is enabled."""
+    if not torch._C._is_any_autocast_enabled():
+        return ()
+    return tuple((x, torch.get_autocast_dtype(x)) for x in _DEVICES if torch.is_autocast_enabled(x))
 
 
 def _autocast_depth() -> int:
@@ -28,9 +37,7 @@ def _autocast_depth() -> int:
 def unwinding() -> Iterator[None]:
     """A graph has a `with` block as two plain calls, so an exception would skip the second."""
     has_grad, depth = torch.is_grad_enabled(), _autocast_depth()
-    casts = [
-        (x, torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in ("cpu", "cuda")
-    ]
+    casts = [(x, torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in _DEVICES]
     try:
         yield
     except BaseException:

@@ -12,11 +12,13 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from kiln._torch.as_is import UntraceableError
 from kiln._torch.inspection import fake_of
+from kiln._torch.miniatures import ask_eager
+from kiln._torch.rules import RULES
 
 # They check their indices, or the values of an operand.
 _CHECKING = (
@@ -49,10 +51,25 @@ def may_raise(node: Node) -> bool:
         return False
     if target.namespace != "aten":
         return target.namespace not in ("prim", "prims")
-    if target._opname in _DIVISIONS:
-        result = fake_of(node)
-        return isinstance(result, torch.Tensor) and not result.is_floating_point()
-    return target.__name__.startswith(_CHECKING) and target._opname not in _TOTAL
+    result = fake_of(node)
+    if target._opname in _DIVISIONS and torch.is_tensor(result) and not result.is_floating_point():
+        return True
+    if target.__name__.startswith(_CHECKING) and target._opname not in _TOTAL:
+        return True
+    can_ask = target in RULES or torch.Tag.pointwise in target.tags
+    return can_ask and ask_eager(target, *map_arg((node.args, node.kwargs), fake_of)).refuses
+
+
+def fails_without_effect(graph: torch.fx.Graph) -> bool:
+    """Whether it may raise, and then has drawn and written nothing: its writes come last."""
+    calls = [x for x in graph.nodes if isinstance(x.target, torch._ops.OperatorBase)]
+    checking = [node for node in calls if may_raise(node)]
+    return bool(checking) and not any(
+        node.target.namespace not in ("aten", "prims")
+        or draws(node)
+        or (node.target._schema.is_mutable and node < checking[-1])
+        for node in calls
+    )
 
 
 def is_forward(node: Node) -> bool:

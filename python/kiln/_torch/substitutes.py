@@ -19,12 +19,6 @@ def _one_hot(function: Function, tensor: torch.Tensor, num_classes: int = -1) ->
     return function(tensor, num_classes)
 
 
-def _quantile(function: Function, input: torch.Tensor, q: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(q, torch.Tensor) and q.is_cpu:
-        torch._assert_async(((q >= 0) & (q <= 1)).all(), "q values must be in the range [0, 1]")
-    return function(input, q, *args, **kwargs)
-
-
 def _dropout(
     function: Function, input: torch.Tensor, p: Any = 0.5, *args: Any, **kwargs: Any
 ) -> Any:
@@ -42,15 +36,11 @@ _SUBSTITUTES: dict[object, Function] = {
     torch.nn.functional.one_hot: _one_hot,
     torch.nn.functional.dropout: _dropout,
     torch.dropout: _dropout,
-    torch.quantile: _quantile,
-    torch.nanquantile: _quantile,
-    "quantile": _quantile,
-    "nanquantile": _quantile,
 }
 
 
 def substitute_for(target: object) -> Function | None:
-    """For a function or a method's name. It takes that function, and then its arguments."""
+    """It takes the function that it stands for, and then that one's arguments."""
     if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         name = str(target).split(".")[1] if str(target).startswith("aten.") else ""
         target = getattr(torch.nn.functional, name, name)

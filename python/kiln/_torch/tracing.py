@@ -11,18 +11,21 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
-from torch.autograd import forward_ad
+from torch._guards import TracingContext
 
-from kiln._torch import products, transforms
+from kiln._torch import products
 from kiln._torch.as_is import UntraceableError, as_is, unwinding
+from kiln._torch.backward_forms import BackwardForms
 from kiln._torch.compiled import CompiledGraph, Request, logs
 from kiln._torch.decompositions import decompositions
 from kiln._torch.descriptions import corrected_descriptions
-from kiln._torch.effects import keeping_effects
+from kiln._torch.effects import fails_without_effect, keeping_effects
+from kiln._torch.gate import Writer, without_tangents
 from kiln._torch.overlap import Separation
 from kiln._torch.partition import partition
 from kiln._torch.returned_views import return_views_of_inputs
 from kiln._torch.shortcut import Shortcut
+from kiln._torch.training import Training
 from kiln._torch.witness import Witness, inputs_of
 
 Call = Callable[..., Any]
@@ -32,8 +35,6 @@ _SETTINGS = {
     "force_autograd_cache": False,
     # A backward pass has the types of its forward pass, and no casts of its own.
     "backward_pass_autocast": "off",
-    # Kiln writes into no saved tensor, and the promise would forbid a second backward pass.
-    "donated_buffer": False,
 }
 _MERGED = {"SyntheticBaseAOTInput", "ViewBaseAOTInput"}
 
@@ -65,68 +66,84 @@ def _check_inputs(inputs: Sequence[object]) -> None:
             raise UntraceableError("an input is a zero tensor, or a negated or conjugate view")
 
 
-def _check_written(traced: torch.fx.Graph, inputs: tuple[Any, ...], written: set[int]) -> None:
-    # AOTAutograd merges inputs that may overlap, at offsets that a later call need not have.
-    kinds = {type(x.meta.get("desc")).__name__ for x in traced.find_nodes(op="placeholder")}
-    if kinds & _MERGED or (written and not Separation(inputs, written).holds(inputs)):
-        raise UntraceableError("a written input overlaps another")
-    if not torch.is_inference_mode_enabled() and any(inputs[at].is_inference() for at in written):
-        raise UntraceableError("an inference tensor is written outside inference mode")
+class _Tracing:
+    """One of Dynamo's graphs on its way through AOTAutograd."""
 
+    def __init__(
+        self, graph: torch.fx.GraphModule, examples: Sequence[object], request: Request
+    ) -> None:
+        self._graph, self._examples, self._request = graph, examples, request
+        self._held = tuple(inputs_of(graph)[1])
+        self._witness = Witness()
+        self._training: Training | None = None
+        self._can_repeat = False
 
-def _trace(graph: torch.fx.GraphModule, examples: Sequence[object], request: Request) -> Call:
-    held = tuple(inputs_of(graph)[1])
-    inputs = (*examples, *held)
-    _check_inputs(inputs)
-    witness = Witness()
+    def run(self) -> Call:
+        _check_inputs((*self._examples, *self._held))
+        shortcut = Shortcut(functools.partial(self._compile_first, "inference"), self._examples)
+        backward = functools.partial(_compile, self._request, "backward")
+        compile_graph = aot_autograd(
+            inference_compiler=shortcut,
+            fw_compiler=functools.partial(self._compile_first, "forward"),
+            bw_compiler=functools.partial(BackwardForms, backward),
+            decompositions=decompositions(),
+            partition_fn=self._partition,
+            keep_inference_input_mutations=True,
+        )
+        with (
+            torch._functorch.config.patch(_SETTINGS),
+            corrected_descriptions(self._examples),
+            keeping_effects(),
+            self._witness.watching(self._graph),
+            unwinding(),
+        ):
+            compiled = compile_graph(self._graph, self._examples)
+        try:
+            return self._gated(shortcut.call or compiled)
+        finally:
+            self._examples = ()  # AOTAutograd keeps its compilers
 
-    def compile_first(role: str, traced: torch.fx.GraphModule, fakes: Sequence[object]) -> Any:
-        witness.raise_objection()  # to a custom backward function
-        _check_written(traced.graph, inputs, witness.written)
-        return _compile(request, role, traced, fakes)
+    def _partition(
+        self, joint: torch.fx.GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any
+    ) -> Any:
+        self._check(joint.graph)
+        inputs = self._graph.graph.find_nodes(op="placeholder")
+        self._training = Training(joint.graph, num_fwd_outputs, inputs, self._witness.written)
+        return partition(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
 
-    shortcut = Shortcut(functools.partial(compile_first, "inference"), examples)
-    compile_graph = aot_autograd(
-        inference_compiler=shortcut,
-        fw_compiler=functools.partial(compile_first, "forward"),
-        bw_compiler=functools.partial(_compile, request, "backward"),
-        decompositions=decompositions(),
-        partition_fn=partition,
-        keep_inference_input_mutations=True,
-    )
-    with (
-        torch._functorch.config.patch(_SETTINGS),
-        corrected_descriptions(examples),
-        keeping_effects(),
-        witness.watching(graph),
-        unwinding(),
-    ):
-        compiled: Call = compile_graph(graph, examples)
-    separation = Separation(inputs, witness.written) if witness.written else None
-    inputs = ()  # AOTAutograd keeps its compilers
-    return _gated(shortcut.call or compiled, as_is(graph), separation, held)
+    def _compile_first(self, role: str, traced: torch.fx.GraphModule, fakes: Sequence[Any]) -> Any:
+        if role == "inference":
+            self._check(traced.graph)
+        elif (context := TracingContext.try_get()) and context.fw_metadata.bw_donated_idxs:
+            # Kiln writes into no saved tensor, and the licence would forbid `retain_graph`.
+            context.fw_metadata.bw_donated_idxs.clear()
+        compiled = _compile(self._request, role, traced, fakes)
+        self._can_repeat = bool(self._witness.written) and fails_without_effect(traced.graph)
+        return compiled
 
+    def _check(self, traced: torch.fx.Graph) -> None:
+        self._witness.raise_objection()  # to a custom backward function
+        inputs, written = (*self._examples, *self._held), self._witness.written
+        # AOTAutograd merges inputs that may overlap, at offsets that a later call need not have.
+        kinds = {type(x.meta.get("desc")).__name__ for x in traced.find_nodes(op="placeholder")}
+        if kinds & _MERGED or (written and not Separation(inputs, written).holds(inputs)):
+            raise UntraceableError("a written input overlaps another")
 
-def _gated(
-    compiled: Call, plain: Call, separation: Separation | None, held: tuple[object, ...]
-) -> Call:
-    """Checks what the trace assumed and Dynamo does not guard."""
-
-    def call(*arguments: object) -> Any:
-        if forward_ad._current_level >= 0 and transforms.have_tangents(arguments + held):
-            return plain(*arguments)
-        if separation is not None and not separation.holds(arguments + held):
-            return plain(*arguments)
-        return compiled(*arguments)
-
-    return call
+    def _gated(self, compiled: Call) -> Call:
+        plain = as_is(self._graph)
+        if self._training is not None and self._training.can_watch:
+            compiled = self._training.watched(compiled, plain)
+        if not self._witness.written:
+            return without_tangents(compiled, plain, self._held)
+        writer = Writer(self._examples, self._held, self._witness.written)
+        return writer.gated(compiled, plain, can_repeat=self._can_repeat)
 
 
 def compile_or_leave(
     graph: torch.fx.GraphModule, examples: Sequence[object], request: Request
 ) -> Call:
     try:
-        return _trace(graph, examples, request)
+        return _Tracing(graph, examples, request).run()
     except RestartAnalysis:
         raise
     except UntraceableError as error:

@@ -30,6 +30,11 @@ def _tensors_in(value: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
+def _is_cut_off(view: torch.Tensor) -> bool:
+    """AOTAutograd would take it again after the graph, and so with a gradient."""
+    return bool(view._is_view() and view._base.requires_grad and view.grad_fn is None)
+
+
 def _method(name: str) -> Callable[..., Any]:
     def call(receiver: object, /, *args: object, **kwargs: object) -> Any:
         return getattr(receiver, name)(*args, **kwargs)
@@ -91,8 +96,9 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
         originals = {node: (node.op, node.target) for node in calls}
         for node, redraws in calls.items():
             node.op, node.target = "call_function", self._watched(node.target, redraws)
+        (results,) = graph.graph.output_node().args
         with graph.graph.inserting_before(graph.graph.output_node()):
-            end = graph.graph.call_function(self._finisher(), (inputs_of(graph)[0],))
+            end = graph.graph.call_function(self._finisher(), (inputs_of(graph)[0], results))
         owners = {graph, *(node.graph.owning_module for node in originals)}
         for owner in owners:
             owner.recompile()
@@ -123,7 +129,7 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
         return watched
 
     def _finisher(self) -> Callable[..., None]:
-        def finish(inputs: list[object]) -> None:
+        def finish(inputs: list[object], results: object) -> None:
             roots = {id(x): place for place, x in enumerate(inputs)}
             self.written |= {roots[root] for root in self._written if root in roots}
             if self._reindexed.keys() & roots:
@@ -131,6 +137,9 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
             for root in self._addressed.keys() & roots:
                 if root in self._replaced or self.written - {roots[root]}:
                     self._object("as_strided looks around an input, in memory that may be written")
+            for view in _tensors_in(results) if torch.is_grad_enabled() else ():
+                if id(view) not in roots and _is_cut_off(view):
+                    self._object("a view that was taken under no_grad is returned")
             self._start()
             self.raise_objection()
 
