@@ -1,6 +1,7 @@
 // The native half of Array. python/kiln/_array.py derives the class that users see from it.
 #include "pybind/array.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -8,26 +9,28 @@
 
 #include <cstring>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "backends/targets.h"
 #include "ir/module.h"
 #include "ir/status.h"
+#include "pybind/array_memory.h"
 #include "pybind/bindings.h"
 #include "pybind/call.h"
 #include "pybind/dlpack.h"
 #include "pybind/errors.h"
 #include "pybind/framework.h"
 #include "pybind/gil.h"
+#include "runtime/capture.h"
 #include "runtime/gpu.h"
-#include "runtime/memory.h"
 
 namespace kiln::python {
 namespace {
 
-// Immutable. On a GPU, its elements are ready and its memory is freed in the default stream.
+// Immutable.
 struct View {
-  std::shared_ptr<const void> memory;
+  std::shared_ptr<ArrayMemory> memory;
   void* data = nullptr;
   KilnDevice device = {};
   KilnDataType dtype = {};
@@ -50,7 +53,7 @@ struct Array {
   std::shared_ptr<const View> view;
 };
 
-View ViewOf(KilnTensor tensor, std::shared_ptr<const void> memory) {
+View ViewOf(KilnTensor tensor, std::shared_ptr<ArrayMemory> memory) {
   Arena arena;
   RaiseIfError(KeepLayout(tensor, /*in_bytes=*/false, arena));
   return {.memory = std::move(memory),
@@ -80,7 +83,13 @@ class Kiln : public Framework {
     value.owner = array.ptr();
     value.as.tensor = view.tensor();
     loan.read_only = view.read_only;
-    return absl::OkStatus();
+    return ToStatus(view.memory->NameOtherUsers(loan));
+  }
+
+  runtime::Error PrepareForGraph(nb::handle array, const KilnContext& context) override {
+    const auto& [keep, to, from, bytes] = nb::inst_ptr<Array>(array)->view->memory->origin;
+    if (keep == nullptr) return {};
+    return runtime::CaptureCopyToGpu(context.device, context.stream, to, from, bytes);
   }
 
   runtime::MemoryOwner OwnerOf(nb::handle array) const override {
@@ -130,22 +139,14 @@ nb::object Share(nb::handle array) {
     Raise(Blame("asarray", "the array", refusal));
   }
   const KilnTensor& tensor = call.arguments()[0].as.tensor;
-  if (tensor.device.type != KILN_CPU) {
-    if (void* stream = framework->Stream(tensor.device)) {
-      RaiseIfError(ToStatus(runtime::OrderStreams(tensor.device, stream, nullptr)));
-    }
-  }
   const Loan& loan = call.loan(0);
   nb::object keep =
       nb::make_tuple(framework->Pin(array), loan.keep.is_valid() ? loan.keep : nb::none());
-  const auto release = [device = tensor.device](PyObject* kept) {
-    if (!nb::is_alive()) return;
-    // The owner cannot know of work that is still reading the memory in the default stream.
-    if (device.type != KILN_CPU) std::ignore = runtime::SynchronizeStream(device, nullptr);
-    const nb::gil_scoped_acquire gil;
-    Py_DECREF(kept);
-  };
-  View view = ViewOf(tensor, std::shared_ptr<PyObject>(keep.release().ptr(), release));
+  // One that names no stream has made its array ready, and a read-only array stays so.
+  const bool names_stream = !framework->IgnoresStreamOrder();
+  Framework* const sharer = names_stream || loan.read_only == nullptr ? framework : nullptr;
+  View view = ViewOf(tensor, ArrayMemory::Share(tensor.device, std::move(keep), sharer));
+  if (names_stream) RaiseIfError(ToStatus(view.memory->FollowSharer()));
   view.read_only = loan.read_only;
   if (view.device.type != KILN_CPU) runtime::MarkShared(view.memory);
   return ToPython(std::move(view));
@@ -190,8 +191,9 @@ nb::object Restride(const Array& array, std::vector<int64_t> shape, std::vector<
 }
 
 // Copies all from the lowest to the highest element, between arrays of one type and layout of
-// which at least one is on the CPU.
-void CopySpan(const Array& target, const Array& source) {
+// which at least one is on the CPU. A caller's graph that captures a target which `follows` its
+// source makes the copy again at each launch.
+void CopySpan(const Array& target, const Array& source, bool follows) {
   const View& to = *target.view;
   const View& from = *source.view;
   if (to.shape != from.shape || to.strides != from.strides || to.dtype.bits != from.dtype.bits ||
@@ -205,6 +207,8 @@ void CopySpan(const Array& target, const Array& source) {
   const size_t bytes = (high - low + 1) * item_bytes;
   void* into = static_cast<char*>(to.data) + low * item_bytes;
   const void* out_of = static_cast<char*>(from.data) + low * item_bytes;
+  if (follows) to.memory->origin = {from.memory, into, out_of, bytes};
+  RaiseIfError(ToStatus(from.memory->FollowOtherUsers()));
   runtime::Error error;
   {
     const GilReleased released;
@@ -219,18 +223,36 @@ void CopySpan(const Array& target, const Array& source) {
   RaiseIfError(ToStatus(error));
 }
 
-nb::object Export(const Array& array, bool versioned, bool copied) {
+class Lease : public dlpack::Lease {
+ public:
+  Lease(std::shared_ptr<const View> view, bool in_other_stream)
+      : view_(std::move(view)), in_other_stream_(in_other_stream) {
+    view_->memory->BeginLoan(in_other_stream_);
+  }
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease() override { view_->memory->EndLoan(in_other_stream_, claimed); }
+
+ private:
+  std::shared_ptr<const View> view_;
+  bool in_other_stream_;
+};
+
+// `stream` is the consumer's: 0 for the default one, and nothing if it has named none.
+nb::object Export(const Array& array, std::optional<uintptr_t> stream, bool versioned,
+                  bool copied) {
   const View& view = *array.view;
   Verify(view);
   if (view.device.type != KILN_CPU) runtime::MarkShared(view.memory);
+  if (stream) {
+    void* waiting = reinterpret_cast<void*>(*stream);  // NOLINT(performance-no-int-to-ptr)
+    RaiseIfError(ToStatus(view.memory->FollowSharer()));
+    RaiseIfError(ToStatus(runtime::OrderStreams(view.device, nullptr, waiting)));
+  }
   uint64_t flags = copied ? dlpack::VersionedTensor::kCopied : 0;
   if (view.read_only != nullptr) flags |= dlpack::VersionedTensor::kReadOnly;
-  return dlpack::Export(view.tensor(), array.view, versioned, flags);
-}
-
-void MakeStreamWait(const Array& array, uintptr_t stream) {
-  void* waiting = reinterpret_cast<void*>(stream);  // NOLINT(performance-no-int-to-ptr)
-  RaiseIfError(ToStatus(runtime::OrderStreams(array.view->device, nullptr, waiting)));
+  auto lease = std::make_unique<Lease>(array.view, stream != 0);
+  return dlpack::Export(view.tensor(), std::move(lease), versioned, flags);
 }
 
 // The id of a GPU, which for an `id` below 0 is the current one.
@@ -253,12 +275,7 @@ Framework* MatchKiln(nb::handle type) {
 }
 
 nb::object AdoptArray(KilnValue& value) {
-  const auto release = [value](void* /*data*/) mutable {
-    KilnContext context;
-    kiln_context_init(&context, value.as.tensor.device);
-    context.free(&context, &value);
-  };
-  return ToPython(ViewOf(value.as.tensor, std::shared_ptr<void>(value.as.tensor.data, release)));
+  return ToPython(ViewOf(value.as.tensor, ArrayMemory::Adopt(value)));
 }
 
 void BindArray(nb::module_& module) {
@@ -283,8 +300,7 @@ void BindArray(nb::module_& module) {
       .def("_view", Restride, nb::arg("shape"), nb::arg("strides"), nb::arg("offset") = 0,
            nb::arg("read_only") = false)
       .def("_copy_span", CopySpan)
-      .def("_export", Export)
-      .def("_make_stream_wait", MakeStreamWait);
+      .def("_export", Export, nb::arg().none(), nb::arg(), nb::arg());
   module.def("empty", Empty);
   module.def("share", Share);
   module.def("find_gpu", FindGpu);

@@ -23,13 +23,13 @@ Managed* Open(PyObject* capsule) {
 }
 
 template <typename Managed>
-nb::object Wrap(const KilnTensor& tensor, std::shared_ptr<const void> keep, uint64_t flags) {
+nb::object Wrap(const KilnTensor& tensor, std::unique_ptr<Lease> lease, uint64_t flags) {
   struct Exported {
     Managed managed;
-    std::shared_ptr<const void> keep;
+    std::unique_ptr<Lease> lease;
   };
   auto exported = std::make_unique<Exported>();
-  exported->keep = std::move(keep);
+  exported->lease = std::move(lease);
   Managed& managed = exported->managed;
   managed.tensor = tensor;
   managed.manager = exported.get();
@@ -40,7 +40,10 @@ nb::object Wrap(const KilnTensor& tensor, std::shared_ptr<const void> keep, uint
   }
   // A consumer renames the capsule when it takes the tensor over.
   nb::object capsule = nb::steal(PyCapsule_New(&managed, Managed::kCapsule, [](PyObject* self) {
-    if (auto* unclaimed = Open<Managed>(self)) unclaimed->deleter(unclaimed);
+    auto* unclaimed = Open<Managed>(self);
+    if (unclaimed == nullptr) return;
+    static_cast<Exported*>(unclaimed->manager)->lease->claimed = false;
+    unclaimed->deleter(unclaimed);
   }));
   if (!capsule.is_valid()) throw nb::python_error();
   std::ignore = exported.release();
@@ -143,10 +146,10 @@ absl::Status Accept(KilnTensor& tensor, Arena& arena) {
   return absl::OkStatus();
 }
 
-nb::object Export(const KilnTensor& tensor, std::shared_ptr<const void> keep, bool versioned,
+nb::object Export(const KilnTensor& tensor, std::unique_ptr<Lease> lease, bool versioned,
                   uint64_t flags) {
-  return versioned ? Wrap<VersionedTensor>(tensor, std::move(keep), flags)
-                   : Wrap<LegacyTensor>(tensor, std::move(keep), flags);
+  return versioned ? Wrap<VersionedTensor>(tensor, std::move(lease), flags)
+                   : Wrap<LegacyTensor>(tensor, std::move(lease), flags);
 }
 
 }  // namespace kiln::python::dlpack

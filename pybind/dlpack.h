@@ -59,8 +59,13 @@ absl::Status Import(nb::handle array, nb::handle stream, KilnTensor& tensor, Loa
 // Checks a tensor from a producer and puts it into Kiln's terms.
 absl::Status Accept(KilnTensor& tensor, Arena& arena);
 
-// A capsule for `tensor`, whose memory, shape and strides last as long as `keep`.
-nb::object Export(const KilnTensor& tensor, std::shared_ptr<const void> keep, bool versioned,
+// What keeps the memory, shape and strides of an exported tensor. It may die without the GIL.
+struct Lease {
+  virtual ~Lease() = default;
+  bool claimed = true;  // false once the capsule has died with no consumer
+};
+
+nb::object Export(const KilnTensor& tensor, std::unique_ptr<Lease> lease, bool versioned,
                   uint64_t flags);
 
 }  // namespace kiln::python::dlpack

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import types
 import weakref
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from kiln._devices import CPU, CUDA, Device, device_name, parse_device
 from kiln._errors import KilnBufferError, KilnTypeError, KilnValueError, as_kiln_errors
 from kiln._language import creation
 from kiln._language.dtypes import DType, as_dtype
-from kiln._language.graph import is_tracing
+from kiln._language.graph import current, is_tracing
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -39,6 +40,7 @@ class Array(_core.Array):
         """A copy in host memory, once it is ready. NumPy has no bfloat16, so that is float32."""
         import numpy as np
 
+        self._note_read()
         copy = transfer(self, CPU)
         stored = "uint16" if self._dtype == "bfloat16" else self._dtype
         result = _numpy_view(copy, copy._address, copy.shape, copy._strides, np.dtype(stored))
@@ -74,6 +76,7 @@ class Array(_core.Array):
         dl_device: Device | None = None,
         copy: bool | None = None,
     ) -> object:
+        self._note_read()
         device = self._device if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
         if device != self._device and (copy is False or device != CPU):
             raise KilnBufferError(
@@ -87,9 +90,14 @@ class Array(_core.Array):
         if stream is not None and (not isinstance(stream, int) or not -1 <= stream < 2**64):
             raise KilnValueError(f"{stream!r} is no stream")
         # -1 asks for no ordering, and 0 and CUDA's 1 name the default stream, which is the array's.
-        if device != CPU and stream is not None and stream > int(device[0] == CUDA):
-            array._make_stream_wait(stream)
-        return array._export(versioned, copied)
+        if device == CPU or stream is None or 0 <= stream <= int(device[0] == CUDA):
+            return array._export(0, versioned, copied)
+        return array._export(None if stream == -1 else stream, versioned, copied)
+
+    def _note_read(self) -> None:
+        """A trace must know that the elements of a captured array were seen."""
+        if is_tracing():
+            current().captures.note_read(self)
 
 
 def _numpy_view(
@@ -112,8 +120,11 @@ def _numpy_view(
     return view
 
 
-def transfer(source: Array, device: Device) -> Array:
-    """A copy of `source` with the same strides."""
+def transfer(source: Array, device: Device, *, follows: bool = False) -> Array:
+    """A copy of `source` with the same strides.
+
+    If it `follows` the source, a caller's graph that captures it copies again at each launch.
+    """
     if CPU not in (source._device, device):
         source = transfer(source, CPU)
     if 0 in source.shape:
@@ -121,7 +132,7 @@ def transfer(source: Array, device: Device) -> Array:
     reach = [(size - 1) * step for size, step in zip(source.shape, source._strides, strict=True)]
     memory = _core.empty([1 + sum(map(abs, reach))], source._dtype, device)
     target = memory._view(source.shape, source._strides, -sum(min(0, end) for end in reach))
-    target._copy_span(source)
+    target._copy_span(source, follows)
     return target
 
 
@@ -220,7 +231,10 @@ def hand_over(result: Array, like: Any) -> object:
     namespace = like.__array_namespace__()
     if not hasattr(namespace, "from_dlpack"):
         return result
-    if getattr(namespace, "__name__", None) != "jax.numpy" or _is_row_major(result):
+    is_jax = getattr(namespace, "__name__", None) == "jax.numpy"
+    if is_jax and result._dtype.endswith("64") and not sys.modules["jax"].config.jax_enable_x64:
+        return result.numpy()  # JAX would narrow it
+    if not is_jax or _is_row_major(result):
         return namespace.from_dlpack(result)
     # JAX takes only row-major memory.
     order = sorted(range(len(result.shape)), key=lambda axis: -result._strides[axis])
@@ -249,4 +263,4 @@ def staged(holder: list[Any], device: Device) -> Array | Callable[[], Array]:
     if owner is None:
         return copy
     source = _core.share(_numpy_view(owner, address, shape, strides, dtype))
-    return lambda: transfer(source, device)
+    return lambda: transfer(source, device, follows=True)

@@ -102,6 +102,20 @@ def test_a_graph_outlives_its_function(driver, model, simulator, blocking, repla
     assert (simulator.live_allocations(), simulator.live_modules()) == before
 
 
+@pytest.mark.parametrize("view", [np.s_[:, :1], np.s_[::-1, 1::2], np.s_[0, 0, ...]])
+def test_a_graph_reads_a_captured_numpy_array_at_each_launch(driver, model, simulator, view):
+    stream, table = driver.stream(blocking=False), ramp(6, 2)
+    model.stream = stream.value
+    x, function = model.asarray(ramp(6, 8)), with_constants(table[view])
+    with driver.capture(stream) as graph:
+        result = kiln.jit(function)(x)
+    for _ in range(2):
+        table += 1
+        driver.launch(graph, stream)
+        assert_same(result.get(), function(ramp(6, 8)))
+    driver.destroy(graph)
+
+
 def test_an_ordinary_call_frees_the_arrays_of_a_graph_that_is_gone(driver, model, simulator):
     def scaling(table):
         return lambda x: x * table
@@ -172,6 +186,8 @@ def test_cupy_captures_a_first_call(real_gpu, non_blocking):
         bystanders = [cupy.full(128, 9, "float32") for _ in range(20)]
         for shift in range(2):
             x.set(ramp(6, 8) + shift)
+            table += 1
+            kiln.synchronize()
             graph.launch(stream)
             assert_same(result.get(), with_constants(table)(ramp(6, 8) + shift))
         assert all(bool((each == 9).all()) for each in bystanders)
@@ -187,6 +203,7 @@ def test_pytorch_captures_a_first_call(real_gpu):
     collect()
     for shift in range(2):
         x.copy_(torch.from_numpy(ramp(6, 8) + shift))
+        table += 1
         graph.replay()
         assert_same(result.cpu().numpy(), with_constants(table)(ramp(6, 8) + shift))
     assert torch.equal(product, square + 1)
