@@ -149,17 +149,19 @@ TEST_F(GpuRuntime, RefusesWhatTheDeviceCannotRun) {
   EXPECT_EQ(kernel.Launch(context_, 1, 32), "");
 }
 
-TEST_F(GpuRuntime, PassesAThousandArguments) {
+TEST_F(GpuRuntime, PassesAsManyArgumentsAsEveryCompilerAllows) {
   const Words out(context_, 1);
   std::string parameters = "unsigned* out";
   std::vector<uint64_t> arguments = {out.address()};
-  for (int i = 1; i < 1000; ++i) {
+  for (int i = 1; i < 512; ++i) {
     parameters += ", int a" + std::to_string(i);
     arguments.push_back(i);
   }
-  Kernel kernel("KILN_KERNEL(k, 32, 1, " + parameters + ") { kiln_store4(out, true, a999 - a2); }");
+  Kernel kernel("KILN_KERNEL(k, 32, 1, " + parameters + ") { kiln_store4(out, true, a511 - a2); }");
   EXPECT_EQ(kernel.Launch(context_, 1, 1, arguments), "");
-  EXPECT_THAT(out.Read(), ElementsAre(997));
+  EXPECT_THAT(out.Read(), ElementsAre(509));
+  arguments.push_back(0);
+  EXPECT_THAT(kernel.Launch(context_, 1, 1, arguments), HasSubstr("513 arguments"));
 }
 
 TEST_F(GpuRuntime, AFaultIsReportedOnceToItsOwnModule) {
