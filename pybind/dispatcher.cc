@@ -9,9 +9,12 @@
 #include <array>
 
 #include "backends/replayer.h"
+#include "ir/module.h"
 #include "ir/status.h"
 #include "pybind/bindings.h"
+#include "pybind/digest.h"
 #include "pybind/entry.h"
+#include "pybind/guards.h"
 
 namespace kiln::python {
 namespace {
@@ -85,8 +88,9 @@ nb::object Dispatch(nb::handle self, nb::handle args, nb::handle kwargs) {
     } else if (nb::object result = TryEntries(entries, key, call, refused); result.is_valid()) {
       return result;
     }
-    const nb::object made = self.attr("_miss")(args, keywords(), bytes, TupleOf(key.constants()),
-                                               TupleOf(key.identities()), entries, refused);
+    const nb::object made =
+        self.attr("_miss")(args, keywords(), bytes, TupleOf(key.constants()),
+                           TupleOf(key.identities()), TupleOf(key.objects()), entries, refused);
     if (made.is_none()) continue;  // another thread has added an entry
     const Entry& entry = nb::cast<const Entry&>(made);
     RaiseIfError(entry.AddCaptures(call));
@@ -135,20 +139,40 @@ nb::tuple ClassifyForPython(nb::handle object) {
       leaf.kind == Leaf::Kind::kFloat ? std::bit_cast<int64_t>(leaf.real) : leaf.integer);
 }
 
-// (type, shape, strides, device, address), as a compiled function would see them.
-nb::tuple Describe(nb::handle array, const std::string& subject) {
+const KilnTensor& Borrow(nb::handle array, const std::string& subject, Call& call) {
   Framework* framework = FrameworkOf(array);
-  Call call;
   const absl::Status refusal =
       framework != nullptr ? call.AddArray(array, *framework) : TypeError("is no array");
   if (!refusal.ok()) Raise({refusal.code(), absl::StrCat(subject, " ", refusal.message())});
-  const KilnTensor& tensor = call.arguments()[0].as.tensor;
+  return call.arguments()[0].as.tensor;
+}
+
+// (type, shape, strides, device, address), as a compiled function would see them.
+nb::tuple Describe(nb::handle array, const std::string& subject) {
+  Call call;
+  const KilnTensor& tensor = Borrow(array, subject, call);
   const auto as_tuple = [&](const int64_t* values) {
     return nb::tuple(nb::cast(std::vector(values, values + tensor.ndim)));
   };
   return nb::make_tuple(Name(FromAbi(tensor.dtype).value_or(DType::kUInt8)), as_tuple(tensor.shape),
                         as_tuple(tensor.strides), std::pair(tensor.device.type, tensor.device.id),
                         reinterpret_cast<uintptr_t>(tensor.data));
+}
+
+// None for what a compiled function would not take, and for `elements` that are on a GPU.
+std::optional<uint64_t> Digest(bool elements, nb::handle array) {
+  Framework* framework = FrameworkOf(array);
+  Call call;
+  if (framework == nullptr || !call.AddArray(array, *framework).ok()) return std::nullopt;
+  const KilnTensor& tensor = call.arguments()[0].as.tensor;
+  if (!elements) return DigestOfLayout(tensor);
+  if (tensor.device.type != KILN_CPU) return std::nullopt;
+  return DigestOfLayout(tensor) ^ DigestOfElements(tensor);
+}
+
+Module ForAnyLayout(Module module) {
+  for (Function& function : module.functions) function.exact_layouts = false;
+  return module;
 }
 
 void BindEntry(nb::module_& module) {
@@ -167,7 +191,7 @@ void BindEntry(nb::module_& module) {
   static const std::array<PyType_Slot, 2> kSlots = {
       {{Py_tp_traverse, reinterpret_cast<void*>(TraverseEntry)}, {0, nullptr}}};
   nb::class_<Entry>(module, "Entry", nb::type_slots(kSlots.data()))
-      .def(nb::init<BoundFunction, nb::tuple, nb::tuple, decltype(Entry::fixed),
+      .def(nb::init<BoundFunction, nb::tuple, nb::object, decltype(Entry::fixed),
                     decltype(Entry::layouts), nb::tuple, decltype(Entry::steps)>(),
            nb::arg("function"), nb::arg("constants"), nb::arg("guards"), nb::arg("fixed"),
            nb::arg("layouts"), nb::arg("captures"), nb::arg("steps").none())
@@ -179,6 +203,7 @@ void BindEntry(nb::module_& module) {
 }  // namespace
 
 void BindDispatcher(nb::module_& module) {
+  BindGuards(module);
   BindEntry(module);
   static const std::array<PyType_Slot, 4> kSlots = {
       {{Py_tp_call, reinterpret_cast<void*>(CallSlot<Dispatch>)},
@@ -191,7 +216,8 @@ void BindDispatcher(nb::module_& module) {
       .def_rw("_is_method", &Dispatcher::is_method);
   module.def("classify", ClassifyForPython, nb::arg().none());
   module.def("describe", Describe);
-  module.def("guard_holds", GuardHolds);
+  module.def("digest", Digest);
+  module.def("for_any_layout", ForAnyLayout);
   module.def("replay_stats", [] {
     const ReplayStats stats = GetReplayStats();
     return nb::make_tuple(stats.captures, stats.replays, stats.bytes);

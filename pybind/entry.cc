@@ -5,6 +5,7 @@
 #include "backends/targets.h"
 #include "ir/status.h"
 #include "pybind/constants.h"
+#include "pybind/guards.h"
 
 namespace kiln::python {
 namespace {
@@ -59,29 +60,7 @@ nb::object Pack(Build step, std::span<nb::object> items, nb::handle object) {
 
 }  // namespace
 
-bool GuardHolds(nb::handle guard) {
-  PyObject* arguments = PyTuple_GET_ITEM(guard.ptr(), 1);
-  PyObject* expected = PyTuple_GET_ITEM(guard.ptr(), 2);
-  const nb::object found = nb::steal(PyObject_Vectorcall(PyTuple_GET_ITEM(guard.ptr(), 0),
-                                                         PySequence_Fast_ITEMS(arguments),
-                                                         PyTuple_GET_SIZE(arguments), nullptr));
-  if (found.is(expected)) return true;
-  if (!found.is_valid()) {
-    if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
-    PyErr_Clear();
-    return false;
-  }
-  if (Py_TYPE(found.ptr()) != Py_TYPE(expected)) return false;
-  if (PyFloat_CheckExact(expected)) {
-    return std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(found.ptr())) ==
-           std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(expected));
-  }
-  return (PyLong_CheckExact(expected) || PyUnicode_CheckExact(expected) ||
-          PyBytes_CheckExact(expected)) &&
-         found.equal(nb::handle(expected));
-}
-
-bool Entry::Suits(const Key& key, const Call& call) const {
+bool Entry::Suits(const Key& key, Call& call) const {
   const std::span<const KilnValue> arguments = call.arguments();
   const std::vector<ValueType>& parameters = function.entry->signature.parameters;
   if (arguments.size() + captures.size() != parameters.size()) return false;
@@ -100,10 +79,7 @@ bool Entry::Suits(const Key& key, const Call& call) const {
   for (size_t i = 0; i < key.constants().size(); ++i) {
     if (!IsSameConstant(key.constants()[i], PyTuple_GET_ITEM(constants.ptr(), i))) return false;
   }
-  for (const nb::handle guard : guards) {
-    if (!GuardHolds(guard)) return false;
-  }
-  return true;
+  return nb::inst_ptr<Guards>(guards)->Hold(key.objects(), call);
 }
 
 absl::Status Entry::AddCaptures(Call& call) const {

@@ -34,16 +34,13 @@ enum class Build : uint8_t {
   kApply,  // as kTuple, then calls the object with the tuple
 };
 
-// (read, arguments, expected): read(*arguments) must still give `expected`.
-bool GuardHolds(nb::handle guard);
-
 struct Entry {
   // The axes of one argument, innermost first.
   using Layout = std::pair<size_t, std::vector<std::pair<int, Stride>>>;
   using Step = std::tuple<Build, size_t, nb::object>;
 
   // Whether the call is like the one that was traced. The function itself has the last word.
-  bool Suits(const Key& key, const Call& call) const;
+  bool Suits(const Key& key, Call& call) const;
 
   // Adds the captured arrays to the call. Fails if they are no longer what was traced.
   absl::Status AddCaptures(Call& call) const;
@@ -51,8 +48,8 @@ struct Entry {
   nb::object BuildResult(Call& call) const;
 
   BoundFunction function;
-  nb::tuple constants;  // as in Key
-  nb::tuple guards;
+  nb::tuple constants;                            // as in Key
+  nb::object guards;                              // Guards
   std::vector<std::pair<size_t, int64_t>> fixed;  // the bits of scalars that tracing used
   std::vector<Layout> layouts;
   nb::tuple captures;  // arrays, or functions that give one

@@ -43,7 +43,11 @@ Leaf Classify(nb::handle object) {
 }
 
 Key::Key(Call& call)
-    : call_(call), bytes_(&call.arena()), constants_(&call.arena()), identities_(&call.arena()) {
+    : call_(call),
+      bytes_(&call.arena()),
+      constants_(&call.arena()),
+      identities_(&call.arena()),
+      objects_(&call.arena()) {
   bytes_.reserve(128);
 }
 
@@ -93,6 +97,7 @@ absl::Status Key::AddSelf(nb::handle self) {
   }
   Append('@', reinterpret_cast<uintptr_t>(self.ptr()));
   identities_.push_back(nb::borrow(self));
+  objects_.push_back(nb::borrow(self));
   return absl::OkStatus();
 }
 
@@ -119,6 +124,7 @@ absl::Status Key::AddDict(nb::handle dict, int depth) {
     }
   } else {
     Append('^');
+    objects_.push_back(nb::borrow(dict));
     KILN_RETURN_IF_ERROR(AddConstant(dict.type()));
     for (const nb::handle item : dict.attr("items")()) KILN_RETURN_IF_ERROR(add(item[0], item[1]));
   }
@@ -135,6 +141,11 @@ absl::Status Key::AddLeaf(nb::handle object) {
       // The class decides what operators mean. A link holds it, so its address stays its own.
       Append('a', reinterpret_cast<uintptr_t>(Py_TYPE(object.ptr())), tensor.dtype.code,
              tensor.dtype.bits, static_cast<uint8_t>(tensor.ndim));
+      // So does the weak type of an array of JAX's, which comes through DLPack.
+      if (leaf.framework->IgnoresStreamOrder() &&
+          nb::getattr(object, "weak_type", nb::none()).is(Py_True)) {
+        Append('w');
+      }
       return absl::OkStatus();
     }
     case Leaf::Kind::kInt:
@@ -157,6 +168,7 @@ absl::Status Key::AddConstant(nb::handle object) {
     Append('@', reinterpret_cast<uintptr_t>(object.ptr()));
     return absl::OkStatus();
   }
+  if (!PyUnicode_CheckExact(object.ptr())) objects_.push_back(nb::borrow(object));
   if (type->tp_hash == PyBaseObject_Type.tp_hash) {
     Append('@', reinterpret_cast<uintptr_t>(object.ptr()));
     identities_.push_back(nb::borrow(object));

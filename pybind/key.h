@@ -49,6 +49,9 @@ class Key {
   // valid only while they live.
   const std::pmr::vector<nb::object>& identities() const { return identities_; }
 
+  // Both kinds of constants, and the dicts of derived classes: all that may have attributes.
+  const std::pmr::vector<nb::object>& objects() const { return objects_; }
+
  private:
   template <typename... Fields>
   void Append(char tag, Fields... fields);
@@ -61,6 +64,7 @@ class Key {
   std::pmr::string bytes_;
   std::pmr::vector<nb::object> constants_;
   std::pmr::vector<nb::object> identities_;
+  std::pmr::vector<nb::object> objects_;
 };
 
 }  // namespace kiln::python

@@ -1,10 +1,11 @@
-"""What a function's bytecode says about the variables that it reads."""
+"""What a function's bytecode says about the variables and attributes that it uses."""
 
 from __future__ import annotations
 
 import dataclasses
 import dis
 import functools
+import itertools
 import linecache
 import sys
 import sysconfig
@@ -12,17 +13,23 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-# Code whose state is taken to be constant, with the standard library. pytest puts calls of its own
-# into every function that asserts.
+# With the standard library, the code that is not the user's. pytest puts calls of its own into
+# every function that asserts.
 _LIBRARIES = {"kiln", "numpy", "ml_dtypes", "scipy", "torch", "jax", "jaxlib", "cupy", "_pytest"}
 _STANDARD_FOLDER = sysconfig.get_path("stdlib")
 
 METADATA = frozenset({"shape", "dtype", "ndim", "size", "device", "itemsize"})
 
+# In place of an attribute's name, where the code may read any.
+ANY_ATTRIBUTE = "*"
+
 Place = tuple[types.CodeType, int]  # the offset of an instruction
+Line = tuple[types.CodeType, int | None]
 
 _OPERATIONS = ("BINARY_OP", "BINARY_SUBSCR", "COMPARE_OP", "PRECALL", "CALL", "CALL_KW")
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
+_STORES = ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "DELETE_SUBSCR", "DELETE_ATTR")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 
 
@@ -30,31 +37,39 @@ _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 class Chain:
     """A variable and the attributes and constant subscripts that follow it: `config.sizes[0]`."""
 
+    line: Line
+    offsets: range  # of its instructions
     is_global: bool
     name: str
-    steps: tuple[tuple[bool, Any], ...]  # (whether it is an attribute, its name or the subscript)
+    steps: tuple[tuple[bool, Any], ...] = ()  # (whether it is an attribute, its name or subscript)
     # The offsets of the operator or call that takes the value, if that runs at most once a call.
     consumer: range = range(0)
     is_called: bool = False  # it, or something that is reached from it
-    is_counted: bool = False  # only read to be stored again, as in `calls += 1`
+    is_indexed: bool = False  # likewise
+    is_target: bool = False  # of an assignment to an item or an attribute
+    gives_target: bool = False  # what it calls is put into a variable that is such a target
+    is_used: bool = True  # else the variable is assigned, or the value only compared with None
+    # Of a call: its first argument if that is a bare variable, and its second if that is a string.
+    argument: str | None = None
+    text: str | None = None
 
     def reads_only_metadata(self) -> bool:
         return bool(self.steps) and self.steps[0][0] and self.steps[0][1] in METADATA
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Scan:
     """Of a function and those inside it."""
 
-    chains: tuple[Chain, ...]
-    names: frozenset[str]  # of globals and attributes, and strings that getattr may be given
-    assigned_cells: frozenset[str]
-    assigns_globals: bool
-    imports: frozenset[str]  # the modules, with a dot for each level of a relative import
-
-    def keeps(self, chain: Chain) -> bool:
-        """Whether a copy of the function may be given a copy of the chain's variable."""
-        return not (self.assigns_globals if chain.is_global else chain.name in self.assigned_cells)
+    chains: list[Chain] = dataclasses.field(default_factory=list)
+    attributes: list[tuple[Line, str]] = dataclasses.field(default_factory=list)
+    # The modules, with a dot for each level of a relative import.
+    imports: list[tuple[Line, str]] = dataclasses.field(default_factory=list)
+    identity_tests: list[tuple[Chain, Chain]] = dataclasses.field(default_factory=list)  # a is b
+    codes: list[types.CodeType] = dataclasses.field(default_factory=list)
+    # Assigning a global, and the body of a class, use the very dict of the globals.
+    needs_own_globals: bool = False
+    assigned_cells: set[str] = dataclasses.field(default_factory=set)  # of its closure
 
 
 def _consumer(instructions: Sequence[dis.Instruction], start: int, loops: list[range]) -> range:
@@ -79,72 +94,147 @@ def _start(instruction: dis.Instruction) -> tuple[int | None, int] | None:
     return None if at is None or at.col_offset is None else (at.lineno, at.col_offset)
 
 
-def _counts(instructions: Sequence[dis.Instruction], start: int, name: object) -> bool:
-    """Whether the instructions from `start` only apply an operator and store into `name`."""
-    following = [i for i in instructions[start + 1 : start + 4] if "LOAD_" not in i.opname]
-    if len(following) < 2 or following[0].opname != "BINARY_OP":
-        return False
-    return "STORE_" in following[1].opname and following[1].argval == name
+def _line(code: types.CodeType, instruction: dis.Instruction) -> Line:
+    return code, instruction.positions.lineno if instruction.positions else None
 
 
-def _chains(instructions: Sequence[dis.Instruction]) -> Iterator[Chain]:
+def _loaded(instruction: dis.Instruction) -> tuple[str, ...]:
+    """The variables that it loads. Python 3.13 fuses two accesses into one instruction."""
+    opname, names = instruction.opname, instruction.argval
+    if not opname.endswith(("LOAD_GLOBAL", "LOAD_NAME", "DEREF")) and "LOAD_FAST" not in opname:
+        return ()
+    if not isinstance(names, tuple):
+        return (names,) if opname.startswith("LOAD") else ()
+    return names if opname.startswith("LOAD") else names[1:]
+
+
+def _is_lookup(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
+
+
+def _steps(
+    instructions: Sequence[dis.Instruction], start: int
+) -> tuple[list[tuple[bool, Any]], int]:
+    """The attributes and constant subscripts from `start` on, and the instruction after them."""
+    steps: list[tuple[bool, Any]] = []
+    while start + 1 < len(instructions):
+        step, after = instructions[start : start + 2]
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            steps.append((True, step.argval))
+            start += 1
+        elif step.opname in _CONSTANTS and _is_lookup(after):
+            steps.append((False, step.argval))
+            start += 2
+        else:
+            break
+    return steps, start
+
+
+def _arguments(instructions: Sequence[dis.Instruction], start: int) -> dict[str, Any]:
+    """`Chain.argument` and `Chain.text`, for a call whose arguments begin at `start`."""
+    if len(names := _loaded(instructions[start])) != 1:
+        return {}
+    steps, end = _steps(instructions, start + 1)
+    first, second, third = (instructions[min(end + k, len(instructions) - 1)] for k in range(3))
+    if first.opname in _OPERATIONS[3:] and not steps:
+        return {"argument": names[0]}
+    # Else the string is only a part of the argument, as in "layer" + suffix.
+    is_whole = second.opname in _OPERATIONS[3:] or (
+        second.opname.startswith("LOAD_") and third.opname in _OPERATIONS[3:]
+    )
+    return {"text": first.argval} if is_whole and first.opname == "LOAD_CONST" else {}
+
+
+def _tests_for_none(following: Sequence[dis.Instruction]) -> bool:
+    names = [instruction.opname for instruction in following]
+    return names[0].endswith("_NONE") or names == ["LOAD_CONST", "IS_OP"]
+
+
+def _chains(
+    code: types.CodeType, instructions: Sequence[dis.Instruction]
+) -> Iterator[tuple[int, int, Chain]]:
+    """Each with its first instruction, and the one after its last."""
     loops = [range(i.argval, i.offset) for i in instructions if "BACKWARD" in i.opname]
-    # In the source, a call starts where its function does.
+    # In the source, a call starts where its function does, and a subscript where its operand does.
     calls = {_start(i) for i in instructions if i.opname in _CALLS} - {None}
+    lookups = {_start(i) for i in instructions if _is_lookup(i)} - {None}
+    stores = {_start(i) for i in instructions if i.opname in _STORES} - {None}
+    targets = {name for i in instructions if _start(i) in stores for name in _loaded(i)}
+    # Python 3.13 may fuse the load of a target with that of the value before it.
+    targets |= {_loaded(i)[-1] for i in instructions if stores and len(_loaded(i)) == 2}
+    filling = {
+        _start(call)
+        for call, after in itertools.pairwise(instructions)
+        if call.opname in _CALLS and after.opname.startswith(("STORE_FAST", "STORE_DEREF"))
+        if (after.argval[0] if isinstance(after.argval, tuple) else after.argval) in targets
+    }
     for index, instruction in enumerate(instructions):
-        opname, names = instruction.opname, instruction.argval
-        if opname not in ("LOAD_GLOBAL", "LOAD_DEREF") and "LOAD_FAST" not in opname:
+        opname, line = instruction.opname, _line(code, instruction)
+        is_global = opname.endswith(("_GLOBAL", "_NAME"))
+        if opname.startswith(("STORE_", "DELETE_")) and opname.endswith(("_GLOBAL", "_DEREF")):
+            yield index, index, Chain(line, range(0), is_global, instruction.argval, is_used=False)
+        if not (names := _loaded(instruction)):
             continue
-        *earlier, name = names if isinstance(names, tuple) else (names,)  # two in one instruction
-        yield from (Chain(False, other, ()) for other in earlier)
-        steps: list[tuple[bool, Any]] = []
-        while index + 2 < len(instructions):
-            step, after = instructions[index + 1 : index + 3]
-            if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                steps.append((True, step.argval))
-                index += 1
-            elif step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and (
-                after.opname == "BINARY_SUBSCR" or after.argrepr == "[]"
-            ):
-                steps.append((False, step.argval))
-                index += 2
-            else:
-                break
-        consumer = _consumer(instructions, index + 1, loops)
-        is_called = _start(instruction) in calls
-        is_counted = _counts(instructions, index + 1, steps[-1][1] if steps else name)
-        yield Chain(opname == "LOAD_GLOBAL", name, tuple(steps), consumer, is_called, is_counted)
+        yield from ((index, index, Chain(line, range(0), False, name)) for name in names[:-1])
+        steps, end = _steps(instructions, index + 1)
+        is_called = _start(instruction) in calls and len(names) == 1
+        chain = Chain(
+            line,
+            range(instruction.offset, instructions[end].offset),
+            is_global,
+            names[-1],
+            tuple(steps),
+            _consumer(instructions, end, loops),
+            is_called,
+            _start(instruction) in lookups,
+            _start(instruction) in stores,
+            is_called and _start(instruction) in filling,
+            not _tests_for_none(instructions[end : end + 2]),
+            **(_arguments(instructions, end) if is_called else {}),
+        )
+        yield index, end, chain
+
+
+def _add_inner(found: Scan, code: types.CodeType, inner_code: types.CodeType) -> None:
+    inner = scan(inner_code)
+    found.chains += [
+        dataclasses.replace(chain, consumer=range(0))
+        for chain in inner.chains
+        if chain.is_global or chain.name in inner_code.co_freevars
+    ]
+    found.attributes += inner.attributes
+    found.imports += inner.imports
+    found.identity_tests += inner.identity_tests
+    found.codes += inner.codes
+    found.needs_own_globals |= inner.needs_own_globals
+    found.assigned_cells |= inner.assigned_cells.intersection(code.co_freevars)
 
 
 @functools.lru_cache(maxsize=1024)
 def scan(code: types.CodeType) -> Scan:
     instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
-    chains, names = list(_chains(instructions)), set(code.co_names)
-    stores = [i for i in instructions if i.opname.startswith(("STORE_", "DELETE_"))]
-    cells = {store.argval for store in stores if store.opname.endswith("_DEREF")}
-    assigns_globals = any(store.opname.endswith("_GLOBAL") for store in stores)
-    imports = {
-        "." * instructions[index - 2].argval + instruction.argval
-        for index, instruction in enumerate(instructions)
-        if instruction.opname == "IMPORT_NAME"
-    }
+    chains = list(_chains(code, instructions))
+    ending_at = {end: (start, chain) for start, end, chain in chains if chain.is_used}
+    found = Scan([chain for _, _, chain in chains], codes=[code])
+    for index, instruction in enumerate(instructions):
+        opname, name, line = instruction.opname, instruction.argval, _line(code, instruction)
+        if opname.endswith(("_ATTR", "LOAD_METHOD", "IMPORT_FROM")):
+            found.attributes.append((line, ANY_ATTRIBUTE if name == "__dict__" else name))
+        elif opname == "MATCH_CLASS":
+            found.attributes.append((line, ANY_ATTRIBUTE))
+        elif opname == "IMPORT_NAME":
+            found.imports.append((line, "." * instructions[index - 2].argval + name))
+        elif opname == "IS_OP" and index in ending_at and ending_at[index][0] in ending_at:
+            start, right = ending_at[index]
+            found.identity_tests.append((ending_at[start][1], right))
+        elif opname in ("STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"):
+            found.needs_own_globals = True
+        elif opname in ("STORE_DEREF", "DELETE_DEREF") and name in code.co_freevars:
+            found.assigned_cells.add(name)
     for constant in code.co_consts:
-        if isinstance(constant, str):
-            names.add(constant)
-        elif isinstance(constant, types.CodeType):
-            inner = scan(constant)
-            chains += [
-                dataclasses.replace(chain, consumer=range(0))
-                for chain in inner.chains
-                if chain.is_global or chain.name in constant.co_freevars
-            ]
-            names |= inner.names
-            cells |= inner.assigned_cells
-            assigns_globals |= inner.assigns_globals
-            imports |= inner.imports
-    return Scan(
-        tuple(chains), frozenset(names), frozenset(cells), assigns_globals, frozenset(imports)
-    )
+        if isinstance(constant, types.CodeType):
+            _add_inner(found, code, constant)
+    return found
 
 
 def is_library(module_name: object) -> bool:
@@ -155,6 +245,10 @@ def is_library(module_name: object) -> bool:
         path = getattr(sys.modules.get(package), "__file__", None)
         return path is None or path.startswith(_STANDARD_FOLDER)
     return package in _LIBRARIES
+
+
+def is_users_function(value: object) -> bool:
+    return type(value) is types.FunctionType and not is_library(value.__globals__.get("__name__"))
 
 
 def source_line(path: str, line: int) -> str:

@@ -201,12 +201,36 @@ class Build(enum.Enum):
 
 def view_of(items: tuple[object, ...], /) -> object: ...
 
+class Read(enum.Enum):
+    CONSTANT = 0
+    OBJECT = 1
+    ARRAYS = 2
+    GLOBAL = 3
+    CELL = 4
+    MEMBER = 5
+    ITEM = 6
+    CALL = 7
+
+class Check(enum.Enum):
+    SAME = 0
+    EQUAL = 1
+    ADDRESS = 2
+    TYPE = 3
+
+ABSENT: object
+
+def read(read: Read, source: object, key: object, /) -> Any: ...
+
+class Guards:
+    def add(self, read: Read, source: int, key: object, check: Check, value: object, /) -> int: ...
+    def failures(self, objects: Sequence[object], arrays: tuple[object, ...], /) -> list[int]: ...
+
 class Entry:
     def __init__(
         self,
         function: Function,
         constants: tuple[object, ...],
-        guards: tuple[object, ...],
+        guards: Guards,
         fixed: Sequence[tuple[int, int]],
         layouts: Sequence[tuple[int, Sequence[tuple[int, Stride]]]],
         captures: tuple[object, ...],
@@ -226,7 +250,8 @@ def classify(value: object, /) -> tuple[str, str | None, int]: ...
 def describe(
     array: object, subject: str, /
 ) -> tuple[str, tuple[int, ...], tuple[int, ...], tuple[int, int], int]: ...
-def guard_holds(guard: object, /) -> bool: ...
+def digest(elements: bool, array: object, /) -> int | None: ...
+def for_any_layout(module: Module, /) -> Module: ...
 def replay_stats() -> tuple[int, int, int]: ...
 def count_trace(change: int, /) -> None: ...
 

@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
+
+
+class _Thread(threading.local):
+    errors: list[Error] | None = None
+
+
+_thread = _Thread()
 
 
 class Error(Exception):
@@ -11,9 +19,18 @@ class Error(Exception):
 
     __module__ = "kiln"
 
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if _thread.errors is not None:
+            _thread.errors.append(self)
+
 
 class KilnTypeError(Error, TypeError):
     """A wrong count, kind or element type, or something that Kiln cannot trace."""
+
+
+class KilnOperandError(KilnTypeError):
+    """A TypeError that the real array raises too, which the traced function may therefore catch."""
 
 
 class KilnValueError(Error, ValueError):
@@ -58,6 +75,28 @@ class KilnBufferError(Error, BufferError):
 
 class KilnRuntimeError(Error, RuntimeError):
     """A missing library, a failure of a device or its compiler, or a fault in Kiln."""
+
+
+@contextlib.contextmanager
+def noting_errors() -> Iterator[list[Error]]:
+    """Lists the errors that this thread makes, also those that somebody catches."""
+    outer, errors = _thread.errors, list[Error]()
+    _thread.errors = errors
+    try:
+        yield errors
+    finally:
+        _thread.errors = outer
+        errors.clear()  # through their tracebacks they hold the list
+
+
+@contextlib.contextmanager
+def forgiving(kind: type[Error]) -> Iterator[None]:
+    """As `contextlib.suppress`, and what it catches does not end the trace."""
+    count = len(_thread.errors or ())
+    try:
+        yield
+    except kind:
+        del (_thread.errors or [])[count:]
 
 
 @contextlib.contextmanager

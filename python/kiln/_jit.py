@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, overload
 
 from kiln import _core, _invoke
+from kiln._attempts import trace_site
 from kiln._errors import KilnTypeError
 from kiln._invoke import Function, Site
 from kiln._language.spec import FloatParameter, IntParameter, Parameter, Spec, parameter_of
@@ -35,6 +36,10 @@ class _Family:
     history: History
     watched: list[object]  # the constants whose addresses are in the key, weakly if they allow it
     links: list[Link] = dataclasses.field(default_factory=list)
+    unguarded: str | None = None  # why the last trace served only its own call
+
+    def size(self) -> int:
+        return max(len(self.links), 1)
 
 
 class _Method(functools.partial[Any]):
@@ -101,9 +106,7 @@ class Jit(_core.Dispatcher):
             traced = dict(zip(declared, values, strict=True))
             return [traced.get(number, leaf) for number, leaf in enumerate(site.tree.leaves)]
 
-        traced, _ = _invoke.trace_site(
-            site, list(declared.values()), leaves_of, shares_memory=False
-        )
+        traced, _ = trace_site(site, list(declared.values()), leaves_of, shares_memory=False)
         if traced.captures:
             array = describe_array(traced.captures[0], "", "a captured array")
             raise KilnTypeError(
@@ -122,6 +125,7 @@ class Jit(_core.Dispatcher):
         key: bytes,
         constants: tuple[object, ...],
         identities: tuple[object, ...],
+        objects: tuple[object, ...],
         tried: tuple[_core.Entry, ...],
         refused: bool,
     ) -> _core.Entry | None:
@@ -134,13 +138,18 @@ class Jit(_core.Dispatcher):
             family = self._families.get(key) or _Family(
                 History(arguments, self._dynamic), [self._watch(x, key) for x in identities]
             )
-            changed = {link: link.changed() for link in family.links}
+            changed = {link: link.changed(objects, arguments) for link in family.links}
             reason = self._explain(family, arguments, changed, refused)
             # A call that fails to trace should leave no mark on how later ones are linked.
             history = copy.copy(family.history)
-            link = self._linker.link(site, arguments, history.plan(arguments, refused), constants)
+            plan = history.plan(arguments, refused)
+            link = self._linker.link(site, arguments, plan, constants, objects)
             family.history = history
-            family.links = [*(old for old in family.links if not changed[old]), link]
+            family.links = [old for old in family.links if not changed[old]]
+            if isinstance(link.guards, str):
+                family.unguarded = link.guards
+            else:
+                family.unguarded, family.links = None, [*family.links, link]
             self._publish(key, family)
         if reason:
             self._reasons.append(reason)
@@ -150,9 +159,9 @@ class Jit(_core.Dispatcher):
     def _explain(
         self, family: _Family, arguments: Arguments, changed: dict[Link, list[str]], refused: bool
     ) -> str | None:
-        nearest = family if family.links else next(reversed(self._families.copy().values()), None)
-        if nearest is None:
-            return None
+        nearest = family if family.links else next(reversed(self._families.copy().values()), family)
+        if family.unguarded or not nearest.links:
+            return family.unguarded or nearest.unguarded
         last = nearest.links[-1]
         causes = [f"{path} changed" for path in changed.get(last, ())]
         causes += differences(last.summary, arguments.summary)
@@ -165,13 +174,15 @@ class Jit(_core.Dispatcher):
     def _publish(self, key: bytes, family: _Family) -> None:
         self._families.pop(key, None)
         self._families[key] = family
-        self._table[key] = tuple(link.entry for link in sorted(family.links, key=Link.rank))
+        # Links for exact layouts are the faster, and so are tried first.
+        ranked = sorted(family.links, key=lambda link: not link.plan.exact)
+        self._table[key] = tuple(link.entry for link in ranked)
         # A copy, since the death of a constant removes its family at any moment.
         families = self._families.copy()
-        if sum(len(kept.links) for kept in families.values()) > MAX_LINKS:
+        if sum(kept.size() for kept in families.values()) > MAX_LINKS:
             oldest_key, oldest = next(iter(families.items()))
-            dropped = oldest.links.pop(0).entry
-            if oldest.links:
+            if len(oldest.links) > 1:
+                dropped = oldest.links.pop(0).entry
                 kept = self._table.get(oldest_key, ())
                 self._table[oldest_key] = tuple(entry for entry in kept if entry is not dropped)
             else:

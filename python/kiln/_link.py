@@ -3,88 +3,78 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Callable
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from kiln import _array, _core, _devices
-from kiln._array_guards import Guard
+from kiln._attempts import Attempt, Attempts, Signature
+from kiln._core import Build
 from kiln._errors import KilnValueError
-from kiln._guards import Reads
-from kiln._invoke import Site, trace_site
-from kiln._language import creation, elementwise
+from kiln._invoke import Site
+from kiln._language import elementwise
 from kiln._language.graph import is_numpy
 from kiln._program import Compiler
 from kiln._results import steps_of
 from kiln._specialize import Arguments, Plan, describe_array
+from kiln._state import Guards, Kept, Surroundings
 from kiln._trace import Trace
-from kiln._tree import Tree
 
 # Programs kept for traces that come out the same again, as after an array is rebound.
 MAX_PROGRAMS = 64
+
+
+# What a module's text keeps of the call that it was traced for, and its results do not depend on:
+# the hints of symbols, and the messages of requirements.
+_INCIDENTAL = re.compile(r' hint -?\d+$|(?<=^  require )([^"]*)".*"$', re.MULTILINE)
+
+_NO_GUARDS = _core.Guards()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Link:
     entry: _core.Entry
     plan: Plan
-    guards: list[tuple[str, Guard]]
-    summary: dict[str, str]  # of the call that it was made for
+    guards: Guards | str  # a string says why it serves only the call that it was made for
+    summary: dict[str, str]  # of that call
 
-    def rank(self) -> int:
-        """The more special a link, the faster, and the earlier it is tried."""
-        return 0 if self.plan.exact else 1
-
-    def changed(self) -> list[str]:
+    def changed(self, objects: Sequence[object], arguments: Arguments) -> list[str]:
         """What the trace read that is now different."""
-        return [path for path, guard in self.guards if not _core.guard_holds(guard)]
+        assert isinstance(self.guards, Guards)
+        return self.guards.failures(objects, arguments.given)
 
 
-def _trace_call(
-    site: Site, arguments: Arguments, plan: Plan, capture: Callable[[object], object] | None
-) -> tuple[Trace, Tree]:
+def _signature(site: Site, arguments: Arguments, plan: Plan, first_places: list[int]) -> Signature:
+    """`first_places` gives for each array the one whose traced tensor it shares."""
+    arrays = list(arguments.arrays)
+    same = {index: arrays[place] for index, place in zip(arrays, first_places, strict=True)}
+
     def leaves_of(values: list[Any]) -> list[object]:
         leaves = list(site.tree.leaves)
         for index, (number, value) in enumerate(zip(arguments.leaf_numbers, values, strict=True)):
             scalar = arguments.scalars.get(index)
             if scalar is None:
-                leaves[number] = value
+                leaves[number] = values[same[index]]
             elif index in plan.scalars:
                 typed = scalar.dtype is not None
                 leaves[number] = elementwise.astype(value, scalar.dtype) if typed else value
         return leaves
 
-    parameters = plan.parameters(arguments)
-    return trace_site(site, parameters, leaves_of, exact_layouts=plan.exact, capture=capture)
+    return Signature(plan.parameters(arguments), leaves_of, plan.exact)
 
 
-def _trace_generally(
-    site: Site, arguments: Arguments, plan: Plan
-) -> tuple[Trace, Tree, Plan, bool]:
-    """Traces with as little fixed as the function allows.
+def _storing(kept: Kept, values: tuple[object, ...]) -> object:
+    kept.store(values[1:])
+    return values[0]
 
-    Code that fails on a traced value may work on the real one: `np.linalg.inv(captured)`, or a size
-    that goes to a C library. Also returns the plan followed, and if named arrays were traced.
-    """
-    captured_any = False
 
-    def capture(array: object) -> object:
-        nonlocal captured_any
-        captured_any = True
-        return creation.asarray(array)
-
-    fixed = dataclasses.replace(plan, sizes=frozenset(), scalars=frozenset())
-    try:
-        return (*_trace_call(site, arguments, plan, capture), plan, True)
-    except Exception:
-        if not captured_any and plan == fixed:
-            raise
-    if captured_any and plan != fixed:
-        with contextlib.suppress(Exception):
-            return (*_trace_call(site, arguments, plan, None), plan, False)
-    return (*_trace_call(site, arguments, fixed, None), fixed, not captured_any)
+def _takes_this_call(traced: Trace) -> bool:
+    """Whether the module is sure to, although it may be for exact layouts."""
+    captured = (describe_array(array, "", "a captured array") for array in traced.captures)
+    return not traced.written and all(array.is_aligned() for array in captured)
 
 
 def _place_captures(traced: Trace, device: _devices.Device, name: str) -> list[object]:
@@ -113,13 +103,49 @@ class Linker:
         self._programs = collections.OrderedDict[tuple[str, bytes], _core.Function]()
 
     def link(
-        self, site: Site, arguments: Arguments, plan: Plan, constants: tuple[object, ...]
+        self,
+        site: Site,
+        arguments: Arguments,
+        plan: Plan,
+        constants: tuple[object, ...],
+        objects: Sequence[object],
     ) -> Link:
-        named = ((p if p in site.parameter_names else None, v) for p, v in arguments.constants)
-        reads = Reads(site.function, named)
-        traced, returned, plan, arrays_traced = _trace_generally(site, arguments, plan)
-        guards = reads.guards(traced, watch_all=not arrays_traced)
+        """`constants` and `objects` are those of the call's key."""
+        state = Surroundings(
+            site.function, objects, site.parameters_among(objects), arguments.given
+        )
+        fixed = dataclasses.replace(plan, sizes=frozenset(), scalars=frozenset())
+        general = _signature(site, arguments, plan, state.first_places)
+        fallback = None if fixed == plan else _signature(site, arguments, fixed, state.first_places)
+        made = Attempts(site, state, general, fallback).best()
+        try:
+            written = [
+                at for at, index in enumerate(arguments.arrays) if index in made.trace.written
+            ]
+            state.check_writes(made.computed_from, written)
+            guards = made.obstacle or state.guards(made.trace, made.computed_from, written)
+            plan = plan if made.signature is general else fixed
+            entry = self._entry(site, arguments, plan, made, constants, guards)
+        except BaseException:
+            made.kept.undo()
+            raise
+        return Link(entry, plan, guards, arguments.summary)
 
+    def _entry(
+        self,
+        site: Site,
+        arguments: Arguments,
+        plan: Plan,
+        made: Attempt,
+        constants: tuple[object, ...],
+        guards: Guards | str,
+    ) -> _core.Entry:
+        traced, module = made.trace, made.trace.module
+        if isinstance(guards, str) and not _takes_this_call(traced):
+            module = _core.for_any_layout(module)  # the function cannot be traced a second time
+        steps = made.returned.steps(lambda number: steps_of(traced.results[number]))
+        if stored := len(made.kept.values()):
+            steps.append((Build.APPLY, 1 + stored, functools.partial(_storing, made.kept)))
         devices = [array.device for array in arguments.arrays.values()] or [
             describe_array(array, "", "a captured array").device for array in traced.captures
         ]
@@ -127,20 +153,20 @@ class Linker:
         captures = _place_captures(traced, device, site.name)
         fixed = (arguments.scalars.keys() - plan.scalars) | traced.fixed_floats
         entry = _core.Entry(
-            function=self._compile(traced.module, site.name, _devices.device_name(device)),
+            function=self._compile(module, site.name, _devices.device_name(device)),
             constants=constants,
-            guards=tuple(guard for _, guard in guards),
+            guards=_NO_GUARDS if isinstance(guards, str) else guards.native,
             fixed=[(index, arguments.scalars[index].bits) for index in fixed],
             layouts=list(plan.layouts.items()),
             captures=tuple(captures),
-            steps=returned.steps(lambda number: steps_of(traced.results[number])),
+            steps=steps,
         )
-        if self._replay and device != _devices.CPU:
+        if self._replay and device != _devices.CPU and not isinstance(guards, str):
             entry.replay()
-        return Link(entry, plan, guards, arguments.summary)
+        return entry
 
     def _compile(self, module: _core.Module, name: str, target: str) -> _core.Function:
-        key = target, hashlib.sha256(str(module).encode()).digest()
+        key = target, hashlib.sha256(_INCIDENTAL.sub(r"\1", str(module)).encode()).digest()
         if key not in self._programs:
             compiler = Compiler(target)
             compiler.add(module)

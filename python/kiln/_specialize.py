@@ -77,12 +77,10 @@ class Arguments:
         self.tree = tree
         self.passed: list[ArrayArgument | ScalarArgument] = []
         self.leaf_numbers: list[int] = []
-        self.constants: list[tuple[str, object]] = []
         self.summary: dict[str, str] = {}
         for number, (path, leaf) in enumerate(zip(tree.paths, tree.leaves, strict=True)):
             kind, dtype, bits = _core.classify(leaf)
             if kind == "constant":
-                self.constants.append((path, leaf))
                 self.summary[path] = reprlib.repr(leaf)
                 continue
             if kind == "array":
@@ -93,6 +91,7 @@ class Arguments:
             self.leaf_numbers.append(number)
             self.summary[path] = str(self.passed[-1])
         self.arrays = {i: a for i, a in enumerate(self.passed) if isinstance(a, ArrayArgument)}
+        self.given = tuple(tree.leaves[self.leaf_numbers[index]] for index in self.arrays)
         self.scalars = {i: a for i, a in enumerate(self.passed) if isinstance(a, ScalarArgument)}
         self.sizes = {
             (index, axis): size

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from kiln import _core
 from kiln._bytecode import Place, is_library, source_line
-from kiln._errors import Error, KilnTypeError
-from kiln._language import spellings
+from kiln._errors import Error, KilnOperandError, KilnTypeError, noting_errors
+from kiln._language import ambient, spellings
 from kiln._language.graph import Describe, Graph
 from kiln._language.scalars import SymbolicFloat, SymbolicInt
 from kiln._language.spec import IntParameter, Parameter, TensorParameter
@@ -24,6 +25,9 @@ class Trace:
     captures: list[object]  # the arrays for the last parameters
     capture_places: list[list[Place]]  # where traced operations were given each of them
     results: list[Result]
+    read_arrays: list[object]  # Kiln's own, whose elements another library has seen
+    settings: list[ambient.Reading]  # of other libraries, which it depends on
+    has_caught_errors: bool  # of those that real arrays raise too
     written: frozenset[int]
     fixed_floats: frozenset[int]  # parameters whose values the module depends on without checking
     fixed_count: int  # of the sizes, ints and floats whose values tracing needed
@@ -55,6 +59,29 @@ def _users_line(error: Exception) -> str:
     return source_line(*frames[-1]) if frames else ""
 
 
+@contextlib.contextmanager
+def _ending_at_refusals(errors: list[Error]) -> Iterator[None]:
+    """What the function or a library does on catching a refusal, it never does for a real array."""
+
+    def refusals() -> list[Error]:
+        final = (error for error in errors if not isinstance(error, KilnOperandError))
+        return [error for error in final if isinstance(error, KilnTypeError)]
+
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Error) or not refusals():
+            raise
+        # NumPy reports a failed assignment with an error of its own.
+        if isinstance(error.__cause__, ElementsNeededError) and "array element" in str(error):
+            raise ElementsNeededError(
+                "a traced value cannot be stored in a real array; make the array with kiln.zeros, "
+                f"kiln.asarray or np.zeros_like(x){_users_line(error)}"
+            ) from error
+    if refusals():
+        raise refusals()[-1]
+
+
 def trace(
     run: Callable[[list[object]], Sequence[tuple[str, object]]],
     parameters: Sequence[Parameter],
@@ -68,24 +95,19 @@ def trace(
     graph = Graph(name, exact_layouts, describe)
     results = Results(graph, shares_memory)
     try:
-        with graph.recording():
+        with graph.recording(), noting_errors() as errors, _ending_at_refusals(errors):
             arguments = [_declare(graph, *numbered) for numbered in enumerate(parameters)]
             with graph.user_code():
                 leaves = run(arguments)
             recipe = results.add(leaves)
             shapes = [shape_of(each) for each in arguments if isinstance(each, Tensor)]
+            has_caught_errors = not all(isinstance(error, AttributeError) for error in errors)
         captures = graph.captures.finish()
     except Error as error:
         if len(error.args) == 1 and "\n  at " not in str(error):
             error.args = (f"{error}{_users_line(error)}",)
         raise
-    except (TypeError, ValueError) as error:
-        # NumPy reports a failed assignment with an error of its own.
-        if isinstance(error.__cause__, ElementsNeededError) and "array element" in str(error):
-            raise ElementsNeededError(
-                "a traced value cannot be stored in a real array; make the array with kiln.zeros, "
-                f"kiln.asarray or np.zeros_like(x){_users_line(error)}"
-            ) from error
+    except TypeError as error:
         # Python itself refuses x.size(0), so only the source tells what was meant.
         if "not callable" in str(error) and ".size(" in (line := _users_line(error)):
             advice = spellings.instead_of_method("size")
@@ -96,6 +118,9 @@ def trace(
         captures=captures,
         capture_places=graph.captures.places(),
         results=recipe,
+        read_arrays=graph.captures.read,
+        settings=graph.ambient,
+        has_caught_errors=has_caught_errors,
         written=frozenset(graph.written),
         fixed_floats=frozenset(graph.fixed_floats),
         fixed_count=len(graph.fixed_floats) + graph.fixed_ints,

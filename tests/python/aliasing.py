@@ -4,7 +4,7 @@ import itertools
 import warnings
 
 import numpy as np
-from language_checks import assert_same, evaluate
+from language_checks import assert_same, function_of
 
 import kiln
 
@@ -43,8 +43,10 @@ def assert_alike(got, want, label=""):
 def check(programs, *calls, dynamic=False):
     """Each call is a function that makes the arguments. All programs share one jit function."""
 
-    def run_all(arguments):
-        return [evaluate(text, np, own) for text, own in zip(programs, arguments, strict=True)]
+    # Stand-ins reach only the functions that are called by name.
+    scope = {f"f{k}": function_of(text, np, calls[0]()) for k, text in enumerate(programs)}
+    results = ", ".join(f"f{k}(**arguments[{k}])" for k in range(len(programs)))
+    run_all = eval(f"lambda arguments: [{results}]", {"__name__": __name__, **scope})
 
     compiled = kiln.jit(run_all, dynamic=dynamic)
     for make in calls:

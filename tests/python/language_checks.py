@@ -1,6 +1,7 @@
 """Compares small programs with NumPy. Many share one jit function, so that links are few."""
 
 import math
+import textwrap
 import warnings
 import zlib
 
@@ -24,6 +25,15 @@ def evaluate(program, xp, values):
     names = {"np": np, "kiln": kiln, "math": math, "xp": xp, **values}
     exec("\n".join(statements), names)
     return eval(last, names)
+
+
+def function_of(program, xp, names):
+    """The program as a function of these names. Unlike `evaluate`, it lets jit keep its trace."""
+    *statements, last = program.split("; ")
+    body = textwrap.indent("\n".join([*statements, f"return {last}"]), "    ")
+    scope = {"__name__": __name__, "np": np, "kiln": kiln, "math": math, "xp": xp}
+    exec(f"def function({', '.join(names)}):\n{body}", scope)
+    return scope["function"]
 
 
 def assert_same(got, want, label="", slack=1):
@@ -52,12 +62,11 @@ def check(programs, device, *calls, dynamic=False, slack=1):
     """
     pairs = [(program, program) if isinstance(program, str) else program for program in programs]
 
-    traces = []
+    functions = [function_of(program, kiln, calls[0]) for program, _ in pairs]
 
     @kiln.jit(dynamic=dynamic)
     def run_all(arguments):
-        traces.append(None)
-        return [evaluate(pair[0], kiln, own) for pair, own in zip(pairs, arguments, strict=True)]
+        return [function(**own) for function, own in zip(functions, arguments, strict=True)]
 
     def copied(values, convert):
         return {
@@ -75,7 +84,8 @@ def check(programs, device, *calls, dynamic=False, slack=1):
             assert_same(got, want, program, slack)
             assert_same(list(own.values()), list(expected.values()), f"arguments of {program}")
     # A trace that fails on symbolic sizes is repeated with fixed ones, which would hide the fault.
-    assert len(traces) <= len(calls)
+    plans = [link.plan for family in run_all._families.values() for link in family.links]
+    assert plans and (not dynamic or all(plan.sizes or plan.scalars for plan in plans))
 
 
 def traced(program, **specs):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from aliasing import assert_alike, check, leaves
 from language_checks import check as check_values
-from language_checks import evaluate, sample
+from language_checks import evaluate, function_of, sample
 
 import kiln
 
@@ -182,7 +182,7 @@ def test_stores_convert_as_in_numpy():
 )
 def test_what_cannot_be_matched_is_refused(program, cause):
     with pytest.raises(TypeError, match=cause):
-        kiln.jit(lambda values: evaluate(program, np, values))(arguments()())
+        kiln.jit(function_of(program, np, arguments()()))(**arguments()())
 
 
 def test_a_view_of_a_subclass_or_of_a_read_only_array_is_one_too(tmp_path):

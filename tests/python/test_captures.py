@@ -231,7 +231,6 @@ def test_constructors_operators_and_base_classes_are_guarded(rebind):
         ("", "getattr(o, 'a', 1)", ["o.a = 2", "del o.a"]),
         ("w = np.ones(4)", "w.shape[0]", ["w.resize((2, 2))"]),
         ("o.w = np.ones(4)", "len(o.w)", ["o.w.resize((2, 2))"]),
-        ("w = np.array([1], object)", "w[0]", ["w[0] = 2"]),
         ("d = dict(a=1, b=2)", "[*d.values()][0]", ["d['a'] = d.pop('a')"]),
         ("d = collections.defaultdict(lambda: 1)", "d['k']", ["d['k'] = 2"]),
         ("d = collections.ChainMap({'k': 1})", "d['k']", ["d['k'] = 2"]),
@@ -284,13 +283,11 @@ def test_a_cache_that_the_trace_fills_is_guarded():
     assert len(function.reasons) == 2
 
 
-def test_costly_and_incomplete_checks_are_announced():
-    layer, many = Shifted(np.zeros(17 << 20, "uint8")), list(range(5000))
+def test_a_costly_check_is_announced():
+    layer = Shifted(np.zeros(17 << 20, "uint8"))
     with pytest.warns(RuntimeWarning, match="17 MiB of arrays such as layer.w") as caught:
         kiln.jit(lambda x: x + layer.w[0])(ramp(4))
     assert caught[0].filename == __file__
-    with pytest.warns(RuntimeWarning, match="over 4096 variables"):
-        kiln.jit(lambda x: x + sum(many))(ramp(4))
 
 
 def test_random_numbers_are_drawn_at_each_call():
@@ -302,66 +299,8 @@ def test_random_numbers_are_drawn_at_each_call():
         lambda x: x + np.full(4, own.random()),
     ):
         function, links = kiln.jit(draw), Links()
-        with pytest.warns(RuntimeWarning, match="draws random numbers"):
-            results = {tuple(function(ramp(4))) for _ in range(3)}
+        results = {tuple(function(ramp(4))) for _ in range(3)}
         assert (len(results), links.count) == (3, 1)
-
-
-class Stateful:
-    def __init__(self):
-        self.mean, self.steps, self.last, self.seen = ramp(2), 0, None, []
-
-    def averages(self, x):
-        self.mean = 0.9 * self.mean + 0.1 * x
-        return x - self.mean
-
-    def decays(self, x):
-        self.mean *= 0.5
-        return x - self.mean
-
-    def counts(self, x):
-        self.steps += 1
-        return x / self.steps
-
-    def remembers(self, x):
-        before, self.last = self.last, x
-        return x if before is None else x - before
-
-    def collects(self, x):
-        self.seen.append(x)
-        return sum(self.seen)
-
-
-@pytest.mark.parametrize(
-    ("method", "state"),
-    [
-        ("averages", "self.mean"),
-        ("decays", "self.mean"),
-        ("counts", "self.steps"),
-        ("remembers", "self.last"),
-        ("collects", "self.seen"),
-    ],
-)
-def test_state_that_only_the_trace_changes_is_reported(method, state):
-    with pytest.warns(RuntimeWarning, match=f"changes .*{state}.* only while it is traced"):
-        kiln.jit(getattr(Stateful(), method))(ramp(2))
-
-
-@pytest.mark.filterwarnings("error")
-def test_the_functions_own_bookkeeping_is_no_input():
-    calls, log, tally = 0, [], types.SimpleNamespace(calls=0)
-
-    @kiln.jit
-    def counted(x):
-        nonlocal calls
-        calls += 1
-        tally.calls = tally.calls + 1
-        log.append(x.dtype)
-        return x + 1
-
-    for dtype in ["float32", "int32"] * 3:
-        counted(ramp(2, dtype=dtype))
-    assert calls == tally.calls == len(log) == 2
 
 
 def test_an_array_made_in_the_trace_is_uploaded_once(simulator):

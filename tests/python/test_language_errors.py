@@ -1,3 +1,4 @@
+import queue
 import statistics
 
 import numpy as np
@@ -128,8 +129,9 @@ def test_pytorchs_size_is_explained():
 
 
 def test_a_traced_value_cannot_outlive_its_trace():
-    kept = []
-    kiln.jit(lambda x: kept.append(x)).module(SPECS["x"])
+    sent = queue.SimpleQueue()
+    kiln.jit(lambda x: sent.put(x)).module(SPECS["x"])
+    kept = [sent.get()]
     for use in (
         lambda: kept[0] + 1,
         lambda: kiln.exp(kept[0]),

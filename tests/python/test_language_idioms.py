@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from language_checks import assert_same, check, evaluate, sample
+from language_checks import assert_same, check, evaluate, function_of, sample
 
 import kiln
 
@@ -110,11 +110,8 @@ def test_a_mask_that_is_known_while_tracing_gives_a_size(device):
         "x[np.arange(5) % 2 == 0] = y[:3]; y[np.tri(5, 4) > 0] = 0; x",
         "x[np.zeros(5, bool)], x[None, np.arange(5) > 2, 1]",
     ]
-    compiled = kiln.jit(lambda given: [evaluate(*pair) for pair in cases(kiln, given)])
-
-    def cases(xp, given):
-        return [(program, xp, own) for program, own in zip(programs, given, strict=True)]
-
+    functions = [function_of(program, kiln, arguments()) for program in programs]
+    compiled = kiln.jit(lambda given: [f(**own) for f, own in zip(functions, given, strict=True)])
     given = [{k: kiln.asarray(v, device=device) for k, v in arguments().items()} for _ in programs]
     assert_same(compiled(given), [evaluate(p, np, arguments()) for p in programs])
     with pytest.raises(IndexError, match="does not fit"):

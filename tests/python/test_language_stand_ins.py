@@ -31,6 +31,7 @@ SYMBOLIC = {
     "mask": lambda x, p: np.triu(np.ones((len(x), len(x))), 1) * np.full(x.shape, p),
     "helper": lambda x, p: x / root_of_length(x),
     "assignment": in_place,
+    "float as a type": lambda x, p: x * float(len(x)) if isinstance(p, float) else x,
     "type": lambda x, p: x * (type(len(x)) is int),
     "plain values": lambda x, p: x * len([1, 2]) * float("2") * int(2.5) / len(x),
 }
@@ -79,7 +80,6 @@ def test_they_serve_a_spec():
 FIXED = {
     "needs elements": lambda x, p: x * np.sort(np.arange(len(x)) % 2),
     "loops": lambda x, p: sum(x[i] * i for i in np.arange(len(x))),
-    "float as a type": lambda x, p: x * float(len(x)) if isinstance(p, float) else x,
     "text": lambda x, p: x * int(f"{x.shape}"[1]),
     "order": lambda x, p: np.zeros((2, len(x)), order="F").flags.f_contiguous * x,
 }
@@ -206,9 +206,9 @@ def test_an_error_that_the_function_catches_is_guarded(numbers):
         assert_same(compiled(np.ones(2), n), function(np.ones(2), n))
 
 
-def test_a_type_that_is_not_called_stays_itself():
+def test_a_type_stays_itself_where_it_is_not_called():
     def function(x):
-        return np.array([x[0], x[1]]) * (2 if x.dtype.type is np.float32 else 3)
+        return np.array([x[0], x[1]]) * np.float32(x[0]) * (2 if x.dtype.type is np.float32 else 3)
 
     assert_same(kiln.jit(function)(sample(2)), function(sample(2)))
 

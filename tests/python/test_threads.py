@@ -31,11 +31,10 @@ def at_once(count, work):
 def test_threads_that_race_to_a_first_call_compile_once(device, eager_switches):
     x = on(device, ramp(64, 8))
     for _ in range(30 if SOAK else 3):
-        traces, links = [], Links()
-        function = kiln.jit(lambda x, note=traces.append: note(1) or x * 3)
+        function, links = kiln.jit(lambda x: x * 3), Links()
         for result in at_once(8, lambda _, function=function: function(x)):
             assert_same(result, ramp(64, 8) * 3)
-        assert (len(traces), links.count) == (1, 1)
+        assert (function.reasons, links.count) == ([], 1)
 
 
 def test_threads_compile_call_and_drop_at_once(device, eager_switches):

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import gc
 import sys
 import types
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from kiln._bytecode import Place, line_of
+from kiln import _core
+from kiln._bytecode import Place, line_of, users_place
 from kiln._errors import KilnTypeError, KilnValueError
 
-# Larger arrays are weights, not scratch space, and reading them twice would slow every trace.
-_MOST_BYTES_WATCHED = 1 << 22
+
+class KilnChangedArrayError(KilnTypeError, KilnValueError):
+    """A real array was changed after the trace had used it."""
 
 
-def checksum_of(array: Any) -> int | None:
-    numpy = sys.modules.get("numpy")
-    if numpy is None or not isinstance(array, numpy.ndarray) or array.nbytes > _MOST_BYTES_WATCHED:
-        return None
-    return zlib.crc32(array.tobytes())
+def _digest(array: Any, may_change_on_gpus: bool) -> object:
+    """Changes with the elements. Writes into PyTorch's tensors on a GPU are watched instead."""
+    digest = _core.digest(True, array)
+    is_cupys = digest is None and type(array).__module__.startswith("cupy")
+    return hash(array.get().tobytes()) if is_cupys and may_change_on_gpus else digest
 
 
 def _references(holder: Any, attribute: str) -> int:
@@ -32,9 +34,27 @@ def _references(holder: Any, attribute: str) -> int:
 class Capture:
     array: Any
     id: int
-    checksum: int | None
+    digest: Callable[[Any], object]
     updated: bool = False  # by the function, whose updates go to a copy
     places: list[Place] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._first_digest = self.digest(self.array)
+
+    def note_use(self) -> None:
+        """A traced operation is given the array."""
+        if self.places and self.digest(self.array) != self._first_digest:
+            raise self.refusal()
+        self.places.append(users_place())
+
+    def refusal(self) -> KilnTypeError:
+        line = line_of(self.places[0]) if self.places else ""
+        return KilnChangedArrayError(
+            f"the array of shape {tuple(self.array.shape)} that the function captures was changed "
+            "after a traced operation used it. Kiln reads it only when the compiled function runs: "
+            "give each operation its own copy, or start from a traced tensor such as "
+            f"kiln.zeros(...){line}"
+        )
 
     def is_shared(self) -> bool:
         """Whether anything but this trace can reach the array's memory."""
@@ -47,12 +67,8 @@ class Capture:
     def check(self) -> None:
         described = f"the array of shape {tuple(self.array.shape)} that the function captures"
         line = line_of(self.places[0]) if self.places else ""
-        if checksum_of(self.array) != self.checksum:
-            raise KilnValueError(
-                f"NumPy changed {described} after a traced operation used it. Kiln reads it only "
-                "when the compiled function runs: give each operation its own copy, or start "
-                f"from a traced tensor such as kiln.zeros(...){line}"
-            )
+        if self.digest(self.array) != self._first_digest:
+            raise self.refusal()
         if self.updated and self.is_shared():
             gc.collect()
             if self.is_shared():
@@ -64,6 +80,10 @@ class Captures:
         self._by_identity: dict[int, Capture] = {}
         self.is_outside: Callable[[object], bool] = lambda array: False
         self.read: list[object] = []
+        self.may_change_on_gpus = False  # telling that takes a copy to the host
+
+    def __iter__(self) -> Iterator[Capture]:
+        return iter(self._by_identity.values())
 
     def __len__(self) -> int:
         return len(self._by_identity)
@@ -72,7 +92,8 @@ class Captures:
         return self._by_identity.get(id(array))
 
     def add(self, array: object, tensor: int) -> Capture:
-        return self._by_identity.setdefault(id(array), Capture(array, tensor, checksum_of(array)))
+        digest = functools.partial(_digest, may_change_on_gpus=self.may_change_on_gpus)
+        return self._by_identity.setdefault(id(array), Capture(array, tensor, digest))
 
     def outlives(self, array: object) -> bool:
         """Whether its memory was there before the trace, and so belongs to the surroundings."""

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kiln import _core
-from kiln._bytecode import users_place
 from kiln._errors import KilnAxisError, KilnOverflowError, KilnTypeError, KilnValueError
 from kiln._language import layouts
 from kiln._language.dtypes import DType, as_dtype
@@ -106,7 +105,7 @@ def _untyped(name: str, value: Any, dtype: DType | None) -> Tensor:
         raise KilnTypeError(
             f"{name}: expected a tensor, an array or a real number, not {type(value).__name__}"
         )
-    capture.places.append(users_place())
+    capture.note_use()
     storage = Storage(
         capture.id, capture=capture, array_type=type(value), is_lent=True, is_array=True
     )

@@ -1,28 +1,27 @@
 """Traces NumPy code that would turn traced values into real arrays.
 
-NumPy lets no other type answer `np.asarray(x)`, nor `out[i] = x[i]` after `out = np.zeros(n)`. A
-function that fails so is traced again, as a copy whose variables hold a stand-in for NumPy. That is
-never the first attempt, since constants are better computed by NumPy itself.
+NumPy lets no other type answer `np.asarray(x)`, nor `out[i] = x[i]` after `out = np.zeros(n)`.
+Making the likes of `np.zeros(n)` traced is never the first attempt, since NumPy should compute the
+constants.
 """
 
 from __future__ import annotations
 
 import enum
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from kiln import _core
-from kiln._bytecode import Chain
+from kiln._bytecode import is_library
+from kiln._errors import forgiving
 from kiln._language import arrange, creation, values
 from kiln._language.graph import builtin, is_numpy
 from kiln._language.storage import ElementsNeededError
-from kiln._language.tensor import Tensor
+from kiln._language.tensor import Tensor, apply_function
 
 # NumPy does not ask traced tensors about these if they come in a list, or as the indices.
 _CONVERSIONS = (
-    *("array", "asarray", "asanyarray", "ascontiguousarray", "take"),
+    *("array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray", "take"),
     *("all", "any", "max", "mean", "min", "prod", "std", "sum", "var"),
 )
 _CONSTRUCTORS = ("empty", "eye", "full", "ones", "zeros")
@@ -50,69 +49,37 @@ def _holds_tensor(value: object) -> bool:
     return isinstance(value, Tensor)
 
 
-def _traced_form(name: str) -> Callable[..., Any]:
-    real = getattr(sys.modules["numpy"], name)
-
+def _traced_form(real: Any, only_for_tensors: bool) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
-        if name in _CONVERSIONS and not _holds_tensor(args):
+        if only_for_tensors and not _holds_tensor(args):
             return real(*args, **kwargs)
-        from kiln._language.numpy_dispatch import apply_function
-
         return apply_function(real, args, kwargs)
 
     return function
 
 
-class _ScalarType(type):
-    """Passes for a type such as np.float32, and converts traced tensors as well."""
+def _scalar_type(real: type) -> Callable[..., Any]:
+    @builtin
+    def convert(value: object) -> Any:
+        return creation.asarray(value, real)[()]
 
-    def __call__(cls, value: object = 0) -> Any:
-        real = cls.__bases__[0]
-        return creation.asarray(value, real) if _holds_tensor(value) else real(value)
-
-    def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, cls.__bases__[0])
-
-    def __subclasscheck__(cls, other: type) -> bool:
-        return issubclass(other, cls.__bases__[0])
-
-    def __eq__(cls, other: object) -> bool:
-        return other is cls or bool(other == cls.__bases__[0])
-
-    def __hash__(cls) -> int:
-        return hash(cls.__bases__[0])
+    return lambda *args: convert(*args) if _holds_tensor(args) else real(*args)
 
 
-@functools.cache
-def _scalar_type(name: str) -> type:
-    return _ScalarType(name, (getattr(sys.modules["numpy"], name),), {})
+def _lenient(real: Any, extent: Extent) -> Callable[..., Any]:
+    """A function or ufunc of NumPy that takes lists of traced tensors as well."""
 
-
-class _Lenient:
-    """A function, ufunc or submodule of NumPy that takes lists of traced tensors as well."""
-
-    def __init__(self, real: Any, extent: Extent) -> None:
-        self._real, self._extent = real, extent
-
-    def __getattr__(self, name: str) -> Any:
-        member = getattr(self._real, name)
-        return _Lenient(member, self._extent) if _is_function(member) else member
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            result = self._real(*args, **kwargs)
-        except ElementsNeededError:
-            if not any(isinstance(x, list | tuple) and _holds_tensor(x) for x in args):
-                raise
-            given = (creation.asarray(x) if _holds_tensor(x) else x for x in args)
-            return self._real(*given, **kwargs)
-        if self._extent is Extent.ALL and _is_new_array(result, [*args, *kwargs.values()]):
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(x, list | tuple) and _holds_tensor(x) for x in args):
+            with forgiving(ElementsNeededError):
+                return real(*args, **kwargs)
+            args = tuple(creation.asarray(x) if _holds_tensor(x) else x for x in args)
+        result = real(*args, **kwargs)
+        if extent is Extent.ALL and _is_new_array(result, [*args, *kwargs.values()]):
             return creation.asarray(result)
         return result
 
-
-def _is_function(value: object) -> bool:
-    return callable(value) and not isinstance(value, type)
+    return function
 
 
 def _is_new_array(result: Any, given: list[Any]) -> bool:
@@ -120,6 +87,16 @@ def _is_new_array(result: Any, given: list[Any]) -> bool:
         return False
     shares_memory = sys.modules["numpy"].may_share_memory
     return not any(is_numpy(x, "ndarray") and shares_memory(x, result) for x in given)
+
+
+class Table:
+    """A real array that the code only looks something up in, maybe by a traced index."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __getitem__(self, key: Any) -> Any:
+        return (creation.asarray(self._array) if _holds_tensor(key) else self._array)[key]
 
 
 class _Joiner:
@@ -142,37 +119,23 @@ class _Joiner:
         return arrange.concat([x if x.ndim > 1 else x.reshape(-1, 1) for x in parts], -1)
 
 
-def _function(real: Any, is_only_called: bool, extent: Extent) -> Any:
-    numpy, held = sys.modules["numpy"], real
-    for name in _CONVERSIONS + (() if extent is Extent.CONVERTED else _CONSTRUCTORS):
-        if real is getattr(numpy, name):
-            held = _traced_form(name)
-    is_numpys = (
-        real is numpy.linalg
-        or isinstance(real, numpy.ufunc)
-        or (_is_function(real) and getattr(real, "__module__", None) in ("numpy", "numpy.linalg"))
-    )
-    return _Lenient(held, extent) if is_only_called and is_numpys else held
+def joiner_for(value: object) -> _Joiner | None:
+    numpy = sys.modules.get("numpy")
+    return next((_Joiner(x) for x in ("r_", "c_") if numpy and value is getattr(numpy, x)), None)
 
 
-class _NumPy:
-    def __init__(self, chains: list[Chain], extent: Extent) -> None:
-        self._chains, self._extent = chains, extent
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("r_", "c_"):
-            return _Joiner(name)
-        uses = [chain.is_called for chain in self._chains if chain.steps[:1] == ((True, name),)]
-        # Until the last attempt, a type that is never called stays itself, for `kind is np.int8`.
-        if name in _SCALAR_TYPES and ({*uses} != {False} or self._extent is Extent.ALL):
-            return _scalar_type(name)
-        return _function(getattr(sys.modules["numpy"], name), {*uses} == {True}, self._extent)
-
-
-def stand_in(chains: list[Chain], value: Any, extent: Extent) -> Any:
-    """What a variable holds in place of `value`."""
-    if value is sys.modules["numpy"]:
-        return _NumPy(chains, extent)
-    if extent is Extent.ALL and _core.classify(value)[0] == "array":
-        return creation.asarray(value)
-    return _function(value, all(chain.is_called for chain in chains), extent)
+def stand_in(real: Any, extent: Extent) -> Any:
+    """What to call in place of `real`."""
+    numpy, held = sys.modules.get("numpy"), real
+    if not numpy or not is_library(type(real).__module__):  # its attributes might run any code
+        return real
+    is_ufunc = is_numpy(real, "ufunc") or is_numpy(getattr(real, "__self__", None), "ufunc")
+    if not is_ufunc and getattr(real, "__module__", None) not in ("numpy", "numpy.linalg"):
+        return real
+    name = getattr(real, "__name__", "")
+    if isinstance(real, type):
+        return _scalar_type(real) if name in _SCALAR_TYPES else real
+    is_constructor = name in _CONSTRUCTORS and extent is not Extent.CONVERTED
+    if (is_constructor or name in _CONVERSIONS) and real is getattr(numpy, name):
+        held = _traced_form(real, only_for_tensors=not is_constructor)
+    return held if extent is Extent.CONVERTED else _lenient(held, extent)

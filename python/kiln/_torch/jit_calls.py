@@ -23,10 +23,11 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import _disable_current_modes
 
 from kiln import _core, _devices, _results
+from kiln._attempts import trace_site
 from kiln._errors import KilnTypeError, KilnValueError
-from kiln._invoke import Site, trace_site
+from kiln._invoke import Site
 from kiln._jit import Jit
-from kiln._language import creation, spec
+from kiln._language import spec
 from kiln._language.scalars import DIVIDED_BY_ZERO, NOT_FINITE
 from kiln._torch.jit_views import leave_to_eager, view_of
 from kiln._torch.symbols import SYMBOLIC, hint_of
@@ -159,7 +160,6 @@ class _Inference:
                 self.site,
                 parameters,
                 functools.partial(_replaced, self.site.tree, self.places),
-                capture=creation.asarray,
             )
 
     def _declare(self, size: int | torch.SymInt) -> int | spec.Symbol:

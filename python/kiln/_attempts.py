@@ -1,0 +1,233 @@
+"""Traces one call.
+
+The function runs once. Only if that run cannot be observed, because it touched nothing but guarded
+state and changed none, may Kiln run it again in another way: to get past a refusal, or for a trace
+that serves more calls.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kiln import _core, _stand_ins
+from kiln._errors import Error, KilnTypeError
+from kiln._invoke import Site
+from kiln._language.graph import current
+from kiln._language.indexing import reads_masks
+from kiln._language.scalars import ValueNeededError
+from kiln._language.spec import Parameter, TensorParameter
+from kiln._language.storage import ElementsNeededError, MaskNeededError
+from kiln._specialize import describe_array
+from kiln._stand_ins import Extent, StandIns, numbers
+from kiln._state import Kept, Surroundings
+from kiln._state.readings import Reading
+from kiln._trace import Trace, trace
+from kiln._tree import Tree
+
+# Gives the leaves of the arguments from the traced values of the parameters.
+LeavesOf = Callable[[list[Any]], Sequence[object]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    parameters: Sequence[Parameter]
+    leaves_of: LeavesOf
+    exact_layouts: bool = False
+    shares_memory: bool = True  # whether results may be views of arguments
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """A run that gave a trace."""
+
+    signature: Signature
+    trace: Trace
+    returned: Tree  # the containers of its result, and then of `kept.values()`
+    kept: Kept
+    obstacle: str | None  # why it serves this call alone
+    computed_from: list[Reading]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Way:
+    signature: Signature
+    stand_ins: StandIns
+    reads_masks: bool = False
+
+    def traces_captured(self) -> bool:
+        return self.stand_ins.named or self.stand_ins.extent is Extent.ALL
+
+    def with_stand_ins(self, **changes: Any) -> _Way:
+        return dataclasses.replace(self, stand_ins=dataclasses.replace(self.stand_ins, **changes))
+
+
+# Ever more real arrays become traced: which new ones, and whether the function's captured ones.
+_EXTENTS = [(extent, named) for extent in Extent for named in (False, True)]
+
+
+# Kiln's own arrays have no operators, and JAX's take no traced operand.
+_PASSIVE = ("kiln", "jax")
+
+
+def _is_refusal(error: Exception) -> bool:
+    return isinstance(error, KilnTypeError)
+
+
+def _describe_capture(value: object, name: str) -> TensorParameter | None:
+    if _core.classify(value)[0] != "array":
+        return None
+    array = describe_array(value, name, "a captured array")
+    return TensorParameter(name, array.dtype, array.shape, array.strides, type(value), array.device)
+
+
+class Attempts:
+    """`fixed` is the signature to fall back on, with no symbolic size or number, if it differs."""
+
+    def __init__(
+        self, site: Site, state: Surroundings, signature: Signature, fixed: Signature | None = None
+    ) -> None:
+        self._site, self._state, self._fixed = site, state, fixed or signature
+        self._is_observable = False  # the last run, if it failed
+        self._way = _Way(signature, StandIns(cells=not state.reach.assigns_cells))
+        if state.reach.suggests_effects():  # so there may be no second run
+            self._way = self._way.with_stand_ins(targets=True, named=state.has_arrays_of(*_PASSIVE))
+
+    def best(self) -> Attempt:
+        made = self._first_that_works()
+        if made.obstacle is not None:
+            return made
+        if made.trace.has_caught_errors and self._way.signature is not self._fixed:
+            # What the function did about them may suit only these sizes.
+            self._way = dataclasses.replace(self._way, signature=self._fixed)
+            made = self._first_that_works()
+        readings = self._state.reach.readings.all
+        if made.trace.fixed_count and any(numbers.has_stand_in(each.value) for each in readings):
+            made = self._better(made, lambda attempt: attempt.trace.fixed_count, numbers=True)
+        if made.computed_from:
+            made = self._better(made, lambda attempt: len(attempt.computed_from), named=True)
+        return made
+
+    def _first_that_works(self) -> Attempt:
+        reported: list[Exception] = []
+        while True:
+            try:
+                return self._run(self._way)
+            except Exception as error:
+                # With captured arrays traced, a refusal says less than the one that led there.
+                if not (
+                    reported
+                    and self._way.traces_captured()
+                    and all(map(_is_refusal, [error, *reported]))
+                ):
+                    reported[:] = [error]
+                if self._is_observable or (way := self._way_past(error)) is None:
+                    break
+                self._way = way
+        raise reported.pop()  # a variable would tie the error to its own traceback
+
+    def _way_past(self, error: Exception) -> _Way | None:
+        def is_for(kind: type) -> bool:  # the function may have raised its own
+            return isinstance(error, kind) or isinstance(error.__cause__, kind)
+
+        way, stand_ins = self._way, self._way.stand_ins
+        if stand_ins.targets:
+            return way.with_stand_ins(targets=False, named=False)
+        if is_for(ValueNeededError) and not stand_ins.numbers:
+            return way.with_stand_ins(numbers=True)
+        if is_for(MaskNeededError) and not way.reads_masks:
+            return dataclasses.replace(way, reads_masks=True)
+        if is_for(ElementsNeededError):
+            for extent, named in _EXTENTS[
+                _EXTENTS.index((stand_ins.extent, stand_ins.named)) + 1 :
+            ]:
+                if not named or (self._state.reach.arrays and extent is not Extent.ALL):
+                    return way.with_stand_ins(extent=extent, named=named)
+        lacks_operator = isinstance(error, TypeError | AttributeError) and not isinstance(
+            error, Error
+        )
+        if lacks_operator and self._state.has_arrays_of(*_PASSIVE) and not way.traces_captured():
+            return way.with_stand_ins(named=True)
+        if way.signature is not self._fixed:
+            return dataclasses.replace(way, signature=self._fixed)
+        return None
+
+    def _better(self, made: Attempt, cost: Callable[[Attempt], int], **changes: bool) -> Attempt:
+        if (way := self._way.with_stand_ins(**changes)) == self._way:
+            return made
+        try:
+            other = self._run(way)
+        except Exception:  # it needs the real thing, as in np.sort(np.arange(n))
+            return made
+        if (
+            other.obstacle is None
+            and not other.trace.has_caught_errors
+            and cost(other) < cost(made)
+        ):
+            self._way = way
+            return other
+        other.kept.undo()
+        return made
+
+    def _run(self, way: _Way) -> Attempt:
+        site, state, signature = self._site, self._state, way.signature
+        outcome: list[tuple[Tree, Kept, str | None, frozenset[str]]] = []
+
+        def run(values: list[Any]) -> list[tuple[str, object]]:
+            graph = current()
+            with state.watched(graph, way.stand_ins.named), way.stand_ins.in_use():
+                function, hidden = _stand_ins.applied_to_traced(site.function)
+                result = site.run(function, signature.leaves_of(values))
+            kept, obstacle = state.kept(), state.obstacle()
+            graph.captures.is_outside = state.owns if obstacle is None else lambda array: True
+            stored = [("what it stores", value) for value in kept.values()]
+            returned = Tree([("the result", result), *stored])
+            outcome.append((returned.emptied(), kept, obstacle, hidden))
+            return list(zip(returned.paths, returned.leaves, strict=True))
+
+        token = reads_masks.set(way.reads_masks)
+        _core.count_trace(1)
+        try:
+            made = trace(
+                run,
+                signature.parameters,
+                name=site.name,
+                exact_layouts=signature.exact_layouts,
+                describe=_describe_capture,
+                shares_memory=signature.shares_memory,
+            )
+        except BaseException:
+            self._is_observable = state.obstacle() is not None
+            state.kept().undo()
+            raise
+        finally:
+            _core.count_trace(-1)
+            reads_masks.reset(token)
+        returned, kept, obstacle, hidden = outcome.pop()
+        return Attempt(signature, made, returned, kept, obstacle, state.computed_from(made, hidden))
+
+
+def _surroundings(site: Site) -> Surroundings:
+    objects = [leaf for leaf in site.tree.leaves if _core.classify(leaf)[0] == "constant"]
+    return Surroundings(site.function, objects, site.parameters_among(objects), ())
+
+
+def suggests_effects(site: Site) -> bool:
+    """Whether a trace that no call goes with looks likely to be observed."""
+    return _surroundings(site).reach.suggests_effects()
+
+
+def trace_site(
+    site: Site, parameters: Sequence[Parameter], leaves_of: LeavesOf, shares_memory: bool = True
+) -> tuple[Trace, Tree]:
+    """A trace that no call goes with, and the containers of its result."""
+    state = _surroundings(site)
+    made = Attempts(site, state, Signature(parameters, leaves_of, False, shares_memory)).best()
+    if made.kept.paths:
+        made.kept.undo()
+        raise KilnTypeError(
+            f"{site.name}: stores a traced value in {made.kept.paths[0]}, which only a direct call "
+            "can fill in; return the value instead"
+        )
+    return made.trace, made.returned

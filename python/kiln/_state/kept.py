@@ -1,0 +1,161 @@
+"""Traced values that a function has stored in its surroundings, as in `self.mean = x.mean()`.
+
+The call computes them as further results, and puts the real values in their places.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from kiln import _core
+from kiln._core import ABSENT, Read
+from kiln._language.graph import Traced
+from kiln._state.allowed import Kind, kind_of
+from kiln._state.reach import Reach
+from kiln._state.readings import Reading
+
+_SEQUENCES = (list, collections.deque)
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """An item of a container, or an attribute."""
+
+    owner: Any
+    key: Any
+    is_item: bool
+
+    def get(self) -> Any:
+        if not self.is_item:
+            return _core.read(Read.MEMBER, self.owner, self.key)
+        if isinstance(self.owner, collections.deque):
+            return self.owner[self.key]
+        return _core.read(Read.ITEM, self.owner, self.key)
+
+    def put(self, value: object) -> None:
+        """The function's own assignment has been through the owner's hooks already."""
+        bases: Any = (dict, *_SEQUENCES) if self.is_item else (type, object)
+        base = next(base for base in bases if isinstance(self.owner, base))
+        if value is not ABSENT:
+            (base.__setitem__ if self.is_item else base.__setattr__)(self.owner, self.key, value)
+        elif self.is_item:
+            del self.owner[self.key]
+        else:
+            base.__delattr__(self.owner, self.key)
+
+    def traced(self) -> list[object]:
+        return [leaf for leaf in _leaves(self.get()) if issubclass(type(leaf), Traced)]
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """Tuples are no places of their own, since they can only be replaced."""
+    if issubclass(type(value), tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _replaced(value: Any, real: Iterator[object]) -> object:
+    if issubclass(type(value), tuple):
+        return tuple.__new__(type(value), [_replaced(item, real) for item in value])
+    return next(real) if issubclass(type(value), Traced) else value
+
+
+def _slots_of(value: Any) -> Iterator[Slot]:
+    if issubclass(type(value), dict):
+        yield from (Slot(value, key, True) for key in value)
+    elif issubclass(type(value), _SEQUENCES):
+        yield from (Slot(value, index, True) for index in range(len(value)))
+    elif type(value) is types.FunctionType:
+        yield from (Slot(cell, "cell_contents", False) for cell in value.__closure__ or ())
+    if not issubclass(type(value), Traced) and kind_of(value) is Kind.OBJECT:
+        members = (item for base in type(value).__mro__ for item in vars(base).items())
+        slots = [name for name, member in members if type(member) is types.MemberDescriptorType]
+        names = (*getattr(value, "__dict__", ()), *slots)
+        yield from (Slot(value, name, False) for name in names if not name.startswith("__"))
+
+
+def _holding_traced(slots: list[Slot], seen: set[int]) -> list[Slot]:
+    """Among `slots`, and in the new objects that they lead to."""
+    found = []
+    while slots:
+        slot = slots.pop()
+        if slot.traced():
+            found.append(slot)
+        for leaf in _leaves(slot.get()):
+            if id(leaf) not in seen:
+                seen.add(id(leaf))
+                slots += _slots_of(leaf)
+    return found
+
+
+def _slot_of(reading: Reading) -> Slot | None:
+    """None for what was computed of a whole container or object, such as its items."""
+    source = reading.source
+    if source is None or Read.CALL in (reading.read, source.read):
+        return None
+    if reading.read is Read.GLOBAL:
+        return Slot(source.value.__globals__, reading.key, True)
+    if reading.read is Read.CELL:
+        return Slot(source.value.__closure__[reading.key], "cell_contents", False)
+    return Slot(source.value, reading.key, reading.read is Read.ITEM)
+
+
+class Kept:
+    """`changed` are the readings of `reach` that no longer hold."""
+
+    def __init__(self, reach: Reach, changed: list[Reading]) -> None:
+        self.paths: list[str] = []
+        self._slots: dict[tuple[int, object], Slot] = {}
+        self._earlier: list[tuple[Slot, object]] = []
+        self._earlier_contents: dict[Reading, list[Reading]] = {}
+        known = {id(reading.value) for reading in reach.readings.all} if changed else set()
+
+        def note(path: str, slots: list[Slot]) -> bool:
+            found = _holding_traced(slots, set(known))
+            self._slots |= {(id(slot.owner), slot.key): slot for slot in found}
+            self.paths += [path] if found and path not in self.paths else []
+            return bool(found)
+
+        for reading in changed:
+            if (slot := _slot_of(reading)) is not None:
+                if note(reading.path, [slot]):
+                    self._earlier.append((slot, reading.value))
+                continue
+            whole = reading
+            while whole.source and Read.CALL in (whole.read, whole.source.read):
+                whole = whole.source
+            if whole in reach.contents:
+                if note(whole.path, list(_slots_of(whole.value))):
+                    self._earlier_contents[whole] = reach.contents[whole]
+            elif whole.source and whole.key == "__dict__":
+                for name in whole.value.keys() - set(reading.value):
+                    slot = Slot(whole.source.value, name, False)
+                    if note(f"{whole.source.path}.{name}", [slot]):
+                        self._earlier.append((slot, ABSENT))
+
+    def values(self) -> tuple[object, ...]:
+        return tuple(value for slot in self._slots.values() for value in slot.traced())
+
+    def store(self, real: tuple[object, ...]) -> None:
+        """`real` has a value for each of `values()`."""
+        remaining = iter(real)
+        for slot in self._slots.values():
+            slot.put(_replaced(slot.get(), remaining))
+
+    def undo(self) -> None:
+        """For a trace that will not run: puts back what the traced values replaced."""
+        for slot, value in self._earlier:
+            if slot.get() is not value:
+                slot.put(value)
+        for container, (items, *values) in self._earlier_contents.items():
+            container.value.clear()
+            if values:
+                container.value.update(zip(items.value, values[0].value, strict=True))
+            else:
+                container.value.extend(items.value)

@@ -1,0 +1,33 @@
+"""Which arrays share memory."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+from kiln import _core
+from kiln._language.dtypes import as_dtype
+from kiln._language.graph import is_numpy
+
+
+class Span(NamedTuple):
+    """The addresses from an array's first byte to its last."""
+
+    start: int
+    stop: int
+
+    def meets(self, other: Span) -> bool:
+        return max(self.start, other.start) < min(self.stop, other.stop)
+
+
+def span_of(array: Any) -> Span:
+    if is_numpy(array, "ndarray"):
+        return Span(*sys.modules["numpy"].lib.array_utils.byte_bounds(array))
+    array = array.detach() if getattr(array, "requires_grad", False) else array
+    if _core.digest(False, array) is None:  # so no compiled function gets it
+        return Span(0, 0)
+    dtype, shape, strides, _, address = _core.describe(array, "an array")
+    ends = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    low, high = sum(end for end in ends if end < 0), sum(end for end in ends if end > 0) + 1
+    itemsize = as_dtype(dtype).itemsize
+    return Span(0, 0) if 0 in shape else Span(address + low * itemsize, address + high * itemsize)
