@@ -302,12 +302,15 @@ bool SameView(FunctionBuilder& builder, const TensorView& a, const TensorView& b
 }
 
 absl::StatusOr<TensorId> ReadView(FunctionBuilder& builder, TensorId base, const TensorView& view) {
+  // The indices of an empty view may lie outside the base.
+  const auto is_zero = [](Expr extent) { return IntegerOf(extent) == 0; };
+  const Expr has_elements = builder.pool().Bool(std::ranges::none_of(view.shape, is_zero));
   const Indices indices = WithChoices(view, [&](size_t k) {
     const Choice& choice = view.choices[k];
     const Expr position = Max(builder.Read(choice.position, {}), 0);
     return CheckIndex(builder.pool().Bool(true), position, choice.extent);
   });
-  return builder.AddStage(view.shape, builder.Read(base, indices));
+  return builder.AddStage(view.shape, builder.Read(base, indices, has_elements));
 }
 
 absl::StatusOr<TensorId> Filled(FunctionBuilder& builder, const char* operation,

@@ -18,7 +18,32 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = ["float32"] * 4 + ["float16", "bfloat16", "bfloat16", "float64"]
 INTEGERS = ["int8", "int16", "int32", "int64", "int64", "uint8", "uint16", "uint32", "uint64"]
 TYPES = FLOATS * 2 + INTEGERS + ["bool", "bool"]
-SIZES = [1, 2, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 32, 33, 64, 65, 100, 128, 130, 256, 768, 1031]
+SIZES = [
+    1,
+    1,
+    1,
+    2,
+    2,
+    3,
+    4,
+    5,
+    7,
+    8,
+    12,
+    16,
+    17,
+    24,
+    32,
+    33,
+    64,
+    65,
+    100,
+    128,
+    130,
+    256,
+    768,
+    1031,
+]
 LONG_SIZES = [2048, 4099, 8192, 20000, 40001, 65536, 140000, 270001]
 MAX_ELEMENTS = 600_000
 
@@ -45,7 +70,8 @@ def wide(x):
 
 
 def _in_float64(function):
-    return lambda x, **options: np.asarray(function(wide(x), **options)).astype(x.dtype)
+    # np.where gives the memory order of an elementwise result, which a cast alone does not.
+    return lambda x, **options: function(wide(np.where(True, x, x)), **options).astype(x.dtype)
 
 
 def _sum(x, **options):
@@ -68,7 +94,7 @@ REFERENCE = types.SimpleNamespace(
     sigmoid=_in_float64(lambda x: 1 / (1 + np.exp(-x))),
     log_softmax=_in_float64(_log_softmax),
     softmax=_in_float64(lambda x, axis: np.exp(_log_softmax(x, axis))),
-    astype=lambda x, name: np.asarray(x).astype(name),
+    astype=lambda x, name: x.astype(name),
 )
 
 
@@ -96,11 +122,13 @@ class Run:
         operands = [self.values[name] for name in line.operands]
         errors = [self.errors[name] for name in line.operands]
         if line.kind == "write":
-            require(not any(e.any() for e in errors))
+            # What is overwritten by exact values stays within its old bound.
+            require(not any(e.any() for e in errors[0 if "+=" in line.template else 1 :]))
+            require(isinstance(operands[0], np.ndarray))
             self._execute(str(line), self.values)
             return
         require(self._size_bound(line, operands) <= 4 * MAX_ELEMENTS)
-        result = np.asarray(self._execute(f"result = {line.template.format(*line.operands)}"))
+        result = self._execute(f"result = {line.template.format(*line.operands)}")
         require(result.size <= MAX_ELEMENTS and result.ndim <= 8)
         with np.errstate(all="ignore"):
             error = getattr(self, line.kind)(line, result, operands, errors)
@@ -110,6 +138,8 @@ class Run:
     @staticmethod
     def _size_bound(line, operands):
         """Of a line's result, so that NumPy is not asked for a huge outer product."""
+        if "np.argmax({1})" in line.template:
+            return operands[0].size
         if "np.take(" in line.template:
             return operands[0].size // max(operands[0].shape[line.axis], 1) * operands[1].size
         extents = itertools.zip_longest(*(reversed(x.shape) for x in operands), fillvalue=1)
@@ -226,11 +256,13 @@ class Argument:
 
 
 class Program:
-    def __init__(self, seed):
+    def __init__(self, seed, is_for_jit=False):
         self.seed = seed
         self.random = random.Random(seed)
         self.sizes = self.draw_sizes(self.random.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 6]))
-        self.writes = self.random.random() < 0.25
+        self.writes = self.random.random() < 0.45
+        # A Spec has no strides, so only under jit is it known whether a reshape is a view.
+        self.is_for_jit = is_for_jit
         self.arguments = []
         for _ in range(self.random.randint(1, 3)):
             self.arguments.append(self._draw_argument())
@@ -248,7 +280,9 @@ class Program:
                 break
         names = [line.target for line in self.lines if line.kind != "write"]
         used = {name for line in self.lines for name in line.operands}
-        self.results = [n for n in names if n not in used or self.random.random() < 0.15]
+        written = {line.operands[0] for line in self.lines if line.kind == "write"}
+        chances = {name: 0.7 if name in written else 0.2 for name in used}
+        self.results = [name for name in names if self.random.random() < chances.get(name, 1)]
 
     def __str__(self):
         parameters = ", ".join(f"a{i}" for i in range(len(self.arguments)))
@@ -326,8 +360,9 @@ class Program:
 
     def _draw_line(self):
         makers = [self._binary] * 5 + [self._view] * 4 + [self._reduction] * 4
-        makers += [self._unary, self._unary, self._join, self._gather]
-        return self.random.choice(makers + [self._write] * 3 * self.writes)(*self._pick())
+        makers += [self._unary, self._unary, self._join, self._gather, self._row]
+        writers = [self._write] * 3 + [self._overwrite] * 3 + [self._write_row] * 2
+        return self.random.choice(makers + writers * self.writes)(*self._pick())
 
     def _unary(self, name, x):
         r = self.random
@@ -366,7 +401,7 @@ class Program:
         axis = r.randrange(x.ndim)
         before, after = f"{{0}}.shape[:{axis}]", f"{{0}}.shape[{axis + 2}:]"
         factor = r.choice([2, 3, 4, 8])
-        # The copies hide whether NumPy could make a view, which depends on the strides.
+        copy = "" if self.is_for_jit and r.random() < 0.7 else ".copy()"
         forms = [
             f"np.transpose({{0}}, {r.sample(range(x.ndim), x.ndim)})",
             f"np.swapaxes({{0}}, {axis}, -1)",
@@ -377,10 +412,11 @@ class Program:
             f"np.expand_dims({{0}}, {axis})",
             f"np.broadcast_to({{0}}[..., None], (*{{0}}.shape, {factor}))",
             f"np.repeat({{0}}, {factor}, {axis})",
-            "{0}.reshape(-1).copy()",
-            f"{{0}}.reshape(*{before}, -1, *{after}).copy()",
-            f"{{0}}.reshape(*{before}, {factor}, -1, *{{0}}.shape[{axis + 1}:]).copy()",
-            "{0}.reshape({0}.shape[::-1]).copy()",
+            f"{{0}}.reshape(-1){copy}",
+            f"{{0}}.reshape(*{before}, -1, *{after}){copy}",
+            f"{{0}}.reshape(*{before}, {factor}, -1, *{{0}}.shape[{axis + 1}:]){copy}",
+            f"{{0}}.reshape({{0}}.shape[::-1]){copy}",
+            f"np.squeeze({{0}}[{':, ' * axis}:1], {axis})",
         ]
         return self._line("move", r.choice(forms), name)
 
@@ -412,6 +448,19 @@ class Program:
             forms += [f"np.take_along_axis({{0}}, {wrapped}, {axis})"]
         return self._line("exact", self.random.choice(forms), name, other, axis=axis)
 
+    def _chosen(self, x):
+        """`{0}` at positions that the data of `{1}` chooses, along one axis or two."""
+        r = self.random
+        require(x.ndim > 0)
+        key = [r.choice([":", ":", "::-1", "1:"]) for _ in range(x.ndim)]
+        for axis in r.sample(range(x.ndim), min(r.choice([1, 1, 2]), x.ndim)):
+            size = f"{{0}}.shape[{axis}]"
+            key[axis] = f"np.argmax({{1}}) % {size}" + r.choice(["", f" - {size}"])
+        return f"{{0}}[{', '.join(key)}{r.choice(['', ', ...', ', None'])}]"
+
+    def _row(self, name, x):
+        return self._line("exact", self._chosen(x), name, self._pick()[0])
+
     def _reduction(self, name, x):
         r = self.random
         require(x.ndim > 0)
@@ -432,10 +481,31 @@ class Program:
 
     def _write(self, name, x):
         r = self.random
-        target = f"a{r.randrange(len(self.arguments))}"
+        target = r.choice([f"a{r.randrange(len(self.arguments))}", self._pick()[0]])
         require(self.run.values[target].dtype == x.dtype and x.ndim > 0)
         place = self._slices(self.run.values[target])
         forms = ["{0}[...] = {1}", "{0} += {1}", f"{{0}}[{place}] = {{1}}[{place}]"]
         forms += [f"{{0}}[{place}] = 1", "{0}[...] = np.flip({1})"]
         # NumPy itself mishandles an overlap in one dimension unless it is given a copy.
         return self._line("write", r.choice(forms).replace("{1}", "{1}.copy()"), target, name)
+
+    def _overwrite(self, name, x):
+        """All of a tensor, often a reduction's result, through a view of another rank."""
+        r = self.random
+        forms = ["{0}[None]", "{0}[..., None][...]", "{0}[None, ..., None].T[...]", "{0}[...]"]
+        if self.is_for_jit:
+            forms += ["{0}.reshape(-1)[:]", "{0}.reshape(1, -1, 1)[0]", "{0}.T.ravel()[::-1]"]
+        if 1 in x.shape:
+            forms += [f"np.squeeze({{0}}, {x.shape.index(1)})[...]"] * 3
+        other, y = self._pick()
+        value = r.choice(["1", "np.max({1})"] if x.dtype == y.dtype else ["1"])
+        operands = (name, other) if "{1}" in value else (name,)
+        return self._line(
+            "write", f"{r.choice(forms)} {r.choice(['=', '=', '+='])} {value}", *operands
+        )
+
+    def _write_row(self, name, x):
+        row = self._chosen(x)
+        forms = [f"{row} = 1", f"{row} += {row}.copy()", f"{row}[..., ::2] = 0"]
+        forms += [f"{row} = np.flip({row}).copy()"]
+        return self._line("write", self.random.choice(forms), name, self._pick()[0])

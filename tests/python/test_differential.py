@@ -3,12 +3,15 @@
 For a long run: python tests/python/test_differential.py DEVICE FIRST_SEED COUNT [PROCESSES]
 """
 
+import itertools
 import multiprocessing
 import sys
 import traceback
+import types
 
 import numpy as np
 import pytest
+from aliasing import memory_order
 from random_programs import BFLOAT16, Program, Run, UnsuitableError, wide
 
 import kiln
@@ -33,9 +36,9 @@ def module_of(program, name="program"):
 
 def compile_program(program, device):
     """The callable, and how many sets of sizes to try it with."""
-    mode = program.seed % 4
-    if mode < 2:
-        return kiln.jit(function_of(program), dynamic=mode == 1), 1 + mode
+    is_dynamic = program.seed % 2 == 1
+    if program.is_for_jit:
+        return kiln.jit(function_of(program), dynamic=is_dynamic), 1 + is_dynamic
     first = module_of(program)
     parsed = kiln.Module.parse(str(first))
     assert parsed == first
@@ -81,6 +84,35 @@ def assert_close(name, actual, expected, error=0.0):
         )
 
 
+def outline(array):
+    """A NumPy array at the same addresses, which must not be read."""
+    if isinstance(array, np.ndarray | np.generic):
+        return array
+    size = array.dtype.itemsize
+    interface = {
+        "version": 3,
+        "data": (array._address or size, array._read_only),
+        "shape": array.shape,
+        "strides": tuple(stride * size for stride in array._strides),
+        "typestr": f"u{size}",
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+def assert_laid_out_alike(actual, expected):
+    """Both have the results and the buffers of a call, by their names."""
+    arrays = {name: outline(x) for name, x in actual.items() if expected[name].size}
+    for name, x in actual.items():
+        assert isinstance(x, kiln._array.Array) or type(x) is type(expected[name]), name
+    for name, x in arrays.items():
+        if 0 not in expected[name].strides:
+            assert memory_order(x) == memory_order(expected[name]), f"the order of {name}"
+    for a, b in itertools.combinations(arrays, 2):
+        if isinstance(expected[a], np.ndarray) and isinstance(expected[b], np.ndarray):
+            shares = np.may_share_memory(expected[a], expected[b])
+            assert np.may_share_memory(arrays[a], arrays[b]) == shares, f"{a} and {b}: not {shares}"
+
+
 def check_sizes(program, function, sizes, device):
     expected = replay(program, sizes)
     if expected is None:
@@ -99,10 +131,13 @@ def check_sizes(program, function, sizes, device):
         assert_close(name, result, run.values[name], run.errors[name])
     for key, data in final_buffers.items():
         assert_close(f"buffer {key}", buffers[key], data)
+    if program.is_for_jit:
+        actual = dict(zip(program.results, results, strict=True))
+        assert_laid_out_alike(actual | buffers, run.values | final_buffers)
 
 
 def check(seed, device):
-    program = Program(seed)
+    program = Program(seed, is_for_jit=seed % 4 < 2)
     sizes = program.sizes
     try:
         function, calls = compile_program(program, device)
@@ -119,6 +154,23 @@ def test_random_programs_match_numpy(device, batch):
     count = 60 if device == "cpu" else 12
     for seed in range(batch * count, (batch + 1) * count):
         check(seed, device)
+
+
+def test_the_programs_draw_every_kind_of_aliasing():
+    programs = [Program(seed, is_for_jit=True) for seed in range(120)]
+    writes = [(p, line) for p in programs for line in p.lines if line.kind == "write"]
+
+    def is_reduction(program, name):
+        return any(line.target == name and "keepdims" in line.template for line in program.lines)
+
+    def returns_a_view(program):
+        values = program.run.values
+        return any(np.may_share_memory(values[name], values["a0"]) for name in program.results)
+
+    assert any("argmax" in line.template for _, line in writes)
+    assert any("None" in line.template and is_reduction(p, line.operands[0]) for p, line in writes)
+    assert any(map(returns_a_view, programs))
+    assert any(1 in program.sizes for program in programs)
 
 
 @pytest.mark.parametrize(("device", "first"), [("hip:0", 100), ("hip:1", 200)])
