@@ -78,6 +78,7 @@ NUMPY = rows("""
 
 TORCH = rows("""
     isinstance(x, torch.Tensor)    torch.is_tensor(x.sum())    x.dtype is torch.float32
+    is_a = isinstance; is_a(x, torch.Tensor)    x.__class__.__name__
     isinstance(x.shape, torch.Size)    x.shape.numel()    str(x.shape)    x.size()    x.size(-1)
     x.dim()    x.numel()    x.element_size()    n.is_floating_point()    x.is_cuda    {x: 1}[x]
     f16 * 1e5 / 1e5    (f16 / 64) * 1e5    u8 + 300    f16 + bf16    i8 * f64_0    u8 + i64_0
@@ -89,6 +90,7 @@ TORCH = rows("""
     x.gather(1, places)    x.T.contiguous().view(-1)    v = x.clone(); v += 1; v
     v = x.detach(); v += 1; v    v = x.contiguous(); v += 1; v    v = x.float(); v += 1; v
     v = x.diagonal(); v += 1; v    v = x.flip(0); v += 1; v    v = x[0, 0]; v.zero_()
+    odd.int(), odd.long(), odd.double().int(), odd.to(torch.uint8)    x.to(x.dtype, copy=True)
     x.half()    x.bfloat16()    n.double()    x.int()    x.long()    n.bool()    n.type_as(x)
     x.to(torch.float16)    x.to(x.device, dtype=n.dtype)    n.to(x)    x.add(y, alpha=2)
     x.sub(n)    x.mul(2)    n.div(2)    n.floor_divide(2)    n.remainder(4)    y.pow(x)
@@ -114,7 +116,7 @@ TORCH = rows("""
 JAX = rows("""
     isinstance(x, jax.Array)    x.dtype is np.dtype("float32")    x.size    x.astype(float)
     odd.astype("int32")    odd.astype("uint8")    x.copy()    x.conjugate()    x.view("int32")
-    x.block_until_ready()    i8.mean()    n.var(ddof=1)    b.cumsum()    odd // 0    b // b[0]
+    x.block_until_ready()    i8.mean()    n.var(ddof=1)    b.cumsum()    odd ** 0.5    b // b[0]
     x.at[0].set(1)    x.at[at, 1].add(y[0, 0])    x.at[x > 0].set(0)    x += 1; x    i8 ** i32_0
     x.astype("float32") * bf16    np.sum(i8)    np.mean(n)    np.ones(4) * x    x[::-1]
     v = np.ones(4); z = v; v += x[0]; v, z.sum() * x    jax.numpy.ones(4) * x

@@ -94,10 +94,12 @@ class Caller:
         return self.is_operator() and following.startswith(("STORE_FAST", "STORE_NAME"))
 
     def asks_for_class(self) -> bool:
+        """Whether it does so itself, and not through some native code that it has called."""
         return (
             self._operation in ("LOAD_ATTR", "MATCH_CLASS")
             or self._frame.f_code.co_name == "__instancecheck__"
             or self._callee_name()[-1:] == ["isinstance"]
+            or (self._operation in _CALLS and self.callee() is isinstance)
         )
 
     def callee(self) -> object:

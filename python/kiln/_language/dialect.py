@@ -36,6 +36,8 @@ class Dialect(abc.ABC):
     of_array: ClassVar[Callable[[type | None], Dialect]]  # by its class; None for a Spec
 
     precedence = 2  # where dialects meet, the first of the highest answers
+    # Whether its native code may ask `isinstance`, and then read the object as one of its own.
+    believes_isinstance = True
 
     @abc.abstractmethod
     def operate(self, name: str, *operands: Any) -> Any:
@@ -68,6 +70,9 @@ class Dialect(abc.ABC):
     @abc.abstractmethod
     def class_of(self, x: Any) -> type:
         """What `isinstance` takes it for."""
+
+    def admit(self, method: str) -> None:  # noqa: B027
+        """Refuses to be an argument of another library's method, if it could change its meaning."""
 
     def retagged(self, result: Any) -> Any:
         """As `claim`, but a tensor of another library becomes a view that is of this one."""

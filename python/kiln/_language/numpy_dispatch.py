@@ -38,6 +38,8 @@ _FUNCTIONS = (
     | numpy_edits.FUNCTIONS
 )
 
+_UFUNC_MODULES = ("numpy._core.umath", "numpy", "scipy.special", "cupy")
+
 _RENAMED_UFUNCS = {
     "absolute": "abs",
     "invert": "bitwise_invert",
@@ -177,6 +179,9 @@ def _as_scipy_operand(ufunc: Any, x: Any) -> Any:
 
 def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     name = ufunc.__name__
+    # Anyone may make a ufunc of any name, as with Numba.
+    if not any(getattr(sys.modules.get(module), name, None) is ufunc for module in _UFUNC_MODULES):
+        raise _unsupported(f"the ufunc {name}")
     is_real = not isinstance(inputs[0], Tensor) and options.get("out", (None,))[0] is inputs[0]
     is_rebound = is_real and rebinding.is_lone_array(inputs)
     outs = options.pop("out", (None,) * ufunc.nout)

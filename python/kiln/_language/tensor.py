@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from kiln._bytecode import is_library
 from kiln._errors import KilnTypeError
 from kiln._language.callers import Caller
-from kiln._language.dialect import Dialect, Speaker
+from kiln._language.dialect import Dialect, Speaker, among
 from kiln._language.dtypes import DType, as_dtype
 from kiln._language.graph import in_dialect
 from kiln._language.scalars import wrap_size
@@ -96,8 +96,12 @@ class Tensor(Stored, Speaker):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Code that asks `isinstance(x, np.ndarray)` takes the path for the real array."""
+        if not self._graph.in_user_code:
+            return Tensor
         # JAX leaves `real * x` to x only if it does not know its class.
-        if not self._graph.in_user_code or Caller(sys._getframe(1)).package in ("kiln", "jax"):
+        if (asker := Caller(sys._getframe(1))).package in ("kiln", "jax"):
+            return Tensor
+        if self._dialect.believes_isinstance and not asker.asks_for_class():
             return Tensor
         return self._dialect.class_of(self)
 
@@ -131,7 +135,13 @@ class Tensor(Stored, Speaker):
         found = in_dialect([self], lambda dialect: dialect.attribute(self, name))
         if not isinstance(found, functools.partial):
             return found
-        return lambda *args, **options: in_dialect([self], lambda _: found(*args, **options))
+
+        def method(*args: object, **options: object) -> Any:
+            if self._graph.in_user_code:
+                among([args, *options.values()]).admit(name)
+            return in_dialect([self], lambda _: found(*args, **options))
+
+        return method
 
     def __getitem__(self, key: object) -> Tensor:
         item: Tensor = in_dialect([self], lambda dialect: dialect.get_item(self, key))

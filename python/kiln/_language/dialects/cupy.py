@@ -65,6 +65,11 @@ class CuPy(Language):
             return sys.modules["cupy"].cuda.Device(operands.device()[1])
         return super().attribute(x, name)
 
+    def call_method(self, name: str, x: Tensor, /, *args: Any, **options: Any) -> Any:
+        result = super().call_method(name, x, *args, **options)
+        is_truncated = name == "astype" and (x.dtype.kind, result.dtype.kind) == ("f", "i")
+        return operands.cast_natively(x, result.dtype) if is_truncated else result
+
     def call_ufunc(self, ufunc: Any, method: str, inputs: Sequence[Any], options: Options) -> Any:
         if "out" in options and not isinstance(options["out"], tuple):  # one of CuPy's own
             options["out"] = (options["out"],)

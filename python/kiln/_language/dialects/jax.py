@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from kiln._language.dialect import Options
 from kiln._language.dialects import operands
 from kiln._language.dialects.language import ATTRIBUTES, PROTOCOLS, Language
 from kiln._language.dialects.numpy import NUMPY, numpy_dtype
-from kiln._language.dtypes import DType, as_dtype, float32, float64, iinfo, int32
+from kiln._language.dtypes import DType, as_dtype, float32, float64, int32
 from kiln._language.graph import call_checked, current
 from kiln._language.tensor import Tensor
 
@@ -91,19 +92,10 @@ def _converted(x: Any, dtype: DType) -> Any:
     return operands.converted(narrowed, dtype)
 
 
-def _cast(x: Tensor, dtype: DType) -> Any:
-    """A float that is too large for an integer type saturates, and NaN becomes 0."""
-    result = elementwise.astype(x, dtype)
-    if x.dtype.kind != "f" or dtype.kind not in "iu":
-        return result
-    limits, wide = iinfo(dtype), x if x.dtype.itemsize > 2 else elementwise.astype(x, float32)
-    result = elementwise.where(wide >= float(limits.max + 1), limits.max, result)
-    result = elementwise.where(wide <= float(limits.min), limits.min, result)
-    return elementwise.where(elementwise.isnan(x), 0, result)
-
-
 def _astype(x: Tensor, dtype: object, copy: bool = False) -> Any:
-    return STRONG.claim(_cast(x, _canonical(float if dtype is None else dtype)))
+    to = _canonical(float if dtype is None else dtype)
+    is_truncated = x.dtype.kind == "f" and to.kind in "iu"
+    return STRONG.claim(operands.saturated(x, to, 0) if is_truncated else elementwise.astype(x, to))
 
 
 def _clip(x: Tensor, min: Any = None, max: Any = None) -> Any:
@@ -222,6 +214,8 @@ class Jax(Language):
         if name in ("floor_divide", "remainder"):
             checks.require_divisor(name, given[1], dtype)
         result = products.matmul(*given) if name == "matmul" else elementwise.apply(name, *given)
+        if name == "pow" and type(last) is float and last == 0.5:
+            result = elementwise.where(given[0] == -math.inf, math.inf, result)  # unlike sqrt
         return made.claim(result)
 
     def update(self, name: str, target: Any, other: Any) -> Any:

@@ -48,6 +48,7 @@ class NumPyLike(Language):
     """The language, with the odd types and the errors of NumPy's operators."""
 
     precedence = 1
+    believes_isinstance = False
 
     def compute(self, name: str, *given: Any) -> Any:
         base, last = given[0], given[-1]

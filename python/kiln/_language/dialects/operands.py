@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kiln._devices import CPU, Device
+from kiln._devices import CPU, CUDA, Device
 from kiln._errors import KilnTypeError
 from kiln._language import dialect, elementwise, masks, values
 from kiln._language.callers import Caller
-from kiln._language.dtypes import DType, iinfo
+from kiln._language.dtypes import DType, float32, float64, iinfo, int32, int64, uint8
 from kiln._language.graph import current
 from kiln._language.scalars import SymbolicInt
 from kiln._language.tensor import Tensor
@@ -73,6 +73,27 @@ def converted(x: Any, dtype: DType) -> Any:
         return values.tensor("an operator", x, dtype)  # the call fails if it does not fit
     limits = iinfo(dtype)
     return (x - limits.min) % (1 << limits.bits) + limits.min if type(x) is int else x
+
+
+def saturated(x: Tensor, dtype: DType, nan: int) -> Any:
+    """Floats as integers, where those that are too large become the ends of the type."""
+    limits, wide = iinfo(dtype), x if x.dtype.itemsize > 2 else elementwise.astype(x, float32)
+    result = elementwise.where(
+        wide >= float(limits.max + 1), limits.max, elementwise.astype(x, dtype)
+    )
+    result = elementwise.where(wide <= float(limits.min), limits.min, result)
+    return elementwise.where(elementwise.isnan(x), nan, result)
+
+
+def cast_natively(x: Tensor, dtype: DType) -> Any:
+    """As a library in C++ converts, where the processor decides about floats that do not fit."""
+    if x.dtype.kind == "f" and (dtype.kind == "i" or dtype is uint8):
+        via = int64 if dtype in (int64, uint8) else int32
+        if device()[0] == CUDA:
+            x = saturated(x, via, iinfo(via).min if via is int64 or x.dtype is float64 else 0)
+        elif x.dtype is float64:
+            x = converted(x, via)
+    return converted(x, dtype)
 
 
 def operator_behind(ufunc: Any, method: str, inputs: Sequence[Any]) -> str | None:

@@ -227,9 +227,5 @@ class PyTorch(Language):
         kind: type = sys.modules["torch"].Tensor
         return kind
 
-    def class_of(self, x: Any) -> type:
-        # PyTorch's C++ asks in the same way, and would then read this object as one of its own.
-        return super().class_of(x) if Caller.of("__class__").asks_for_class() else Tensor
-
 
 TORCH = PyTorch()

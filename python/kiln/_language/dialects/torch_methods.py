@@ -83,7 +83,7 @@ def _extremes_type(name: str) -> type:
 
 
 def _converted(x: Tensor, dtype: object) -> Any:
-    return x if dtype is None else operands.converted(x, as_dtype(dtype))
+    return x if dtype is None else operands.cast_natively(x, as_dtype(dtype))
 
 
 def _to(x: Tensor, *given: Any, dtype: Any = None, device: Any = None, copy: bool = False) -> Any:
@@ -97,7 +97,8 @@ def _to(x: Tensor, *given: Any, dtype: Any = None, device: Any = None, copy: boo
         raise KilnTypeError(
             f"to: a traced tensor cannot move to {device}; pass x.device or nothing"
         )
-    return elementwise.astype(x, dtype or x.dtype) if copy else _converted(x, dtype)
+    result = _converted(x, dtype)
+    return x.copy("K") if copy and result is x else result
 
 
 def own_device() -> Any:
@@ -304,7 +305,7 @@ def _product(name: str, rank: int) -> Method:
             raise KilnValueError(f"{name}: PyTorch takes two tensors of rank {rank}; write x @ y")
         if rank == 3:
             views.require_equal(x.shape[0], other.shape[0], f"{name}: the batches differ")
-        return matmul(x, other, is_autocast=rank > 1 or not operands.is_on_cpu())
+        return matmul(x, other, is_autocast=rank > 1)
 
     return method
 

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 from kiln._errors import KilnTypeError
 from kiln._language import dialect, values
-from kiln._language.callers import Caller
 from kiln._language.dialect import Dialect, Options
 from kiln._language.dialects import numpy, operands
 from kiln._language.dialects.language import Language
@@ -44,6 +43,9 @@ class _Unknown(Language):
     def set_item(self, x: Any, key: Any, value: Any) -> None:
         self._refuse("an assignment")
 
+    def admit(self, method: str) -> None:
+        self._refuse(f"the argument of {method}")
+
     def attribute(self, x: Any, name: str) -> Any:
         self._refuse(f"x.{name}")
 
@@ -55,9 +57,6 @@ class _Unknown(Language):
 
     def real_class(self, x: Tensor) -> type:
         return self._array_type
-
-    def class_of(self, x: Any) -> type:
-        return self._array_type if Caller.of("__class__").asks_for_class() else Tensor
 
 
 class Producer(_Unknown):
