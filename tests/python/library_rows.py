@@ -46,6 +46,7 @@ WRITES = rows("""
     x += y    x -= 1    x *= f64    x /= y    n //= 2    n %= 4    y **= 2    i8 += i64
     n &= 6    n |= 1    b ^= b    n <<= 1    n >>= 1    f32_0 += 1    x[0] += np.ones(4)
     x[[2, 0]] += 1    x[1] = 0    n[0, 0] = 2.7    x[:, at] = 1    x[0, 0] += 1
+    v = x[y[:, 0].argmax()]; v += 1    v = x.T * 2; v.reshape(-1)[0] = 7; v
     x[x < 0] *= 2    x[1, b] = 5
     cube[0, :, at] = square[:2, :1].T[0, :1]    v = x[0, 0]; x += 1; v    v = x.T; v += 1
     v = x.flatten(); v += 1    v = x.reshape(-1); v += 1    v = +x; v += 1    v = x[at]; v += 1
@@ -73,7 +74,7 @@ NUMPY = rows("""
     np.divide(i8, 3, dtype="float32")    np.add(n, 1.5, out=n, casting="unsafe")
     np.add(x, y, casting="no")    np.add(i8, 1, out=i64, where=b)    np.less(x, y, dtype=bool)
     np.power(i32, n, out=n, where=n > 0)    v = np.add(x.T, 1, order="C"); v.ravel()[0] = 9; v
-    v = np.zeros(4); v += x[0]; v
+    v = np.zeros(4); v += x[0]; v    v = np.add(x, 1, order="F"); v.ravel()[0] = 9; v
 """)
 
 TORCH = rows("""
@@ -130,7 +131,7 @@ REFUSED = {
         "np.add(x, f64, casting='no')": "rule 'no'",
         "np.add(x, f64, out=x, casting='safe')": "rule 'safe'",
         "np.add(x, 1, out=n, where=b)": "casting='same_kind'",
-        "np.add(x, y, order='F')": "order='F'",
+        "np.add(x, y, order='A')": "order='A'",
         "np.add(x, y, signature='ff->f')": "option signature",
         "hasattr(x, 'strides')": "no attribute 'strides'",
         "'nan' in str(x)": "format it outside",

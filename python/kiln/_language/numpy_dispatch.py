@@ -11,7 +11,9 @@ from typing import Any
 from kiln._errors import KilnTypeError
 from kiln._language import (
     checks,
+    conversions,
     creation,
+    layouts,
     elementwise,
     indexing,
     numpy_edits,
@@ -68,6 +70,11 @@ def _modf(x: Any) -> Any:
     return elementwise.copysign(elementwise.where(elementwise.isinf(x), 0, x - whole), x), whole
 
 
+def _matvec(a: Any, v: Any) -> Any:
+    a = values.tensor("matvec", a)
+    return layouts.batched(products.vecdot(a, values.tensor("matvec", v)[..., None, :]), [a])
+
+
 _COMPOSED_UFUNCS: dict[str, Callable[..., Any]] = {
     "clip": elementwise.clip,
     "conjugate": lambda x: elementwise.astype(x, "int8" if x.dtype.kind == "b" else x.dtype),
@@ -77,7 +84,7 @@ _COMPOSED_UFUNCS: dict[str, Callable[..., Any]] = {
     "float_power": lambda a, b: elementwise.astype(a, float) ** b,
     "heaviside": _heaviside,
     "matmul": products.matmul,
-    "matvec": lambda a, v: products.vecdot(a, values.tensor("matvec", v)[..., None, :]),
+    "matvec": _matvec,
     "modf": _modf,
     "rad2deg": lambda x: _as_float(x) * (180 / math.pi),
     "radians": lambda x: _as_float(x) * (math.pi / 180),
@@ -135,11 +142,6 @@ def _call_ufunc(name: str, inputs: Sequence[Any], options: dict[str, Any]) -> An
     if options and name != "vecdot":
         raise _unsupported(f"the option {next(iter(options))} of np.{name}")
     return call_checked(f"np.{name}", function, *inputs, **options)
-
-
-def _require_cast(name: str, source: DType, target: DType, casting: str) -> None:
-    if not sys.modules["numpy"].can_cast(source.dtype, target.dtype, casting):
-        raise KilnTypeError(f"{name}: casting={casting!r} does not let {source} become {target}")
 
 
 def _cast_for(
@@ -211,7 +213,7 @@ def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str
         raise _unsupported(f"np.{name}.{method}")
     where, casting = options.pop("where", True), options.pop("casting", None)
     options.pop("subok", None)
-    if (order := options.pop("order", "K")) not in ("K", "C"):
+    if (order := options.pop("order", "K")) not in ("K", "C", "F"):
         raise _unsupported(f"order={order!r} of np.{name}")
     if (dtype := options.pop("dtype", None)) is not None or casting is not None:
         operands = _cast_for(ufunc, operands, outs, dtype, casting or "same_kind")
@@ -223,11 +225,10 @@ def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str
     made = _call_ufunc(name, operands, options)
     results = []
     for result, out in zip(made if isinstance(made, tuple) else [made], outs, strict=True):
-        if out is None and order == "C":
-            result = result.copy("C")
+        if out is None and order != "K":
+            result = layouts.ordered(result, order)
         if out is not None and (casting == "unsafe" or where is not True):
-            if casting != "unsafe":
-                _require_cast(name, result.dtype, dtype_of(out), "same_kind")
+            conversions.require_castable(name, result, dtype_of(out), casting or "same_kind")
             result = elementwise.astype(result, out.dtype)
         if out is not None and where is not True:
             result = elementwise.where(where, result, out)
