@@ -2,9 +2,11 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "ir/build.h"
 #include "ir/traverse.h"
 #include "passes/estimate.h"
+#include "passes/strides.h"
 
 namespace kiln {
 namespace {
@@ -15,6 +17,11 @@ class Flattener {
             absl::FunctionRef<bool(TensorId)> is_foreign)
       : graph_(graph), group_(group), layouts_(layouts), is_foreign_(is_foreign) {
     flat_.kernel.pool = std::make_shared<ExprPool>();
+    const auto is_left_out = [](Expr node) { return node->op == Op::kReduce || !node->reads_memory; };
+    for (const Member& member : group.members) {
+      if (!member.per_row) continue;
+      for (Expr node : PostOrder({&member.value, 1}, is_left_out)) made_for_each_row_.insert(node);
+    }
   }
 
   FlatGroup Run() {
@@ -68,12 +75,21 @@ class Flattener {
     const int buffer = BufferOf(SourceOf(load));
     const Expr offset = Offset(*flat_.kernel.pool, operands.subspan(1), strides_[buffer]);
     Expr guard = operands[0];
-    // Along a stride of 0 the load will leave its loop, which must not happen to an empty one.
+    // A load that does not move along a reduced axis leaves its loop, which may be an empty one.
     for (Expr axis : flat_.kernel.ReducedAxes()) {
-      const bool hoisted = (load->axes & ~offset->axes & axis->axes) != 0;
-      if (hoisted) guard = And(guard, Less(0, axis[0]));
+      if (axis->op != Op::kAxis || axis[0]->facts.min > 0 || DependsOn(offset, axis)) continue;
+      if (DependsOn(load, axis) || !IsSafeOutsideLoops(load)) guard = And(guard, Less(0, axis[0]));
     }
     return Load(load->dtype, buffer, guard, {&offset, 1});
+  }
+
+  // An axis of at most one position vanishes from the indices, but they may still need that one.
+  bool IsSafeOutsideLoops(Expr load) const {
+    return made_for_each_row_.contains(load) ||
+           std::ranges::equal(IndicesOf(load), graph_.tensor(SourceOf(load)).shape,
+                              [](Expr index, Expr extent) {
+                                return IsTrue(And(LessEqual(0, index), Less(index, extent)));
+                              });
   }
 
   int BufferOf(TensorId id) {
@@ -108,6 +124,7 @@ class Flattener {
   absl::FunctionRef<bool(TensorId)> is_foreign_;
   FlatGroup flat_;
   ExprMap converted_;
+  absl::flat_hash_set<Expr> made_for_each_row_;
   absl::flat_hash_map<TensorId, int> buffers_;
   std::vector<Indices> strides_;
 };
