@@ -16,6 +16,7 @@ FLOATS = ["float32"] * 5 + ["float64", "float16", "bfloat16"]
 OTHERS = ["int64", "int64", "int32", "int16", "int8", "uint8", "bool"]
 SIZES = [1, 1, 2, 3, 3, 4, 5, 7, 8, 17, 33]
 SPECIAL_VALUES = [math.inf, -math.inf, math.nan, 3e9, -3e9, 300.5, -0.0, 1e20]
+SCOPE = {"torch": torch, "F": torch.nn.functional}
 MAX_ELEMENTS = 20_000
 MAX_INEXACT = 200  # the largest magnitude that an inexact operation may meet
 
@@ -38,6 +39,7 @@ ARRANGEMENTS = """
 """
 SMOOTH = """
     A + B; A - B; A * B; A + S; S - A; A * S; A / 4; -A; A.square(); torch.add(A, B, alpha=2)
+    A.sub(S, alpha=2)
 """
 STEPS = """
     A.abs(); A.relu(); A.floor(); A.ceil(); A.round(); A.trunc(); A.sign(); A.frac(); A.to(T)
@@ -180,17 +182,22 @@ class Program:
         self.results = [name for name in made[:-1] if rng.random() < 0.5] + made[-1:]
 
     def __str__(self):
-        head = f"def program({', '.join(each.name for each in self.arguments)}):"
+        head = f"def program({', '.join(each.name for each in self.arguments)}, n, r):"
         return "\n    ".join([head, *self.lines, f"return [{', '.join(self.results)}]\n"])
 
     def function(self):
-        scope = {"torch": torch, "F": torch.nn.functional}
+        scope = dict(SCOPE)
         exec(str(self), scope)
         return scope["program"]
 
     def inputs(self, sizes, device="cpu"):
         """The arguments, and the tensors that own their memory."""
         return zip(*(each.make(sizes, self.seed, device) for each in self.arguments), strict=True)
+
+    def numbers(self, sizes):
+        """The last two arguments, a Python int and a float, which change with the sizes."""
+        step = self.calls.index(sizes)
+        return {"n": (2, 5, -3)[step], "r": (0.3, 1.7, -0.1)[step]}
 
     def _argument(self, name):
         rng = self._rng
@@ -208,7 +215,7 @@ class Program:
         names = [each.name for each in self.arguments]
         values = dict(zip(names, next(self.inputs(sizes)), strict=True))
         for line in lines:
-            exec(line, {"torch": torch, "F": torch.nn.functional}, values)
+            exec(line, SCOPE | self.numbers(sizes), values)
         return values
 
     def _draw_lines(self, count):
@@ -224,8 +231,10 @@ class Program:
                 if kind.writes:  # on copies, since it may be rejected
                     tried = [self._run(sizes, [*self.lines, line]) for sizes in self.calls]
                 else:
-                    scope = {"torch": torch, "F": torch.nn.functional}
-                    tried = [run | {name: eval(text, scope, run)} for run in runs]
+                    tried = [
+                        run | {name: eval(text, SCOPE | self.numbers(sizes), run)}
+                        for sizes, run in zip(self.calls, runs, strict=True)
+                    ]
             except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError) as error:
                 if self._may_end_in(error) and not inexact and not kind.writes:
                     self.lines.append(line)
@@ -298,6 +307,8 @@ class Program:
             return str([axis - rank * rng.randrange(2) for axis in axes])
         if letter == "S" and rng.random() < 0.12 and not self.gradients:
             return rng.choice(["200", "-129", "70000", "(-1e9)", "2**40", "1e39", "torch.inf"])
+        if letter == "S" and self.dynamic and rng.random() < 0.4:
+            return rng.choice(["n", "r", "(n * n - 4)", "(n / 7 * 0.3)", "(1 - r)"])
         choices = {
             "J": ["0", "1", "-1", "2", "(-2)"],
             "N": ["1", "2", "3"],

@@ -224,6 +224,40 @@ def test_pythons_ints_beyond_64_bits(device):
         agree(step, *[(ramp(device, 4), n) for n in sizes[first:]], dynamic=True)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, r: x.sub(r, alpha=2),
+        lambda x, r: (x[2] + 0.3) == r,
+        lambda x, r: x * (r // 0.1),
+    ],
+)
+def test_a_float_that_changes_is_not_a_tensor(device, function):
+    agree(function, *[(ramp(device, 4), r) for r in (0.2, 0.3, 1.3)])
+
+
+def test_floats_made_of_an_int_round_at_each_step():
+    calls = [(ramp("cpu", 4, dtype=torch.float64), n) for n in (3, 7, 11, 2**24 + 1)]
+    agree(lambda x, n: (x * (n * 0.1 * 3), x * (n / 7 + 0.1 + 0.2)), *calls, dynamic=True)
+
+
+def test_a_float64_of_rank_0_is_not_a_python_float():
+    def accumulate(total, x):
+        total.add_(x.sum())
+        return total * 1
+
+    agree(accumulate, *[(torch.tensor(n, dtype=torch.float64), ramp("cpu", 4)) for n in (1, 2)])
+
+
+def test_nan_is_not_hidden(device):
+    def loss(x):
+        return F.smooth_l1_loss(x, torch.zeros_like(x), beta=0.5)
+
+    x = torch.tensor([NAN, 0.25, -3.0], device=device, requires_grad=True)
+    assert_same(*(torch.autograd.grad(run(x), x) for run in (compiled(loss), loss)))
+    agree(lambda x: x.clamp(min=NAN), (x.detach(),))
+
+
 def test_roots_at_minus_infinity_and_minus_zero(device):
     x = torch.tensor([-INF, -0.0, 4.0, -1.0], device=device)
     agree(lambda *xs: [1 / x**e for x in xs for e in (0.5, -0.5)], [x.to(each) for each in FLOATS])

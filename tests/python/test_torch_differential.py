@@ -70,16 +70,17 @@ def assert_gradients(program, got, expected):
 def check_call(program, function, sizes, device):
     arguments, memory = program.inputs(sizes, device)
     our_arguments, our_memory = program.inputs(sizes, device)
+    numbers = program.numbers(sizes)
     try:
-        expected = program.function()(*arguments)
+        expected = program.function()(*arguments, **numbers)
     except Exception as error:
         # Dynamo has one type for all that it finds itself.
         try:
-            function(*our_arguments)
+            function(*our_arguments, **numbers)
         except (type(error), torch._dynamo.exc.TorchRuntimeError):
             return
         raise AssertionError(f"eager raises {error!r}") from None
-    got = function(*our_arguments)
+    got = function(*our_arguments, **numbers)
     assert_results(program, got, expected)
     for argument, ours, theirs in zip(program.arguments, our_memory, memory, strict=True):
         assert_values(f"the memory of {argument.name}", ours, theirs, 0)

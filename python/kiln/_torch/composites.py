@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 
-from kiln._torch.rules import Lowering, axes_of, require, rule, working_type
+from kiln._torch.rules import MEAN, Lowering, axes_of, require, rule, working_type
 from kiln._torch.values import DTYPES, Number, Size, Tensor, is_empty
-
-_MEAN = 1  # among ATen's reductions of a loss
 
 
 def _gelu_name(approximate: str) -> str:
@@ -304,5 +302,5 @@ def _nll_loss_gradient(
     labels = _labels(to, scores, target, weight, ignored)
     classes, axis = labels[:2]
     each = gradient.id if gradient.rank == 0 else to.reshape(gradient.id, to.builder.shape(classes))
-    divisor = total_weight.id if reduction == _MEAN else None
+    divisor = total_weight.id if reduction == MEAN else None
     return to.builder.nll_loss_gradient(each, labels, to.shape[axis], divisor)

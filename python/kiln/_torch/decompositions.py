@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from kiln._torch.inspection import overlaps
 from kiln._torch.miniatures import Answer, ask_eager
-from kiln._torch.rules import RULES, overloads
+from kiln._torch.rules import MEAN, RULES, overloads, working_type
 from kiln._torch.symbols import hint_of
 from kiln._torch.values import holds, is_plain
 
@@ -38,7 +38,7 @@ _REDUCTIONS = """
 """
 _LOSSES = """
     binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss huber_loss_backward
-    mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss
+    mse_loss mse_loss_backward smooth_l1_loss soft_margin_loss
     soft_margin_loss_backward
 """
 _ARRANGEMENTS = """
@@ -142,6 +142,17 @@ def _one_by_one(name: str) -> Any:
     return for_each
 
 
+def _smooth_l1_gradient(
+    gradient: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int, beta: float
+) -> Any:
+    """PyTorch's own formula takes the sign of the difference, which hides a NaN."""
+    if beta == 0 or not all(each.dtype == x.dtype for each in (gradient, target)):
+        return NotImplemented
+    wide = [each.to(working_type(x.dtype)) for each in (gradient, x, target)]
+    slope = ((wide[1] - wide[2]) / beta).clamp(-1, 1) * wide[0]
+    return (slope / x.numel() if reduction == MEAN else slope).to(x.dtype)
+
+
 def _on_distinct_elements(op: torch._ops.OpOverload) -> Any:
     """PyTorch describes a scatter into an expanded tensor as expanded, which it cannot be."""
 
@@ -157,6 +168,7 @@ def decompositions() -> dict[torch._ops.OpOverload, Callable[..., Any]]:
     table = get_decompositions(overloads(" ".join(names)))
     table = {op: rewrite for op, rewrite in table.items() if op not in RULES}
     table |= {op: _for_floats(table[op]) for op in overloads(_RANGES) if op in table}
+    table[aten.smooth_l1_loss_backward.default] = _smooth_l1_gradient
     for name, single in _FOR_EACH.items():
         table |= dict.fromkeys(overloads(f"_foreach_{name}"), _one_by_one(single))
     table = {op: _where_it_is_right(op, rewrite) for op, rewrite in table.items()}

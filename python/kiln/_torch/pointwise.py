@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -220,6 +221,8 @@ def _sign(to: Lowering, x: Tensor) -> int:
 
 @rule("clamp")
 def _clamp(to: Lowering, x: Tensor, low: object, high: object) -> int:
+    # By its version and device, eager gives NaN or ignores such a bound.
+    require(not any(isinstance(b, float) and math.isnan(b) for b in (low, high)), "a bound of NaN")
     result = to.tensor(x, to.dtype)
     for name, bound in (("maximum", low), ("minimum", high)):
         if bound is not None:

@@ -31,6 +31,8 @@ from kiln._torch.values import (
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+MEAN = 1  # among ATen's reductions of a loss
+
 
 @dataclasses.dataclass(frozen=True)
 class Rule:

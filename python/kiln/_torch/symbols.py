@@ -188,8 +188,15 @@ class Symbols:
         on_floats = name in _ON_FLOATS or float in map(_kind_of_expression, args)
         if on_floats:
             operands = [builder.cast(operand, "float64") for operand in operands]
+        return self.compute(operation, operands, on_floats=on_floats)
+
+    def compute(
+        self, operation: str, operands: Sequence[_core.Scalar], *, on_floats: bool
+    ) -> _core.Scalar:
+        """Where Python would raise, the call is ATen's."""
+        builder = self._builder
         zero = builder.constant(0.0) if on_floats else 0
-        if operation in ("floor_div", "mod", "div"):  # where Python raises
+        if operation in ("floor_div", "mod", "div"):
             self._require("not_equal", [operands[1], zero], "a divisor other than 0")
         elif operation == "sqrt":
             self._require("less_equal", [zero, operands[0]], "a number with a square root")

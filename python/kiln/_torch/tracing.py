@@ -16,6 +16,7 @@ from torch._guards import TracingContext
 from kiln._torch import products
 from kiln._torch.as_is import UntraceableError, as_is, unwinding
 from kiln._torch.backward_forms import BackwardForms
+from kiln._torch.changing_floats import exact_floats
 from kiln._torch.compiled import CompiledGraph, Request, logs
 from kiln._torch.decompositions import decompositions
 from kiln._torch.descriptions import corrected_descriptions
@@ -93,6 +94,7 @@ class _Tracing:
         with (
             torch._functorch.config.patch(_SETTINGS),
             corrected_descriptions(self._examples),
+            exact_floats(self._graph, self._examples),
             keeping_effects(),
             self._witness.watching(self._graph),
             unwinding(),

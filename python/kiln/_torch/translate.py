@@ -26,6 +26,7 @@ from kiln._torch.values import (
     Opaque,
     Tensor,
     UnsupportedError,
+    holds,
     is_empty,
 )
 
@@ -33,6 +34,13 @@ aten = torch.ops.aten
 
 # They say what tracing has already checked.
 _WITHOUT_EFFECT = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
+
+_ON_FLOATS = {
+    operator.add: "add",
+    operator.sub: "sub",
+    operator.mul: "mul",
+    operator.truediv: "div",
+}
 
 # Kiln's operation, and whether it takes the operands the other way round.
 _COMPARISONS = {
@@ -183,6 +191,8 @@ class Translator:
             return self._values[node.args[0]][node.args[1]]
         if node.target in _WITHOUT_EFFECT:
             return None
+        if (computed := self._compute_float(node)) is not None:
+            return computed
         if self._is_known_number(node):
             return self._number(fake)
         if (comparison := self._compare(node)) is not None:
@@ -202,6 +212,20 @@ class Translator:
             return False
         values = (self._values[source] for source in node.all_input_nodes)
         return self._symbols.knows(fake) and not any(getattr(x, "measured", 0) for x in values)
+
+    def _compute_float(self, node: Node) -> Number | None:
+        """Step by step, since SymPy's expression has merged constants and rounds otherwise."""
+        if node.target not in _ON_FLOATS or not isinstance(fake_of(node), torch.SymFloat):
+            return None
+        builder, values = self._builder, map_arg(node.args, self._values.__getitem__)
+        numbers = [value for value in values if isinstance(value, Number)]
+        others = [value for value in values if not isinstance(value, Number)]
+        if not all(isinstance(x, int | float) and holds(torch.float64, x) for x in others):
+            return None
+        scalars = [x.scalar if isinstance(x, Number) else builder.constant(x) for x in values]
+        floats = [builder.cast(scalar, "float64") for scalar in scalars]
+        scalar = self._symbols.compute(_ON_FLOATS[node.target], floats, on_floats=True)
+        return Number(scalar, float, measured=any(number.measured for number in numbers))
 
     def _compare(self, node: Node) -> Number | None:
         """Of ints that were read from tensors. What PyTorch says of the result is only assumed."""
