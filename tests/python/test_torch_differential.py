@@ -60,6 +60,11 @@ def assert_results(program, got, expected):
         )
 
 
+def assert_writes(program, got, expected):
+    for argument, ours, theirs in zip(program.arguments, got, expected, strict=True):
+        assert_values(f"the memory of {argument.name}", ours, theirs, 0)
+
+
 def assert_gradients(program, got, expected):
     for at, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
         largest = theirs.nan_to_num(0, 0, 0).abs().max().item() if theirs.numel() else 0
@@ -74,16 +79,17 @@ def check_call(program, function, sizes, device):
     try:
         expected = program.function()(*arguments, **numbers)
     except Exception as error:
-        # Dynamo has one type for all that it finds itself.
         try:
             function(*our_arguments, **numbers)
-        except (type(error), torch._dynamo.exc.TorchRuntimeError):
+        except torch._dynamo.exc.TorchRuntimeError:
+            return  # Dynamo found it, and ran nothing
+        except type(error):
+            assert_writes(program, our_memory, memory)
             return
         raise AssertionError(f"eager raises {error!r}") from None
     got = function(*our_arguments, **numbers)
     assert_results(program, got, expected)
-    for argument, ours, theirs in zip(program.arguments, our_memory, memory, strict=True):
-        assert_values(f"the memory of {argument.name}", ours, theirs, 0)
+    assert_writes(program, our_memory, memory)
     shared = places([*our_memory, *got]), places([*memory, *expected])
     assert shared[0] == shared[1], f"memory is shared as {shared[0]}, not {shared[1]}"
     try:
