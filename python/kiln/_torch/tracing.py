@@ -100,6 +100,8 @@ class _Tracing:
             unwinding(),
         ):
             compiled = compile_graph(self._graph, self._examples)
+        # Dynamo hides from itself what a backend returns, so doing it twice only costs time.
+        compiled = getattr(compiled, "_torchdynamo_orig_callable", compiled)
         try:
             return self._gated(shortcut.call or compiled)
         finally:
