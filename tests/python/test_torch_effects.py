@@ -38,6 +38,11 @@ def unused(x):
     return x * torch.zeros_like(torch.rand_like(x)).uniform_()
 
 
+def unused_branch(x):
+    torch.cond(x.sum() < 99, torch.rand_like, torch.zeros_like, (x.detach(),))
+    return x * torch.rand_like(x)
+
+
 def noisy(x):
     return functional.dropout(x.sin(), 0.4).cos()
 
@@ -51,6 +56,7 @@ def checkpointed_as_it_is(x):
 # With whether Kiln compiles it.
 DRAWS = {
     "unused": (unused, True),
+    "in an unused branch": (unused_branch, True),
     "equal": (lambda x: x * torch.randn_like(x) - x * torch.randn_like(x), True),
     "for the gradient": (lambda x: MaskedGradient.apply(x) + torch.rand_like(x), True),
     "of everything": (lambda x: functional.dropout(x, 1.0) + x, True),

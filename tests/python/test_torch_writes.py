@@ -139,6 +139,43 @@ def test_a_cache_stays_compiled_under_inference_mode(device):
         function(*arguments)
 
 
+def test_a_function_that_enters_inference_mode_is_compiled(device):
+    function = torch.inference_mode()(lambda x: functional.linear(x, x).flatten()[1:].neg_() * 2)
+    assert links_of(function, lambda: [(ramp(device, 2, 2),)]) == 1
+
+
+def test_a_write_under_vmap(device):
+    links_of(
+        lambda x: torch.vmap(WITHOUT_INVERSE["windows"])(x), lambda: [(ramp(device, 2, 4, 4),)]
+    )
+
+
+def test_a_checkpoint_writes_again_when_it_recomputes(device):
+    def step(norm, x):
+        return torch.utils.checkpoint.checkpoint(lambda x: norm(x).sin(), x, use_reentrant=False)
+
+    def statistics(step):
+        norm = torch.nn.BatchNorm1d(3, device=device)
+        step(norm, ramp(device, 4, 3).requires_grad_()).sum().backward()
+        return list(norm.buffers())
+
+    assert_same(statistics(compiled(step)), statistics(step))
+
+
+def test_operations_that_dynamo_splits_keep_their_wide_type(device):
+    def update(x, large, narrow):
+        quotient = torch.addcdiv(x, large, x / 1000, value=1e-3)
+        x.addcmul_(large, large, value=1e-3)
+        own = (x * 1).add_(large * large * 1e-3)
+        return quotient, own, x.float().add_(narrow, alpha=100)
+
+    def calls():
+        x = ramp(device, 3, dtype=torch.float16)
+        return [(x, x * 300, x.to(torch.int8))]
+
+    assert links_of(update, calls) == 1
+
+
 def test_inputs_whose_memory_is_not_their_value(device):
     def calls():
         x = ramp(device, 3)

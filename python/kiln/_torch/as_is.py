@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 _DEVICES = ("cpu", "cuda")
@@ -38,9 +40,15 @@ def unwinding() -> Iterator[None]:
     """A graph has a `with` block as two plain calls, so an exception would skip the second."""
     has_grad, depth = torch.is_grad_enabled(), _autocast_depth()
     casts = [(x, torch.is_autocast_enabled(x), torch.get_autocast_dtype(x)) for x in _DEVICES]
+    is_inferring = torch.is_inference_mode_enabled()
+    transforms = torch._C._functorch.get_dynamic_layer_stack_depth()
     try:
         yield
-    except BaseException:
+    except BaseException as error:
+        if torch.is_inference_mode_enabled() != is_inferring:
+            traceback.clear_frames(error.__traceback__)  # the mode lasts as long as a local there
+        while torch._C._functorch.get_dynamic_layer_stack_depth() > transforms:
+            torch._C._functorch.pop_dynamic_layer_stack()
         torch.set_grad_enabled(has_grad)
         for device, is_enabled, dtype in casts:
             torch.set_autocast_enabled(device, is_enabled)
@@ -51,9 +59,19 @@ def unwinding() -> Iterator[None]:
         raise
 
 
+def _run(graph: torch.fx.GraphModule, arguments: Sequence[object]) -> Any:
+    """Calling the module, as one without its code yet does, would print each exception."""
+    _LazyGraphModule.force_recompile(graph)
+    return graph.forward(*arguments)
+
+
 def _checkpoint(body: torch.fx.GraphModule, *args: object, **options: Any) -> Any:
-    contexts = body.meta.get("_checkpoint_context_fn", noop_context_fn)
-    return checkpoint(body, *args, **{**options, "use_reentrant": False, "context_fn": contexts})
+    """The body may write its `args`, so the checkpoint is only told their devices."""
+    devices = {x.device for x in args if isinstance(x, torch.Tensor)}
+    options["context_fn"] = body.meta.get("_checkpoint_context_fn", noop_context_fn)
+    options["use_reentrant"] = False
+    marks = [torch.empty(0, device=device) for device in devices]
+    return checkpoint(lambda *_: _run(body, args), *marks, **options)
 
 
 def _restore_checkpoints(graph: torch.fx.GraphModule) -> None:
@@ -75,6 +93,6 @@ def as_is(graph: torch.fx.GraphModule) -> Callable[..., Any]:
 
     def call(*arguments: object) -> Any:
         with unwinding():
-            return graph.forward(*arguments)
+            return _run(graph, arguments)
 
     return call

@@ -28,6 +28,7 @@ _CHECKING = (
     *("binary_cross_entropy.", "cholesky", "linalg_", "_linalg_"),
 )
 _TOTAL = ("linalg_vector_norm", "linalg_cross")
+_CONTROL_FLOW = ("cond", "map_impl", "scan", "while_loop")  # their bodies may do anything
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder", "pow")
 
 _is_impure = Node.is_impure
@@ -48,7 +49,7 @@ def draws(node: Node) -> bool:
 def may_raise(node: Node) -> bool:
     target = node.target
     if not isinstance(target, torch._ops.OpOverload):
-        return False
+        return isinstance(target, torch._ops.HigherOrderOperator) and target.name() in _CONTROL_FLOW
     if target.namespace != "aten":
         return target.namespace not in ("prim", "prims")
     result = fake_of(node)

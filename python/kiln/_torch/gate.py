@@ -46,10 +46,8 @@ class Writer:
             try:
                 return compiled(*arguments)
             except (IndexError, RuntimeError) as error:
-                if not can_repeat or isinstance(error, torch.OutOfMemoryError):
-                    raise
-                failure = error
-            plain(*arguments)  # fails too, after the writes that eager makes before it fails
-            raise failure
+                if can_repeat and not isinstance(error, torch.OutOfMemoryError):
+                    plain(*arguments)  # fails too, after the writes that eager makes first
+                raise
 
         return call

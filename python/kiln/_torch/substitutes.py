@@ -11,6 +11,8 @@ Function = Callable[..., Any]
 
 
 def _one_hot(function: Function, tensor: torch.Tensor, num_classes: int = -1) -> Any:
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # vmap checks nothing either
+        return function(tensor, num_classes)
     if tensor.dtype != torch.int64:
         raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
     is_known = (tensor >= 0) & (tensor < num_classes) if num_classes != -1 else tensor >= 0
@@ -32,7 +34,20 @@ def _dropout(
     return function(input, p, *args, **kwargs)
 
 
+def _enter_inference_mode(_function: Function, mode: bool) -> bool:
+    """AOTAutograd cannot take views in that mode, and `no_grad` computes the same."""
+    had_grad = bool(torch.is_grad_enabled())
+    torch.set_grad_enabled(not mode)
+    return had_grad
+
+
+def _exit_inference_mode(_function: Function, had_grad: bool) -> None:
+    torch.set_grad_enabled(had_grad)
+
+
 _SUBSTITUTES: dict[object, Function] = {
+    torch.autograd.grad_mode._enter_inference_mode: _enter_inference_mode,
+    torch.autograd.grad_mode._exit_inference_mode: _exit_inference_mode,
     torch.nn.functional.one_hot: _one_hot,
     torch.nn.functional.dropout: _dropout,
     torch.dropout: _dropout,

@@ -26,6 +26,7 @@ from kiln._torch.overlap import Separation
 from kiln._torch.partition import partition
 from kiln._torch.returned_views import return_views_of_inputs
 from kiln._torch.shortcut import Shortcut
+from kiln._torch.splits import join_splits
 from kiln._torch.training import Training
 from kiln._torch.witness import Witness, inputs_of
 
@@ -146,6 +147,7 @@ class _Tracing:
 def compile_or_leave(
     graph: torch.fx.GraphModule, examples: Sequence[object], request: Request
 ) -> Call:
+    join_splits(graph)
     try:
         return _Tracing(graph, examples, request).run()
     except RestartAnalysis:

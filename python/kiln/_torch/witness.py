@@ -9,9 +9,10 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -43,11 +44,21 @@ def _method(name: str) -> Callable[..., Any]:
     return call
 
 
-def _calls_of(graph: GraphModule, redraws: bool = False) -> Iterator[tuple[Node, bool]]:
-    """Those that may reach ATen, also in the bodies of higher-order operators.
+class _Repetition(NamedTuple):
+    """What eager's backward pass does with a call, if that is in a checkpoint."""
 
-    With each, whether a checkpoint runs it again without putting the generator back.
-    """
+    runs_again: bool = False
+    draws_anew: bool = False
+
+    def within(self, call: Node) -> _Repetition:
+        if call.target is not tag_activation_checkpoint:
+            return self
+        preserves = call.kwargs.get("preserve_rng_state", True)
+        return _Repetition(True, self.draws_anew or not preserves)
+
+
+def _calls_of(graph: GraphModule, repetition: _Repetition) -> Iterator[tuple[Node, _Repetition]]:
+    """Those that may reach ATen, also in the bodies of higher-order operators."""
     for node in graph.graph.nodes:
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             # Attention's bodies are scalar expressions, which it traces by rules of its own.
@@ -55,12 +66,12 @@ def _calls_of(graph: GraphModule, redraws: bool = False) -> Iterator[tuple[Node,
                 for source in node.all_input_nodes:
                     body = getattr(graph, source.target, None) if source.op == "get_attr" else None
                     if isinstance(body, GraphModule):
-                        preserves = node.kwargs.get("preserve_rng_state", True)
-                        yield from _calls_of(body, redraws or not preserves)
+                        yield from _calls_of(body, repetition.within(node))
         elif node.op in ("call_function", "call_method") and (
-            _tensors_in([x.meta.get("example_value") for x in (node, *node.all_input_nodes)])
+            substitute_for(node.target) is not None
+            or _tensors_in([x.meta.get("example_value") for x in (node, *node.all_input_nodes)])
         ):
-            yield node, redraws
+            yield node, repetition
 
 
 def inputs_of(graph: GraphModule) -> tuple[list[Node], list[torch.Tensor]]:
@@ -82,9 +93,10 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
 
     def _start(self) -> None:
         self._aliases = Aliases()
-        self._operands: list[torch.Tensor] = []  # these two of the node that is running
-        self._redraws = False
-        self._written: dict[int, torch.Tensor] = {}  # these four by the identities of roots
+        self._made: dict[int, torch.Tensor] = {}  # these two of the node that is running
+        self._repetition = _Repetition()
+        self._written: dict[int, torch.Tensor] = {}  # these five by the identities of roots
+        self._rewritten: dict[int, torch.Tensor] = {}
         self._replaced: dict[int, torch.Tensor] = {}
         self._reindexed: dict[int, torch.Tensor] = {}
         self._addressed: dict[int, torch.Tensor] = {}
@@ -92,10 +104,10 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
     @contextlib.contextmanager
     def watching(self, graph: GraphModule) -> Iterator[None]:
         """Meanwhile the graph's nodes run under this mode, which PyTorch's own work does not."""
-        calls = dict(_calls_of(graph))
+        calls = dict(_calls_of(graph, _Repetition()))
         originals = {node: (node.op, node.target) for node in calls}
-        for node, redraws in calls.items():
-            node.op, node.target = "call_function", self._watched(node.target, redraws)
+        for node, repetition in calls.items():
+            node.op, node.target = "call_function", self._watched(node.target, repetition)
         (results,) = graph.graph.output_node().args
         with graph.graph.inserting_before(graph.graph.output_node()):
             end = graph.graph.call_function(self._finisher(), (inputs_of(graph)[0], results))
@@ -112,18 +124,18 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
                 owner.recompile()
             self._start()
 
-    def _watched(self, target: Any, redraws: bool) -> Callable[..., Any]:
+    def _watched(self, target: Any, repetition: _Repetition) -> Callable[..., Any]:
         function = _method(target) if isinstance(target, str) else target
         name = getattr(function, "__name__", "").partition(".")[0]
         if (substitute := substitute_for(target)) is not None:
             function = functools.partial(substitute, function)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            self._operands, self._redraws = _tensors_in((args, kwargs)), redraws
+            self._made, self._repetition = {}, repetition
             with self:
                 result = function(*args, **kwargs)
             for view in _tensors_in(result) if name in _HIDDEN_VIEWS else ():
-                self._aliases.add_hidden_view(view, name, self._operands[0])
+                self._aliases.add_hidden_view(view, name, _tensors_in((args, kwargs))[0])
             return result
 
         return watched
@@ -132,6 +144,8 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
         def finish(inputs: list[object], results: object) -> None:
             roots = {id(x): place for place, x in enumerate(inputs)}
             self.written |= {roots[root] for root in self._written if root in roots}
+            if self._rewritten.keys() & roots:
+                self._object("a checkpoint writes an input, which it does again when it recomputes")
             if self._reindexed.keys() & roots:
                 self._object("the shape of an input changes")
             for root in self._addressed.keys() & roots:
@@ -159,11 +173,14 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if not isinstance(op, torch._ops.OpOverload) or self.objection is not None:
             return op(*args, **kwargs)
-        if self._redraws and is_draw(op, args, kwargs):
+        if self._repetition.draws_anew and is_draw(op, args, kwargs):
             self._object(f"a checkpoint that does not preserve the generator draws with {op}")
         is_view, is_write = _kind_of(op)
         if not is_view and not is_write:
-            return op(*args, **kwargs)
+            result = op(*args, **kwargs)
+            # A composite operation that arrives whole may give back its argument.
+            self._made |= {id(x): x for x in _tensors_in(result) if all(x is not y for y in args)}
+            return result
         if any(kind is not FunctionalTensor for kind in types):  # a subclass says what it means
             for target in Write(op, args, kwargs).targets if is_write else ():
                 self._written[id(target)] = target
@@ -185,13 +202,15 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
         write = Write(op, args, kwargs)
         roots = {id(root): root for root in (self._aliases[x].root for x in write.targets)}
         # A composite operation knows what it does with the tensors that it made itself.
-        is_own = not any(id(self._aliases[operand].root) in roots for operand in self._operands)
+        is_own = roots.keys() <= self._made.keys()
         if is_own and write.may_resize:
             return op(*args, **kwargs)
         if torch.Tag.inplace_view in op.tags:
             self._reindexed |= {id(target): target for target in write.targets}
         else:
             self._written |= roots
+            if self._repetition.runs_again and torch.is_grad_enabled():
+                self._rewritten |= roots
             if not all(self._aliases[target].is_part for target in write.targets):
                 self._replaced |= roots
         try:
