@@ -79,7 +79,9 @@ def _describe_capture(value: object, name: str) -> TensorParameter | None:
     if _core.classify(value)[0] != "array":
         return None
     array = describe_array(value, name, "a captured array")
-    return TensorParameter(name, array.dtype, array.shape, array.strides, type(value), array.device)
+    return TensorParameter(
+        name, array.dtype, array.shape, array.strides, type(value), array.device, array.is_weak
+    )
 
 
 class Attempts:

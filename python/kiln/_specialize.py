@@ -25,6 +25,7 @@ class ArrayArgument:
     device: Device
     address: int
     array_type: type
+    is_weak: bool
 
     def __str__(self) -> str:
         strides = "" if self.is_row_major() else f" with strides {self.strides}"
@@ -67,7 +68,8 @@ class ScalarArgument:
 
 
 def describe_array(array: object, name: str, subject: str) -> ArrayArgument:
-    return ArrayArgument(name, *_core.describe(array, subject), type(array))
+    is_weak = getattr(array, "weak_type", None) is True
+    return ArrayArgument(name, *_core.describe(array, subject), type(array), is_weak)
 
 
 class Arguments:
@@ -129,6 +131,7 @@ class Plan:
             array.dtype,
             array_type=array.array_type,
             device=array.device,
+            is_weak=array.is_weak,
         )
         if self.exact:
             return declare(array.shape, array.strides)

@@ -109,14 +109,15 @@ class _Traced(BaseException):
     """Ends a call before it compiles anything."""
 
 
-def traced(library, program):
-    """The types that tracing finds for the program's value, or Kiln's refusal."""
+def traced(library, *programs):
+    """The types that tracing finds for the programs' values, or Kiln's refusal."""
 
-    def trace_only(arguments):
-        raise _Traced(types_of(_run(library, program, arguments)))
+    def trace_only(given):
+        made = [_run(library, *each)[0] for each in zip(programs, given, strict=True)]
+        raise _Traced(types_of(made))
 
     try:
-        kiln.jit(trace_only)(_arguments(library, program))
+        kiln.jit(trace_only)([_arguments(library, program) for program in programs])
     except kiln.Error as error:
         return error
     except _Traced as finished:

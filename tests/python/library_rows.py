@@ -11,10 +11,12 @@ def rows(text):
 
 # The same spellings in every library, though not always the same meanings.
 EVERYWHERE = rows("""
+    f16 * f32_0    n * np.int8(2)    bf16 * f32    np.multiply(np.float64(2), x)
     x + y    2 - x    x * n    n / 4    3 / y    n // 2    x // y    n % 4    -7.5 % y
     x ** 2    y ** -0.5    2 ** x    i32 ** i32    n * 2.5    u8 + i8    b + b
     n & 6    n | n[0]    b ^ True    n << 2    n >> i32    -x    +x    abs(n)    ~n    ~b
     x < y    n <= 0.5    1 > x    x >= column    n == 3    n != x    u8 == -253    b ** 2
+    np.iterable(x.sum())
     x == None    x != None    x @ y.T    cube @ cube.mT    f32 @ f32    cube.T    x.real
     x * np.float64(2)    np.sqrt(2.0) * x    operator.mul(np.float64(2), x)
     x * np.arange(4)    x * kiln.arange(4)    kiln.exp(x).std()    kiln.sum(n, axis=0) / 2
@@ -37,9 +39,6 @@ EVERYWHERE = rows("""
     np.transpose(x)    np.reshape(x, -1).std()    np.concatenate([x, y]).std()    np.shape(x)
     np.argmax(x, axis=1)    np.cumsum(f32)    np.dot(x, y.T)    np.split(x, 2, axis=1)[0].std()
 """)
-
-# An operand of a default type meets a narrower one. For JAX these are refused.
-NARROWER = rows("f16 * f32_0    n * np.int8(2)    bf16 * f32    np.multiply(np.float64(2), x)")
 
 # For the libraries whose arrays change.
 WRITES = rows("""
@@ -156,11 +155,11 @@ REFUSED = {
         "x.to('meta')": "cannot move",
         "torch.sort(x)": "torch.compile",
         "torch.nn.functional.gelu(x)": "torch.compile",
-        "v = torch.zeros(4); v[0] = x[0, 0]; v": "__setitem__",
+        "v = torch.zeros(4); v[0] = x[0, 0]; v": "torch.zeros_like",
     },
     "jax": {
         "v = x * 1; v[0] = 1; v": r"x.at\[key\].set",
-        "bf16 * f32": "weakly typed.*astype",
+        "bf16 * (i32 * 0.5)": "weakly typed.*astype",
         "x.at[0].max(1)": "only set and add",
         "x.at[9].set(1, mode='drop')": "no options",
         "x.fill(1)": "no attribute 'fill'",

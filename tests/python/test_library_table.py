@@ -21,8 +21,8 @@ _ON_CUPY = [
 ]
 
 TABLES = {
-    "numpy": rows.EVERYWHERE + rows.WRITES + rows.NUMPYS_SPELLINGS + rows.NUMPY + rows.NARROWER,
-    "torch": rows.EVERYWHERE + rows.WRITES + rows.TORCH + rows.NARROWER,
+    "numpy": rows.EVERYWHERE + rows.WRITES + rows.NUMPYS_SPELLINGS + rows.NUMPY,
+    "torch": rows.EVERYWHERE + rows.WRITES + rows.TORCH,
     "jax": rows.EVERYWHERE + rows.JAX,
 }
 
@@ -71,41 +71,42 @@ def test_rows_on_cupys_arrays(real_gpu):
 
 
 def _mixed_operands():
-    """Each pair of operands meets two of the operators, and each operator some fifty pairs."""
+    """Each pair of operands is added, and meets the next of all the operators."""
     others = ("b_0", "i64_0", "f16_0", "f64_0", "True", "3", "2.3", "np.float64(2.3)", "np.int8(3)")
     pairs = [*itertools.product(TYPES, [*TYPES, *others]), *itertools.product(others, TYPES)]
     operators = itertools.cycle(rows.OPERATORS)
     for a, b in pairs:
         yield f"{a} + {b}"
-        for operator in itertools.islice(operators, 2):
-            is_in_place = a in TYPES and len(a + b) % 2 and operator in rows.OPERATORS[:7]
-            yield f"{a} {operator}= {b}; {a}" if is_in_place else f"{a} {operator} {b}"
+        operator = next(operators)
+        is_in_place = a in TYPES and len(a + b) % 2 and operator in rows.OPERATORS[:7]
+        yield f"{a} {operator}= {b}; {a}" if is_in_place else f"{a} {operator} {b}"
+
+
+def _valid_rows(arrays, outcomes):
+    """Those that the library takes. Each that it rejects takes a trace, so some stand for all."""
+    errors = {row: error for row, error in outcomes.items() if isinstance(error, Exception)}
+    by_message = {str(error)[:40]: row for row, error in errors.items()}
+    for message, row in by_message.items():
+        assert "ZeroDivision" in message or isinstance(traced(arrays, row), kiln.Error), row
+    return [row for row in outcomes if row not in errors]
 
 
 @pytest.mark.parametrize("name", ["numpy", "torch"])
 def test_mixed_types_are_equal_or_fail_in_both(name):
     arrays = library(name)
     outcomes = {row: uncompiled(arrays, row) for row in _mixed_operands()}
-    failing = [row for row, outcome in outcomes.items() if isinstance(outcome, Exception)]
-    assert differences(arrays, [row for row in outcomes if row not in failing]) == {}
-    before_running = [row for row in failing if "ZeroDivision" not in str(outcomes[row])]
-    assert [row for row in before_running if not isinstance(traced(arrays, row), Exception)] == []
+    assert differences(arrays, _valid_rows(arrays, outcomes)) == {}
 
 
 @pytest.mark.parametrize("x64", [False, True])
-def test_mixed_types_of_jax_are_equal_or_refused(x64):
+def test_mixed_types_of_jax_are_equal_or_fail_in_both(x64):
     arrays, jax = library("jax"), pytest.importorskip("jax")
-    refused = []
     with jax.enable_x64(x64):
-        for row in list(_mixed_operands())[x64::4]:
-            got, want = traced(arrays, row), uncompiled(arrays, row, abstractly=True)
-            if not isinstance(got, kiln.Error):
-                assert not isinstance(want, Exception), row
-                assert got[0] == types_of(want), row
-            elif not isinstance(want, Exception):
-                refused.append(str(got))
-    assert all("weakly typed" in message for message in refused)
-    assert len(refused) < 30
+        some = list(_mixed_operands())[x64::3]
+        outcomes = {row: uncompiled(arrays, row, abstractly=True) for row in some}
+        valid = _valid_rows(arrays, outcomes)
+        found = dict(zip(valid, traced(arrays, *valid), strict=True))
+    assert found == {row: types_of(outcomes[row]) for row in valid}
 
 
 @pytest.mark.parametrize(

@@ -55,13 +55,13 @@ class Caller:
         self.package = self.module.partition(".")[0]
 
     @staticmethod
-    def of(entry: str, skipping: str | None = None) -> Caller:
-        """What called the innermost function of that name, through any code of one package."""
+    def of(entry: str, skipping: tuple[str, ...] = ()) -> Caller:
+        """What called the innermost function of that name, through any code of some packages."""
         frame = sys._getframe()
         while frame.f_back and frame.f_code.co_name != entry:
             frame = frame.f_back
         frame = frame.f_back or frame
-        while frame.f_back and Caller(frame).package == skipping:
+        while frame.f_back and Caller(frame).package in skipping:
             frame = frame.f_back
         return Caller(frame)
 

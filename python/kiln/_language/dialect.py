@@ -33,7 +33,7 @@ class Dialect(abc.ABC):
     # The package `dialects` sets these.
     language: ClassVar[Dialect]  # that of Kiln's own code
     default: ClassVar[Callable[[], Dialect]]  # of what is made from no array, as by kiln.zeros
-    of_array: ClassVar[Callable[[type | None], Dialect]]  # by its class; None for a Spec
+    of_array: ClassVar[Callable[[type | None, bool], Dialect]]  # by its class and its weak type
 
     precedence = 2  # where dialects meet, the first of the highest answers
     # Whether its native code may ask `isinstance`, and then read the object as one of its own.
@@ -98,7 +98,9 @@ def of(value: object) -> Dialect | None:
     """The dialect of a traced tensor or of a real array."""
     if isinstance(value, Speaker):
         return value._dialect
-    return Dialect.of_array(type(value)) if hasattr(type(value), "__dlpack__") else None
+    if not hasattr(type(value), "__dlpack__"):
+        return None
+    return Dialect.of_array(type(value), getattr(value, "weak_type", None) is True)
 
 
 def _each_of(values: Iterable[object]) -> Iterator[Dialect]:

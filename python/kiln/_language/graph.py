@@ -63,6 +63,7 @@ class Graph:
         self.parameter_writes = collections.Counter[str]()  # by element type
         self.open_indices = 0  # of compute and reduce
         self.device: Device | None = None  # of the arrays; None for Specs
+        self.weakly_typed: set[int] = set()  # the parameters that are so for JAX
         self._passed: list[str] = []  # the library of each array among the arguments
         self._captured: list[str] = []
         self.in_user_code = False  # else in Kiln's own, where tensors of all libraries are alike
@@ -119,7 +120,10 @@ class Graph:
             self.device = tensor.device or self.device
         shape = [self._size(size, "size") for size in tensor.shape]
         strides = [self._size(stride, "int") for stride in tensor.strides or ()]
-        return self.builder.tensor_parameter(tensor.name, tensor.dtype, shape, strides)
+        number = self.builder.tensor_parameter(tensor.name, tensor.dtype, shape, strides)
+        if tensor.is_weak:
+            self.weakly_typed.add(number)
+        return number
 
     def is_array(self, value: object) -> bool:
         return not is_numpy(value, "generic") and self._describe(value, "a result") is not None

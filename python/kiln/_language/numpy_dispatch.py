@@ -13,9 +13,9 @@ from kiln._language import (
     checks,
     conversions,
     creation,
-    layouts,
     elementwise,
     indexing,
+    layouts,
     numpy_edits,
     numpy_formulas,
     numpy_functions,
@@ -27,10 +27,9 @@ from kiln._language import (
     spellings,
     values,
 )
-from kiln._language.dtypes import DType, as_dtype, dtype_of, float16
+from kiln._language.dtypes import as_dtype, dtype_of, float16
 from kiln._language.graph import call_checked
 from kiln._language.tensor import Tensor
-from kiln._language.tensor import apply_function as apply_function
 from kiln._language.tensor import apply_ufunc as apply_ufunc
 
 _FUNCTIONS = (
@@ -188,7 +187,7 @@ def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str
     is_rebound = is_real and rebinding.is_lone_array(inputs)
     outs = options.pop("out", (None,) * ufunc.nout)
     if is_rebound:  # so later uses see the traced result
-        outs = (values.tensor(name, outs[0]), *outs[1:])
+        outs = (values.tensor(name, outs[0]).copy("K"), *outs[1:])
     if method == "at" and name in ("add", "subtract"):
         target, key, terms = inputs
         indexing.require_traced(f"np.{name}.at", target)

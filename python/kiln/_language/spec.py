@@ -31,6 +31,7 @@ class TensorParameter:
     strides: tuple[int | Symbol | tuple[int | Symbol, ...], ...] | None
     array_type: type | None = None  # of the real array; None for a Spec
     device: Device | None = None  # likewise
+    is_weak: bool = False  # JAX's weak type
 
 
 _LIBRARIES = {"numpy": "numpy", "torch": "torch", "cupy": "cupy", "jaxlib": "jax", "kiln": "kiln"}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from kiln._bytecode import is_library
-from kiln._errors import KilnTypeError
+from kiln._errors import KilnOperandError, KilnTypeError
 from kiln._language.callers import Caller
 from kiln._language.dialect import Dialect, Speaker, among
 from kiln._language.dtypes import DType, as_dtype
@@ -70,12 +70,11 @@ class Tensor(Stored, Speaker):
     def _dialect(self) -> Dialect:
         if self._assigned is None:  # so no operation made it
             storage = self._storage
-            is_spec = storage.parameter is not None and storage.array_type is None
-            self._assigned = (
-                Dialect.of_array(storage.array_type)
-                if is_spec or storage.array_type
-                else Dialect.default()
-            )
+            if storage.parameter is None and storage.array_type is None:
+                self._assigned = Dialect.default()
+            else:
+                is_weak = storage.id in self._graph.weakly_typed
+                self._assigned = Dialect.of_array(storage.array_type, is_weak)
         return self._assigned
 
     def _alias(self) -> Tensor:
@@ -130,6 +129,8 @@ class Tensor(Stored, Speaker):
         return len(self._sizes) - len(self._graph.builder.shape(self._scope.mask)) + 1
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__dlpack_device__":  # on the class, it would make this a real array to Kiln
+            return self.__dlpack__
         if name.startswith("_"):
             raise AttributeError(name)
         found = in_dialect([self], lambda dialect: dialect.attribute(self, name))
@@ -155,7 +156,7 @@ class Tensor(Stored, Speaker):
             # PyTorch would take `real[x]` for `real[tuple(x)]`, as it does any short sequence.
             raise TypeError("a traced tensor is an index array, and no sequence of indices")
         if not self._shape:
-            raise KilnTypeError(f"{self!r} has no axis to measure or iterate over")
+            raise KilnOperandError(f"{self!r} has no axis to measure or iterate over")
         return int(self._shape[0])
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -221,7 +222,7 @@ class Tensor(Stored, Speaker):
         "a conversion to a Python number", f"use kiln's functions instead of math's, {_KEEP_TRACED}"
     )
     __index__ = _needs_elements("a size, slice bound or list index", "pass a Python int instead")
-    __array__ = __dlpack__ = __dlpack_device__ = __reduce__ = _needs_elements(
+    __array__ = __dlpack__ = __reduce__ = _needs_elements(
         "a conversion to a real array",
         "use kiln.asarray(x) for np.asarray(x), kiln.asarray(table)[x] for table[x], and "
         "kiln.zeros or np.zeros_like(x) for an array that traced values are assigned into",

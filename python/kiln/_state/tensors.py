@@ -53,13 +53,16 @@ class TensorWatch(TorchFunctionMode):  # type: ignore[misc]
         return _memory_of(tensor) in self._read
 
     def __torch_function__(
-        self, function: Any, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
+        self, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         given = Tree([("", (args, kwargs))])
         tensors = [x for x in given.leaves if issubclass(type(x), torch.Tensor)]
         memories = set(map(_memory_of, tensors))
         self._touched |= memories
+        if Tensor in types:
+            del given, tensors  # `total += x` counts the references to a real tensor
+            return Tensor.__torch_function__(function, types, args, kwargs)
         is_attribute = function.__name__ == "__get__"
         name = function.__self__.__name__ if is_attribute else function.__name__
         if name in _METADATA.split() or any(issubclass(type(x), Tensor) for x in given.leaves):
@@ -70,6 +73,8 @@ class TensorWatch(TorchFunctionMode):  # type: ignore[misc]
             ]
             converted: Any = given.rebuild(leaves)[0]
             (first, *rest), kwargs = converted
+            if vars(torch).get(name) == function:  # torch.where is not the method of its name
+                return function(first, *rest, **kwargs)
             member = getattr(first, name)
             return member if is_attribute else member(*rest, **kwargs)
         if (target := args[:1] if _WRITES.fullmatch(name) else kwargs.get("out")) is not None:

@@ -12,7 +12,7 @@ _KNOWN: dict[str, Dialect] = {
     "numpy": numpy.NUMPY,
     "torch": pytorch.TORCH,
     "cupy": cupy.CUPY,
-    "jax": jax.MAYBE_WEAK,
+    "jax": jax.STRONG,
     "kiln": numpy.KILN,
 }
 
@@ -20,8 +20,10 @@ _KNOWN: dict[str, Dialect] = {
 _PLAIN_SUBCLASSES = ("numpy.memmap", "torch.nn.parameter.Parameter")
 
 
-def _of_array(array_type: type | None) -> Dialect:
+def _of_array(array_type: type | None, is_weak: bool) -> Dialect:
     library = library_of(array_type)
+    if library == "jax" and is_weak:
+        return jax.MAYBE_WEAK
     if array_type is None or library in ("kiln", "jax"):
         return _KNOWN[library]
     if library == "other":

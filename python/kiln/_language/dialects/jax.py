@@ -75,7 +75,7 @@ def _promoted(name: str, given: Sequence[Any]) -> tuple[DType, Jax]:
         first, second = sorted(map(str, types))[:2]
         raise KilnTypeError(
             f"{name}: JAX gives {first} or {second}, according to whether an array is weakly "
-            "typed, which Kiln cannot see; convert the wider operand with astype"
+            "typed; convert the wider operand with astype"
         )
     return types.pop(), MAYBE_WEAK if any(is_weak for _, is_weak in outcomes) else STRONG
 
@@ -262,7 +262,7 @@ def _is_integer_scalar(x: Any) -> bool:
     return x.ndim == 0 and x.dtype.kind in "iu" if isinstance(x, Tensor) else isinstance(x, int)
 
 
-# An array of a default type may be weakly typed, as `jnp.asarray(2.0)` is, and a call's key does
-# not tell. Only what `astype` or promotion makes is known not to be.
+# What is computed from a weakly typed array, such as `jnp.asarray(2.0)`, or is made wider by a
+# Python number, may be weakly typed itself.
 MAYBE_WEAK = Jax()
 STRONG = Jax()

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kiln._errors import Error, KilnAttributeError, KilnTypeError
+from kiln._errors import Error, KilnAttributeError, KilnOperandError, KilnTypeError
 from kiln._language import elementwise, indexing, numpy_dispatch, products, spellings, views
 from kiln._language.dialect import Dialect, Options
 from kiln._language.tensor import Tensor, read_elements
@@ -34,7 +34,8 @@ def _round(x: Tensor, decimals: int | None) -> Any:
 
 
 def _hash(x: Tensor) -> int:
-    raise KilnTypeError(f"{x!r} cannot be a key of a dict or a member of a set")
+    kind = KilnTypeError if x._is_scalar() else KilnOperandError  # real arrays are unhashable too
+    raise kind(f"{x!r} cannot be a key of a dict or a member of a set")
 
 
 # The rest of Python's protocols, beside the elementwise operators.
@@ -124,5 +125,5 @@ class Language(Dialect):
 
     def class_of(self, x: Any) -> type:
         is_given = x._view is None and x._storage.array_type is not None
-        is_own = is_given and Dialect.of_array(x._storage.array_type) is self
+        is_own = is_given and Dialect.of_array(x._storage.array_type, False) is self
         return x._storage.array_type if is_own else self.real_class(x)

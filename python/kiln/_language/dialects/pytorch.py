@@ -94,6 +94,13 @@ def _traced(name: str, value: Any) -> Any:
     return values.tensor(name, value) if is_real else value
 
 
+def _write_refusal(name: str) -> KilnTypeError:
+    return KilnTypeError(
+        f"{name}: cannot store traced values in a real Tensor; pass it as an argument, or make "
+        "it with torch.zeros_like(x)"
+    )
+
+
 def _call(name: str, function: Callable[..., Any], args: Sequence[Any], options: Options) -> Any:
     named = {_ALIASES.get(key, key): value for key, value in options.items()}
     return call_checked(name, function, *args, **named)
@@ -194,7 +201,7 @@ class PyTorch(Language):
 
     def call_torch(self, function: Any, args: Sequence[Any], options: Options) -> Any:
         torch, name = sys.modules["torch"], getattr(function, "__name__", "")
-        caller = Caller.of("__torch_function__", skipping="torch")
+        caller = Caller.of("__torch_function__", skipping=("torch", "kiln"))
         if caller.is_operator():
             return self._reflect(function, args, caller)
         if function is torch.Tensor.__getitem__:
@@ -202,6 +209,8 @@ class PyTorch(Language):
         is_method = function is getattr(torch.Tensor, name, None)
         known = METHODS if is_method else METHODS | FUNCTIONS
         is_plain = is_method or function is getattr(torch, name, None)
+        if name == "__setitem__" or (is_method and name.endswith("_") and name in known):
+            raise _write_refusal(name)
         if not (is_plain and args and name in known) or name.endswith("_"):
             return super().call_torch(function, args, options)
         args = _traced(name, list(args))
@@ -217,11 +226,9 @@ class PyTorch(Language):
         if plain not in _OPERATORS:
             return super().call_torch(function, args, {})
         if not (caller.updates_local() and rebinding.is_lone_tensor(args)):
-            raise KilnTypeError(
-                f"{_OPERATORS[plain]}: cannot store traced values in a real Tensor; pass it as an "
-                "argument, or make it with torch.zeros_like(x)"
-            )
-        return self.update(_OPERATORS[plain], self.claim(values.tensor(name, args[0])), args[1])
+            raise _write_refusal(_OPERATORS[plain])
+        target = self.claim(values.tensor(name, args[0]).copy("K"))
+        return self.update(_OPERATORS[plain], target, args[1])
 
     def real_class(self, x: Tensor) -> type:
         kind: type = sys.modules["torch"].Tensor

@@ -93,7 +93,7 @@ def _to(x: Tensor, *given: Any, dtype: Any = None, device: Any = None, copy: boo
             device = each
         else:
             dtype = each.dtype if isinstance(each, Tensor | torch.Tensor) else each
-    if device is not None and torch.device(device) != own_device():
+    if device is not None and _device(device) != own_device():
         raise KilnTypeError(
             f"to: a traced tensor cannot move to {device}; pass x.device or nothing"
         )
@@ -101,9 +101,15 @@ def _to(x: Tensor, *given: Any, dtype: Any = None, device: Any = None, copy: boo
     return x.copy("K") if copy and result is x else result
 
 
+def _device(*where: object) -> Any:
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunction():  # a mode would take it for the function's own call
+        return torch.device(*where)
+
+
 def own_device() -> Any:
     where = ["cpu"] if operands.is_on_cpu() else ["cuda", operands.device()[1]]
-    return sys.modules["torch"].device(*where)
+    return _device(*where)
 
 
 def _unary(name: str) -> Method:

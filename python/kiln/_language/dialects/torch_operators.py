@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from kiln._errors import KilnTypeError
-from kiln._language import checks, elementwise, indexing, products, values
+from kiln._language import checks, creation, elementwise, indexing, products, values
 from kiln._language.dialects import operands
 from kiln._language.dtypes import DType, as_dtype, float32, float64, int64
 from kiln._language.graph import current, is_numpy
@@ -78,10 +78,12 @@ def is_numpy_array(x: Any) -> bool:
 
 
 def promote_types(a: DType, b: DType) -> DType:
-    try:
-        return as_dtype(sys.modules["torch"].promote_types(torch_dtype(a), torch_dtype(b)))
-    except RuntimeError:
-        raise KilnTypeError(f"PyTorch does not promote {a} and {b}; convert with x.to") from None
+    """As NumPy's, but no integer widens a float."""
+    if (a.kind == "f") != (b.kind == "f"):
+        return a if a.kind == "f" else b
+    if a is not b and any(each.kind == "u" and each.itemsize > 1 for each in (a, b)):
+        raise KilnTypeError(f"PyTorch does not promote {a} and {b}; convert with x.to(dtype)")
+    return creation.result_type(a, b)
 
 
 def _kind(x: Any) -> int:
