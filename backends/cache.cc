@@ -33,6 +33,7 @@ using runtime::ReadSetting;
 using runtime::Setting;
 
 constexpr const char* kExtension = ".kiln-entry";
+constexpr size_t kKeyDigits = 64;
 constexpr int64_t kDefaultMaxBytes = int64_t{1} << 30;
 
 // An eviction frees this share of the cap, and a process measures the directory again once it has
@@ -69,14 +70,32 @@ struct CacheFile {
   bool pending;
 };
 
+// The folder may be one that the user keeps other files in, and even copies of entries.
+bool IsEntryName(const fs::path& path) {
+  const std::string key = path.stem();
+  return path.extension() == kExtension && key.size() == kKeyDigits &&
+         std::ranges::all_of(key, absl::ascii_isxdigit);
+}
+
+// Whether it is as much of an entry as has been written so far.
+bool IsPendingEntry(const fs::path& path) {
+  if (!path.filename().native().starts_with(kPendingPrefix)) return false;
+  std::string start(kEntryFormat.magic.size(), '\0');
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOFOLLOW);
+  if (file < 0) return false;
+  const ssize_t count = read(file, start.data(), start.size());
+  close(file);
+  return count >= 0 && kEntryFormat.magic.starts_with(start.substr(0, count));
+}
+
 std::vector<CacheFile> FilesIn(const std::string& directory, std::error_code& error) {
   std::vector<CacheFile> files;
   for (fs::directory_iterator item(directory, error); !error && item != fs::directory_iterator();
        item.increment(error)) {
     const fs::path& path = item->path();
-    const bool pending = path.filename().native().starts_with(kPendingPrefix);
+    const bool pending = IsPendingEntry(path);
     struct stat file = {};
-    if ((pending || path.extension() == kExtension) && lstat(path.c_str(), &file) == 0 &&
+    if ((pending || IsEntryName(path)) && lstat(path.c_str(), &file) == 0 &&
         S_ISREG(file.st_mode)) {
       files.push_back({path, file.st_size, ModifiedAt(file), pending});
     }

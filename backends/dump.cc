@@ -7,6 +7,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "backends/compile_scope.h"
+#include "backends/dump_folder.h"
 #include "backends/files.h"
 #include "backends/host_code.h"
 #include "backends/program_state.h"
@@ -86,35 +87,33 @@ KernelTexts DescribeKernels(const Parts& parts, const Targets& targets, const De
 absl::Status Program::Dump(const std::string& directory) const {
   return InCompiler([&]() -> absl::Status {
     KILN_RETURN_IF_ERROR(MakeDirectory(directory));
-    const auto write = [&](const std::string& name, const std::string& bytes) {
-      return WriteFile(absl::StrCat(directory, "/", name), bytes);
-    };
+    NamedContents files;
     const Recipe& recipe = state_->recipe;
     for (size_t i = 0; i < recipe.modules.size(); ++i) {
-      KILN_RETURN_IF_ERROR(write(absl::StrCat("module_", i, ".kir"), recipe.modules[i].text));
+      files.emplace_back(absl::StrCat("module_", i, ".kir"), recipe.modules[i].text);
     }
 
     std::string fused;
     KILN_ASSIGN_OR_RETURN(const Parts parts, Replan(recipe, &fused));
-    KILN_RETURN_IF_ERROR(write("fused.txt", fused));
+    files.emplace_back("fused.txt", fused);
     std::string plans;
     for (const Parts::Stub& stub : parts.stubs()) plans += ToString(stub.function) + "\n";
-    KILN_RETURN_IF_ERROR(write("plan.txt", plans));
+    files.emplace_back("plan.txt", plans);
 
     KILN_ASSIGN_OR_RETURN(const DeviceCode device,
                           BuildDeviceCode(parts, recipe.targets.main, state_->image.device));
     const KernelTexts kernels = DescribeKernels(parts, recipe.targets, device);
-    KILN_RETURN_IF_ERROR(write("lowered.txt", kernels.lowered));
-    KILN_RETURN_IF_ERROR(write("kernels.txt", kernels.summary));
+    files.emplace_back("lowered.txt", kernels.lowered);
+    files.emplace_back("kernels.txt", kernels.summary);
     if (!device.kernels.empty()) {
       const bool cuda = recipe.targets.main.kind == DeviceKind::kCuda;
-      KILN_RETURN_IF_ERROR(write(cuda ? "device.cu" : "device.hip", device.source));
-      if (cuda) KILN_RETURN_IF_ERROR(write("device.ptx", device.compiled.assembly));
+      files.emplace_back(cuda ? "device.cu" : "device.hip", device.source);
+      if (cuda) files.emplace_back("device.ptx", device.compiled.assembly);
       const std::vector<std::string> names = runtime::SplitArchitectures(recipe.targets.main.arch);
       for (size_t i = 0; i < names.size(); ++i) {
         const std::string part(runtime::PartOfBundle(device.compiled.binary, names.size(), i));
         const std::string stem = names.size() == 1 ? "device" : "device." + names[i];
-        KILN_RETURN_IF_ERROR(write(stem + (cuda ? ".cubin" : ".hsaco"), part));
+        files.emplace_back(stem + (cuda ? ".cubin" : ".hsaco"), part);
       }
     }
 
@@ -124,9 +123,9 @@ absl::Status Program::Dump(const std::string& directory) const {
           std::pair("host.o", CodeForm::kObject)}) {
       KILN_ASSIGN_OR_RETURN(const std::string code,
                             CompileHostUnit(parts, recipe.targets, unit, form));
-      KILN_RETURN_IF_ERROR(write(name, code));
+      files.emplace_back(name, code);
     }
-    return absl::OkStatus();
+    return WriteDumpFolder(directory, files);
   });
 }
 

@@ -64,10 +64,20 @@ std::string Declaration(const std::string& prefix, const std::string& name) {
                       "    KilnValue* results, int32_t result_count);\n\n");
 }
 
+// They are how a header of any release is known for Kiln's, so they must not change.
+constexpr const char* kHeaderStart =
+    "/* Made by Kiln. Link its object file with libkiln_runtime.a. */\n#ifndef ";
+constexpr const char* kHeaderEnd = "#ifdef __cplusplus\n}\n#endif\n\n#endif\n";
+
+bool IsKilnHeader(std::string text) {
+  std::erase(text, '\r');  // version control may have changed its line ends
+  return text.starts_with(kHeaderStart) && text.ends_with(kHeaderEnd);
+}
+
 std::string HeaderText(const std::string& prefix, const Image& image, const Targets& targets) {
   const std::string guard = absl::StrCat("KILN_EXPORTED_", prefix, "_H_");
   std::string text =
-      absl::StrCat("/* Made by Kiln. Link its object file with libkiln_runtime.a. */\n#ifndef ",
+      absl::StrCat(kHeaderStart,
                    guard, "\n#define ", guard,
                    "\n\n#include <kiln/abi.h>\n\n#ifdef __cplusplus\nextern \"C\" {\n#endif\n\n");
   for (const Signature& function : image.functions) {
@@ -79,7 +89,7 @@ std::string HeaderText(const std::string& prefix, const Image& image, const Targ
     absl::StrAppend(&text, Comment("The object calls this function, which you must define."),
                     Declaration(prefix, name));
   }
-  return text + "#ifdef __cplusplus\n}\n#endif\n\n#endif\n";
+  return text + kHeaderEnd;
 }
 
 }  // namespace
@@ -106,6 +116,7 @@ absl::Status Program::ExportObject(const std::string& path, std::string_view giv
     KILN_ASSIGN_OR_RETURN(const std::string code,
                           CompileHostUnit(parts, targets, unit, CodeForm::kObject));
 
+    KILN_RETURN_IF_ERROR(CheckOwnFile(header_path, "give the object another name", IsKilnHeader));
     // Neither replaces an earlier file until both are written.
     PendingFile object;
     PendingFile header;

@@ -118,6 +118,22 @@ absl::Status WriteFile(const std::string& path, std::string_view bytes, FileKind
   return file.Commit();
 }
 
+absl::Status CheckOwnFile(const std::string& path, const char* advice,
+                          absl::FunctionRef<bool(const std::string&)> is_own) {
+  constexpr int64_t kLargestOwnFile = int64_t{4} << 30;
+  KILN_RETURN_IF_ERROR(CheckPath("write", path));
+  struct stat file = {};
+  if (lstat(path.c_str(), &file) != 0) return absl::OkStatus();  // a write will say what is wrong
+  // A link that leads nowhere is the user's too.
+  if (stat(path.c_str(), &file) == 0 && file.st_size <= kLargestOwnFile) {
+    KILN_RETURN_IF_ERROR(CheckRegular("write", path, file));
+    KILN_ASSIGN_OR_RETURN(const std::string contents, ReadFile(path, kLargestOwnFile));
+    if (is_own(contents)) return absl::OkStatus();
+  }
+  return FileError("replace", path,
+                   absl::StrCat("Kiln did not write it, or it was changed since; move it, or ", advice));
+}
+
 absl::Status MakeDirectory(const std::string& path, FileKind kind) {
   const char* const action = "make the directory";
   KILN_RETURN_IF_ERROR(CheckPath(action, path));

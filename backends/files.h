@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
@@ -37,6 +38,11 @@ class PendingFile {
 
 absl::Status WriteFile(const std::string& path, std::string_view bytes,
                        FileKind kind = FileKind::kOutput);
+
+// For a file whose name the user did not give: refuses unless nothing is there, or `is_own` knows
+// the contents for Kiln's. `advice` says how else to go on.
+absl::Status CheckOwnFile(const std::string& path, const char* advice,
+                          absl::FunctionRef<bool(const std::string&)> is_own);
 
 // With its parents.
 absl::Status MakeDirectory(const std::string& path, FileKind kind = FileKind::kOutput);

@@ -63,7 +63,10 @@ class Program(_core.Program):
         raise KilnTypeError("a Program cannot be pickled or copied; use save() and kiln.load()")
 
     def dump(self, directory: str | bytes | os.PathLike[Any]) -> None:
-        """Writes every stage of compilation into `directory`, which is made if need be."""
+        """Writes every stage of compilation into `directory`, which is made if need be.
+
+        It replaces only the files of an earlier dump, and refuses if another is in the way.
+        """
         self._dump(_checked_path(directory))
 
     def export_object(
@@ -72,6 +75,7 @@ class Program(_core.Program):
         """Writes one relocatable ELF file, with the device binary inside, and a C header for it.
 
         Its functions are named `<prefix>_<name>`. The default prefix is the stem of `path`.
+        The header is beside `path`, and replaces no file but a header that Kiln wrote.
         """
         checked = "" if prefix is None else checked_text(prefix, "the prefix")
         self._export_object(_checked_path(path), checked)

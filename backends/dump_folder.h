@@ -1,0 +1,18 @@
+// Writes the files of a dump, whose names the user did not choose, into a folder of the user's.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace kiln {
+
+using NamedContents = std::vector<std::pair<std::string, std::string>>;
+
+// A hidden list in the folder has the digests of what dumps wrote there. If that would replace any
+// other file, or one that was edited since, nothing is written.
+absl::Status WriteDumpFolder(const std::string& directory, const NamedContents& files);
+
+}  // namespace kiln
