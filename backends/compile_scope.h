@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cfenv>
+#include <cstdint>
 #include <new>
 
 #include "absl/status/status.h"
@@ -17,17 +18,27 @@ namespace kiln {
 // host's must not change the code, which the disk cache hands to other processes.
 class CompileScope {
  public:
-  // For a thread that another one, which is in a scope, starts and joins.
-  struct Helper {};
+  // A helper is a thread that one in a scope has started, and waits for.
+  enum class Role : uint8_t { kOwn, kHelper };
 
-  CompileScope();
-  explicit CompileScope(Helper);
+  // Leaves all of this thread's scopes for a while, at a place where it is in none of the libraries.
+  class Pause {
+   public:
+    Pause();
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
+    ~Pause();
+
+   private:
+    int depth_;
+  };
+
+  explicit CompileScope(Role role = Role::kOwn);
   CompileScope(const CompileScope&) = delete;
   CompileScope& operator=(const CompileScope&) = delete;
   ~CompileScope();
 
  private:
-  bool locked_ = false;
   std::fenv_t host_environment_ = {};
 };
 

@@ -1,7 +1,6 @@
 #include "backends/compiler.h"
 
 #include <deque>
-#include <mutex>
 #include <optional>
 #include <utility>
 
@@ -11,6 +10,7 @@
 #include "backends/compile_scope.h"
 #include "backends/program_state.h"
 #include "backends/targets.h"
+#include "backends/turn.h"
 #include "ir/parse.h"
 #include "ir/print.h"
 #include "ir/status.h"
@@ -21,7 +21,7 @@
 namespace kiln {
 
 struct Compiler::State {
-  std::mutex mutex;
+  Turn::Holder holder = 0;
   std::string target_name;
   bool linked = false;
 
@@ -38,8 +38,12 @@ struct Compiler::State {
 
   template <typename Work>
   auto TakeTurn(const char* action, const Work& work) {
+    // Outside the scope: a fork must not wait for a thread that waits for one that has paused.
+    const Turn turn(holder);
     return InCompiler([&]() -> decltype(work()) {
-      const std::scoped_lock lock(mutex);
+      if (!turn.taken()) {
+        return ValueError("cannot ", action, " from a signal handler that interrupted this Compiler");
+      }
       KILN_RETURN_IF_ERROR(CheckOpen(action));
       if (std::exchange(interrupted, true)) KILN_RETURN_IF_ERROR(Restore());
       auto result = work();

@@ -13,7 +13,7 @@
 
 namespace kiln {
 
-// A call that fails changes nothing. Any thread may call; calls on one Compiler take turns, while
+// A call that fails, or is interrupted, changes nothing. Any thread may call; calls on one Compiler take turns, while
 // different Compilers work at the same time.
 class Compiler {
  public:

@@ -7,6 +7,7 @@
 #include "backends/targets.h"
 #include "codegen/host_stub.h"
 #include "codegen/llvm_kernel.h"
+#include "ir/interrupt.h"
 #include "ir/status.h"
 #include "llvm/IR/Constants.h"
 #include "llvm/IR/Instructions.h"
@@ -35,6 +36,7 @@ class UnitBuilder {
     // First, since LLVM renames whatever comes later under a name that is taken.
     if (unit_.stubs) DeclareFunctions();
     for (const Parts::Kernel* kernel : unit_.kernels) {
+      CheckInterrupt();
       KILN_ASSIGN_OR_RETURN(
           llvm::Function * function,
           EmitCpuKernel(*kernel->function, kernel->symbol, targets_.cpu, module_));

@@ -5,6 +5,7 @@
 
 #include <exception>
 #include <future>
+#include <list>
 #include <new>
 #include <system_error>
 #include <thread>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "backends/compile_scope.h"
+#include "ir/interrupt.h"
 #include "ir/status.h"
 #include "runtime/threads.h"
 
@@ -21,7 +23,10 @@ namespace {
 // An exception that left a thread would end the process.
 absl::Status Run(const Job& job) {
   try {
+    CheckInterrupt();
     return job();
+  } catch (const Interrupted&) {
+    return absl::CancelledError();
   } catch (const std::bad_alloc&) {
     return OutOfMemoryWhileCompiling();
   } catch (const std::exception& exception) {
@@ -47,41 +52,75 @@ bool HasRoomForThread() {
   return room != MAP_FAILED && munmap(room, bytes) == 0;
 }
 
-// False if the process may have no more threads.
-//
-// A thread gets the thread-local data of a loaded library when it first uses it, and the C library
-// ends the process if there is no memory then. So it does that at once, while there is room.
-bool TryStart(const Job& job, absl::Status& status, std::vector<std::jthread>& threads) {
-  if (!HasRoomForThread()) return false;
-  const runtime::HostSignalsBlocked blocked;
-  try {
-    std::promise<int> promise;
-    const std::future<int> started = promise.get_future();
-    threads.emplace_back([&job, &status, promise = std::move(promise)]() mutable {
-      const CompileScope scope{CompileScope::Helper()};
-      promise.set_value(std::uncaught_exceptions());  // which uses the C++ library's
-      status = Run(job);
-    });
-    started.wait();
-    return true;
-  } catch (const std::system_error&) {
-    return false;
+// A job on a thread of its own, if it gets one.
+class Helper {
+ public:
+  Helper() = default;
+  Helper(const Helper&) = delete;
+  Helper& operator=(const Helper&) = delete;
+  ~Helper() {
+    if (!thread_.joinable()) return;
+    // The job stops soon after an interrupt, which only the waiting thread can learn of.
+    WaitUnlessInterrupted(finished_);
+    thread_.join();
   }
-}
+
+  // A thread gets the thread-local data of a loaded library when it first uses it, and the C library
+  // ends the process if there is no memory then. So it does that at once, while there is room.
+  bool TryStart(const Job& job, absl::Status& status) {
+    const std::future<int> started = start_.get_future();
+    thread_ = TryStartThread([&, interruption = Interruption::Current()] {
+      const CompileScope scope(CompileScope::Role::kHelper);
+      const Interruption::Shared shared(interruption);
+      start_.set_value(std::uncaught_exceptions());  // which uses the C++ library's
+      status = Run(job);
+      finish_.set_value();
+    });
+    if (thread_.joinable()) started.wait();
+    return thread_.joinable();
+  }
+
+ private:
+  std::promise<int> start_;
+  std::promise<void> finish_;
+  std::future<void> finished_ = finish_.get_future();
+  std::thread thread_;
+};
 
 }  // namespace
 
 absl::Status RunJobs(std::span<const Job> jobs) {
   std::vector<absl::Status> statuses(jobs.size());
-  std::vector<std::jthread> threads;
-  threads.reserve(jobs.size());
+  std::list<Helper> helpers;
   for (size_t i = 0; i < jobs.size(); ++i) {
     const bool wants_thread = i + 1 < jobs.size() && runtime::ThreadCount() > 1;
-    if (!wants_thread || !TryStart(jobs[i], statuses[i], threads)) statuses[i] = Run(jobs[i]);
+    if (!wants_thread || !helpers.emplace_back().TryStart(jobs[i], statuses[i])) {
+      statuses[i] = Run(jobs[i]);
+    }
   }
-  threads.clear();
+  helpers.clear();
+  CheckInterrupt();
   for (const absl::Status& status : statuses) KILN_RETURN_IF_ERROR(status);
   return absl::OkStatus();
+}
+
+std::thread TryStartThread(std::function<void()> body) {
+  if (!HasRoomForThread()) return {};
+  const runtime::HostSignalsBlocked blocked;
+  try {
+    return std::thread(std::move(body));
+  } catch (const std::system_error&) {
+    return {};
+  }
+}
+
+bool WaitUnlessInterrupted(const std::future<void>& finished) {
+  Interruption* const interruption = Interruption::Current();
+  if (interruption == nullptr) finished.wait();
+  while (finished.wait_for(Interruption::kInterval / 2) != std::future_status::ready) {
+    if (interruption->Poll()) return false;
+  }
+  return true;
 }
 
 bool HasUsualStack() {

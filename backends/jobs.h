@@ -2,7 +2,9 @@
 #pragma once
 
 #include <functional>
+#include <future>
 #include <span>
+#include <thread>
 
 #include "absl/status/status.h"
 
@@ -14,6 +16,12 @@ using Job = std::function<absl::Status()>;
 // and returns the first failure. They stay out of the runtime's pool, where they would hold up
 // other threads' kernels.
 absl::Status RunJobs(std::span<const Job> jobs);
+
+// A thread that leaves the host's signals alone; not joinable if the process may have no more.
+std::thread TryStartThread(std::function<void()> body);
+
+// False if this thread's work is interrupted first.
+bool WaitUnlessInterrupted(const std::future<void>& finished);
 
 // Whether this thread's stack is about as large as a new thread's would be.
 bool HasUsualStack();

@@ -5,8 +5,11 @@
 #include <new>
 #include <stdexcept>
 #include <tuple>
+#include <utility>
 
+#include "backends/aside.h"
 #include "ir/headroom.h"
+#include "ir/interrupt.h"
 #include "ir/status.h"
 #include "llvm/Analysis/TargetTransformInfo.h"
 #include "llvm/Config/llvm-config.h"
@@ -15,6 +18,7 @@
 #include "llvm/IR/LLVMContext.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
+#include "llvm/IR/OptBisect.h"
 #include "llvm/IR/Verifier.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Support/ErrorHandling.h"
@@ -32,6 +36,22 @@ namespace {
 const absl::Status* const kOutOfMemory =
     new absl::Status(absl::ResourceExhaustedError("out of memory inside LLVM"));
 
+// A smaller module compiles in a few hundredths of a second: too soon to pay a thread for.
+constexpr unsigned kMostInstructionsInPlace = 1500;
+
+// Skips every pass that is optional once nobody waits for the code.
+class HasteWhenAbandoned : public llvm::OptPassGate {
+ public:
+  const Abandoned* abandoned = nullptr;
+
+  bool isEnabled() const override { return abandoned != nullptr && *abandoned; }
+#if LLVM_VERSION_MAJOR >= 21
+  bool shouldRunPass(llvm::StringRef, llvm::StringRef) const override { return !isEnabled(); }
+#else
+  bool shouldRunPass(llvm::StringRef, llvm::StringRef) override { return !isEnabled(); }
+#endif
+};
+
 // Everything of LLVM's that one compilation touches.
 class Compilation {
  public:
@@ -45,17 +65,24 @@ class Compilation {
           info->print(printer);
         },
         &errors_);
+    context_.setOptPassGate(gate_);
   }
 
-  absl::StatusOr<std::string> Run(const Target* kernel_target, CodeForm form,
-                                  absl::FunctionRef<absl::Status(llvm::Module&)> fill) {
+  absl::Status Fill(const Target* kernel_target, CodeForm form,
+                    absl::FunctionRef<absl::Status(llvm::Module&)> fill) {
     context_.setDiscardValueNames(form == CodeForm::kObject);
     KILN_RETURN_IF_ERROR(MakeMachine(kernel_target, form));
-    KILN_RETURN_IF_ERROR(fill(module_));
+    if (kernel_target != nullptr) AddOptimizations();
+    return fill(module_);
+  }
+
+  bool IsSmall() const { return module_.getInstructionCount() <= kMostInstructionsInPlace; }
+
+  absl::StatusOr<std::string> Run(CodeForm form, const Abandoned& abandoned) {
+    gate_.abandoned = &abandoned;
     if (llvm::verifyModule(module_, &stream_)) {
       return InternalError("invalid LLVM IR: ", std::string(output_.str()));
     }
-    if (kernel_target != nullptr) AddOptimizations();
     const llvm::CodeGenFileType type = form == CodeForm::kObject
                                            ? llvm::CodeGenFileType::ObjectFile
                                            : llvm::CodeGenFileType::AssemblyFile;
@@ -106,6 +133,7 @@ class Compilation {
   }
 
   std::string errors_;
+  HasteWhenAbandoned gate_;
   llvm::LLVMContext context_;
   llvm::Module module_;
   std::unique_ptr<llvm::TargetMachine> machine_;
@@ -113,6 +141,24 @@ class Compilation {
   llvm::raw_svector_ostream stream_;
   llvm::legacy::PassManager passes_;
 };
+
+// After an exception from inside LLVM, not even its destructors are safe.
+template <typename Work>
+auto LeakingOnFailure(std::unique_ptr<Compilation>& compilation, const Work& work)
+    -> decltype(work()) {
+  const void* const pass_stack = llvm::SavePrettyStackState();
+  try {
+    return work();
+  } catch (const NoHeadroom&) {
+    throw;
+  } catch (const Interrupted&) {
+    throw;
+  } catch (const std::exception& exception) {
+    std::ignore = compilation.release();
+    llvm::RestorePrettyStackState(pass_stack);
+    return LlvmFailure(exception);
+  }
+}
 
 }  // namespace
 
@@ -136,17 +182,14 @@ absl::Status LlvmFailure(const std::exception& exception) {
 absl::StatusOr<std::string> CompileWithLlvm(const Target* kernel_target, CodeForm form,
                                             absl::FunctionRef<absl::Status(llvm::Module&)> fill) {
   InitializeLlvm();
-  auto compilation = std::make_unique<Compilation>();
-  const void* const pass_stack = llvm::SavePrettyStackState();
-  try {
-    return compilation->Run(kernel_target, form, fill);
-  } catch (const NoHeadroom&) {
-    throw;
-  } catch (const std::exception& exception) {
-    std::ignore = compilation.release();
-    llvm::RestorePrettyStackState(pass_stack);
-    return LlvmFailure(exception);
-  }
+  const auto owner = std::make_shared<std::unique_ptr<Compilation>>(std::make_unique<Compilation>());
+  KILN_RETURN_IF_ERROR(
+      LeakingOnFailure(*owner, [&] { return (*owner)->Fill(kernel_target, form, fill); }));
+  const auto run = [owner, form](const Abandoned& abandoned) {
+    std::unique_ptr<Compilation> compilation = std::move(*owner);
+    return LeakingOnFailure(compilation, [&] { return compilation->Run(form, abandoned); });
+  };
+  return (*owner)->IsSmall() ? run(Abandoned()) : RunAside(AsideThread::kFresh, run);
 }
 
 }  // namespace kiln

@@ -11,6 +11,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_join.h"
+#include "backends/aside.h"
 #include "backends/compile_scope.h"
 #include "backends/jobs.h"
 #include "backends/rtc_library.h"
@@ -131,7 +132,10 @@ absl::StatusOr<DeviceBinary> Rtc::Compile(const std::string& source, const Targe
   for (size_t i = 0; i < architectures.size(); ++i) {
     KILN_ASSIGN_OR_RETURN(const std::string arch, KnownArchitecture(*library_, architectures[i]));
     jobs.emplace_back([&, i, arch]() -> absl::Status {
-      KILN_ASSIGN_OR_RETURN(results[i], CompileFor(*library_, source, arch, kernels));
+      const auto compile = [library = library_, source, arch, kernels](const Abandoned&) {
+        return CompileFor(*library, source, arch, kernels);
+      };
+      KILN_ASSIGN_OR_RETURN(results[i], RunAside(AsideThread::kKept, compile));
       return absl::OkStatus();
     });
   }

@@ -9,6 +9,7 @@
 #include "absl/hash/hash.h"
 #include "ir/facts.h"
 #include "ir/headroom.h"
+#include "ir/interrupt.h"
 
 namespace kiln {
 namespace {
@@ -135,6 +136,7 @@ Expr ExprPool::Lane(int count) {
 
 Expr ExprPool::Intern(Op op, DType type, std::span<const Expr> operands, int64_t payload,
                       Accuracy accuracy) {
+  PollInterrupt();
   ExprNode model{};
   model.op = op;
   model.dtype = type;

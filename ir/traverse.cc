@@ -5,6 +5,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/container/inlined_vector.h"
 #include "ir/build.h"
+#include "ir/interrupt.h"
 
 namespace kiln {
 namespace {
@@ -12,6 +13,7 @@ namespace {
 // Calls `visit` after the operands, on each node that is not `finished`; it must then be.
 template <typename Finished, typename Visit>
 void Walk(Expr root, Finished finished, Visit visit) {
+  PollInterrupt();
   if (finished(root)) return;
   absl::InlinedVector<std::pair<Expr, size_t>, 32> path = {{root, 0}};
   while (!path.empty()) {

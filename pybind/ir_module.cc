@@ -9,7 +9,7 @@
 #include "ir/print.h"
 #include "ir/status.h"
 #include "pybind/builder.h"
-#include "pybind/gil.h"
+#include "pybind/interruptible.h"
 
 namespace kiln {
 namespace {
@@ -23,7 +23,7 @@ Module Parse(nb::handle text) {
   const auto bytes = nb::borrow<nb::bytes>(is_str ? text.attr("encode")("utf-8", "surrogatepass")
                                                   : nb::borrow(text));
   const std::string_view view(bytes.c_str(), bytes.size());
-  return ValueOrRaise(python::WithoutGil([&] { return ParseModule(view); }));
+  return ValueOrRaise(python::Interruptibly([&] { return ParseModule(view); }));
 }
 
 nb::tuple FunctionNames(const Module& module) {

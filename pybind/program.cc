@@ -6,12 +6,14 @@
 #include <utility>
 
 #include "backends/compiler.h"
+#include "backends/dump_folder.h"
 #include "backends/targets.h"
 #include "ir/status.h"
 #include "pybind/bindings.h"
 #include "pybind/call.h"
 #include "pybind/function.h"
 #include "pybind/gil.h"
+#include "pybind/interruptible.h"
 #include "runtime/device_module.h"
 
 namespace kiln::python {
@@ -161,7 +163,7 @@ void BindCompiler(nb::module_& module) {
            })
       .def_prop_ro("target", &Compiler::target)
       .def("add", [](Compiler& self, const Module& added, std::string_view target) {
-        RaiseIfError(WithoutGil([&] { return self.Add(added, target); }));
+        RaiseIfError(Interruptibly([&] { return self.Add(added, target); }));
       });
 }
 
@@ -173,13 +175,13 @@ void BindProgram(nb::module_& module) {
   nb::class_<BoundProgram>(module, "Program")
       .def("__init__",
            [](BoundProgram* self, Compiler& compiler) {
-             Program program = ValueOrRaise(WithoutGil([&] { return compiler.Link(); }));
+             Program program = ValueOrRaise(Interruptibly([&] { return compiler.Link(); }));
              new (self) BoundProgram{.program = std::move(program)};
            })
       .def("__init__",
            [](BoundProgram* self, const nb::bytes& file) {
              const std::string path = PathOf(file);
-             Program program = ValueOrRaise(WithoutGil([&] { return Program::Load(path); }));
+             Program program = ValueOrRaise(Interruptibly([&] { return Program::Load(path); }));
              new (self) BoundProgram{.program = std::move(program)};
            })
       .def("__getitem__", FindFunction, nb::arg("name").none())
@@ -196,7 +198,7 @@ void BindProgram(nb::module_& module) {
       .def("_dump",
            [](const BoundProgram& self, const nb::bytes& directory) {
              const std::string path = PathOf(directory);
-             RaiseIfError(WithoutGil([&] { return self.program.Dump(path); }));
+             RaiseIfError(Interruptibly([&] { return self.program.Dump(path); }));
            })
       .def("_save",
            [](const BoundProgram& self, const nb::bytes& file) {
@@ -206,8 +208,13 @@ void BindProgram(nb::module_& module) {
       .def("_export_object",
            [](const BoundProgram& self, const nb::bytes& file, std::string_view prefix) {
              const std::string path = PathOf(file);
-             RaiseIfError(WithoutGil([&] { return self.program.ExportObject(path, prefix); }));
+             RaiseIfError(Interruptibly([&] { return self.program.ExportObject(path, prefix); }));
            });
+  module.def("add_to_dump", [](const nb::bytes& directory, const std::string& name,
+                               const std::string& text) {
+    const std::string path = PathOf(directory);
+    RaiseIfError(WithoutGil([&] { return WriteDumpFolder(path, {{name, text}}); }));
+  });
   module.def("stats", StatsOfProcess);
   module.def("synchronize", [] { RaiseIfError(ToStatus(WithoutGil(runtime::Synchronize))); });
 }

@@ -3,6 +3,7 @@
 #include <unistd.h>
 #include <unwind.h>
 
+#include "backends/aside.h"
 #include "backends/compile_scope.h"
 #include "pybind/bindings.h"
 
@@ -17,10 +18,21 @@ bool IsFinalizing() {
 #endif
 }
 
+// After a Ctrl-C that nobody caught, Python ends by the signal and runs no static destructor, so it
+// need not wait for the step that it left behind. `exit` destroys this before anything static.
+struct LateWait {
+  ~LateWait() { EndCompilesForExit(); }
+};
+
+void EndCompiles() {
+  if (!HasAbandonedSteps()) return EndCompilesForExit();
+  thread_local const LateWait wait;
+}
+
 }  // namespace
 
 // It runs when no other thread can get the GIL any more, and before any static destructor.
-void PrepareForExit() { Py_AtExit(EndCompilesForExit); }
+void PrepareForExit() { Py_AtExit(EndCompiles); }
 
 }  // namespace kiln::python
 
