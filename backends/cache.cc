@@ -165,7 +165,8 @@ std::optional<std::string> CacheKeyOf(const Recipe& recipe) {
   std::string rtc_build;
   if (!std::ranges::all_of(recipe.modules, &Recipe::Source::on_cpu)) {
     // The file says more than the version does: patch releases share one, as do all of hipRTC's.
-    const absl::StatusOr<Rtc> rtc = Rtc::Open(recipe.targets.main.kind);
+    const absl::StatusOr<Rtc> rtc =
+        Rtc::Open(recipe.targets.main.kind, recipe.targets.main.generation);
     struct stat file = {};
     if (!rtc.ok() || stat(rtc->library_path().c_str(), &file) != 0) return std::nullopt;
     rtc_build = Encode(rtc->library_path(), file.st_size, ModifiedAt(file).count());

@@ -21,7 +21,8 @@ class CompileScope {
   // A helper is a thread that one in a scope has started, and waits for.
   enum class Role : uint8_t { kOwn, kHelper };
 
-  // Leaves all of this thread's scopes for a while, at a place where it is in none of the libraries.
+  // Leaves all of this thread's scopes for a while, at a place where it is in none of the
+  // libraries.
   class Pause {
    public:
     Pause();

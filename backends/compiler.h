@@ -13,8 +13,8 @@
 
 namespace kiln {
 
-// A call that fails, or is interrupted, changes nothing. Any thread may call; calls on one Compiler take turns, while
-// different Compilers work at the same time.
+// A call that fails, or is interrupted, changes nothing. Any thread may call; calls on one Compiler
+// take turns, while different Compilers work at the same time.
 class Compiler {
  public:
   // "cpu", "cpu:x86-64-v3", "cuda", "cuda:sm_90", "hip", "hip:gfx942".

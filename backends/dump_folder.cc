@@ -43,7 +43,8 @@ absl::Status WriteDumpFolder(const std::string& directory, const NamedContents& 
 
   // The list covers both versions until all are written, since any write may fail.
   const auto write_list = [&] {
-    return WriteFile(path_of(kListName), absl::StrCat(kListTitle, absl::StrJoin(listed, "\n"), "\n"));
+    return WriteFile(path_of(kListName),
+                     absl::StrCat(kListTitle, absl::StrJoin(listed, "\n"), "\n"));
   };
   KILN_RETURN_IF_ERROR(write_list());
   for (const auto& [name, bytes] : files) KILN_RETURN_IF_ERROR(WriteFile(path_of(name), bytes));

@@ -77,8 +77,7 @@ bool IsKilnHeader(std::string text) {
 std::string HeaderText(const std::string& prefix, const Image& image, const Targets& targets) {
   const std::string guard = absl::StrCat("KILN_EXPORTED_", prefix, "_H_");
   std::string text =
-      absl::StrCat(kHeaderStart,
-                   guard, "\n#define ", guard,
+      absl::StrCat(kHeaderStart, guard, "\n#define ", guard,
                    "\n\n#include <kiln/abi.h>\n\n#ifdef __cplusplus\nextern \"C\" {\n#endif\n\n");
   for (const Signature& function : image.functions) {
     const Target& target = targets.Of(function.device == DeviceKind::kCpu);

@@ -130,8 +130,9 @@ absl::Status CheckOwnFile(const std::string& path, const char* advice,
     KILN_ASSIGN_OR_RETURN(const std::string contents, ReadFile(path, kLargestOwnFile));
     if (is_own(contents)) return absl::OkStatus();
   }
-  return FileError("replace", path,
-                   absl::StrCat("Kiln did not write it, or it was changed since; move it, or ", advice));
+  return FileError(
+      "replace", path,
+      absl::StrCat("Kiln did not write it, or it was changed since; move it, or ", advice));
 }
 
 absl::Status MakeDirectory(const std::string& path, FileKind kind) {

@@ -65,8 +65,9 @@ class Helper {
     thread_.join();
   }
 
-  // A thread gets the thread-local data of a loaded library when it first uses it, and the C library
-  // ends the process if there is no memory then. So it does that at once, while there is room.
+  // A thread gets the thread-local data of a loaded library when it first uses it, and the C
+  // library ends the process if there is no memory then. So it does that at once, while there is
+  // room.
   bool TryStart(const Job& job, absl::Status& status) {
     const std::future<int> started = start_.get_future();
     thread_ = TryStartThread([&, interruption = Interruption::Current()] {

@@ -182,7 +182,8 @@ absl::Status LlvmFailure(const std::exception& exception) {
 absl::StatusOr<std::string> CompileWithLlvm(const Target* kernel_target, CodeForm form,
                                             absl::FunctionRef<absl::Status(llvm::Module&)> fill) {
   InitializeLlvm();
-  const auto owner = std::make_shared<std::unique_ptr<Compilation>>(std::make_unique<Compilation>());
+  const auto owner =
+      std::make_shared<std::unique_ptr<Compilation>>(std::make_unique<Compilation>());
   KILN_RETURN_IF_ERROR(
       LeakingOnFailure(*owner, [&] { return (*owner)->Fill(kernel_target, form, fill); }));
   const auto run = [owner, form](const Abandoned& abandoned) {

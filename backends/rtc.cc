@@ -16,6 +16,7 @@
 #include "backends/jobs.h"
 #include "backends/rtc_library.h"
 #include "backends/signal_handlers.h"
+#include "backends/signal_watch.h"
 #include "backends/targets.h"
 #include "ir/status.h"
 #include "runtime/bundle.h"
@@ -57,6 +58,7 @@ absl::StatusOr<DeviceBinary> CompileFor(const RtcLibrary& library, const std::st
         absl::StrCat(library.title, " failed to compile the kernels for ", arch, ": ", cause));
   };
   const SignalHandlersKept handlers;
+  const SignalWatch watch(reinterpret_cast<const void*>(library.compile.function));
   void* program = nullptr;
   if (const int code =
           library.create(&program, source.c_str(), library.source_name, 0, nullptr, nullptr)) {

@@ -210,11 +210,11 @@ void BindProgram(nb::module_& module) {
              const std::string path = PathOf(file);
              RaiseIfError(Interruptibly([&] { return self.program.ExportObject(path, prefix); }));
            });
-  module.def("add_to_dump", [](const nb::bytes& directory, const std::string& name,
-                               const std::string& text) {
-    const std::string path = PathOf(directory);
-    RaiseIfError(WithoutGil([&] { return WriteDumpFolder(path, {{name, text}}); }));
-  });
+  module.def("add_to_dump",
+             [](const nb::bytes& directory, const std::string& name, const std::string& text) {
+               const std::string path = PathOf(directory);
+               RaiseIfError(WithoutGil([&] { return WriteDumpFolder(path, {{name, text}}); }));
+             });
   module.def("stats", StatsOfProcess);
   module.def("synchronize", [] { RaiseIfError(ToStatus(WithoutGil(runtime::Synchronize))); });
 }
