@@ -1,5 +1,6 @@
 #include "backends/compiler.h"
 
+#include <algorithm>
 #include <deque>
 #include <optional>
 #include <utility>
@@ -42,7 +43,8 @@ struct Compiler::State {
     const Turn turn(holder);
     return InCompiler([&]() -> decltype(work()) {
       if (!turn.taken()) {
-        return ValueError("cannot ", action, " from a signal handler that interrupted this Compiler");
+        return ValueError("cannot ", action,
+                          " from a signal handler that interrupted this Compiler");
       }
       KILN_RETURN_IF_ERROR(CheckOpen(action));
       if (std::exchange(interrupted, true)) KILN_RETURN_IF_ERROR(Restore());
@@ -58,7 +60,7 @@ struct Compiler::State {
     names.clear();
     for (const auto& [name, registered] : registry) names.insert(name);
     for (const Recipe::Source& source : recipe.modules) {
-      KILN_ASSIGN_OR_RETURN(const Module module, ParseModule(source.text));
+      KILN_ASSIGN_OR_RETURN(const Module module, source.Parse());
       KILN_RETURN_IF_ERROR(SplitNowOrLater(module, recipe.targets.Of(source.on_cpu)));
       for (const Function& function : module.functions) names.insert(function.name);
     }
@@ -111,7 +113,10 @@ struct Compiler::State {
     for (const Function& function : module.functions) {
       KILN_RETURN_IF_ERROR(CheckNew(function.name));
     }
-    Recipe::Source source = {.text = ToString(module), .on_cpu = !target.is_gpu()};
+    const auto is_guarded = [](const Function& function) { return function.guarded != nullptr; };
+    Recipe::Source source = {.text = ToString(module),
+                             .on_cpu = !target.is_gpu(),
+                             .guarded = std::ranges::any_of(module.functions, is_guarded)};
     // Dumping, exporting and loading read it again.
     if (source.text.size() > kMaxTextBytes) {
       return ValueError("the module's text is above the limit of ", kMaxTextBytes >> 20, " MiB");
@@ -181,7 +186,11 @@ struct Compiler::State {
     if (!image.device.kernels.empty()) {
       stats.device_compiles = std::ssize(runtime::SplitArchitectures(recipe.targets.main.arch));
     }
-    if (cache_key) {
+    const auto reads_files = [](const HandwrittenKernel& kernel) {
+      return IncludesUsersFiles(kernel.source);
+    };
+    // The key does not cover those files, so an entry would outlive a change to them.
+    if (cache_key && std::ranges::none_of(parts.gpu_calls().kernels(), reads_files)) {
       Stopwatch stopwatch;
       cache.Store(*cache_key, image);
       RecordPhase(stats.seconds, "cache", stopwatch.Lap());

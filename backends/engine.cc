@@ -15,6 +15,7 @@
 #include "llvm/ExecutionEngine/Orc/Core.h"
 #include "llvm/ExecutionEngine/Orc/ObjectFileInterface.h"
 #include "llvm/ExecutionEngine/Orc/ObjectLinkingLayer.h"
+#include "runtime/device_module.h"
 #include "runtime/gpu_calls.h"
 #include "runtime/products.h"
 #include "runtime/settings.h"
@@ -199,6 +200,7 @@ class Engine {
     std::vector<AbsoluteSymbol> symbols = {KILN_STUB_FUNCTIONS(KILN_ABSOLUTE_SYMBOL)
                                                KILN_GPU_CALL_FUNCTIONS(KILN_ABSOLUTE_SYMBOL)
                                                    KILN_ABSOLUTE_SYMBOL(kiln_stub_product)};
+    symbols.push_back({"kiln_gpu_fault_record", reinterpret_cast<void*>(&kiln_gpu_fault_record)});
 #undef KILN_ABSOLUTE_SYMBOL
     for (const LibmFunction& function : LibmFunctions()) {
       symbols.push_back({std::string(function.name), function.address});

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <optional>
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/functional/function_ref.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
@@ -22,6 +24,9 @@ using runtime::Combiner;
 using runtime::kLaunchShapeArguments;
 
 constexpr std::string_view kLaunch = "kiln.gpu.launch ";
+
+// Of 8 bytes each. With a fault record they fill the 4,096 bytes that every vendor allows.
+constexpr size_t kMaxLaunchParameters = 511;
 
 struct LaunchCall {
   std::string name;
@@ -95,6 +100,10 @@ absl::Status CheckLaunch(const Call& call) {
       std::ranges::adjacent_find(places, std::greater_equal()) != places.end()) {
     return ValueError("the launch of ", launch->name, " must give one place for each result");
   }
+  if (parameters > kMaxLaunchParameters) {
+    return ValueError("the launch of ", launch->name, " has ", parameters,
+                      " arguments and results; the limit is ", kMaxLaunchParameters);
+  }
   return absl::OkStatus();
 }
 
@@ -163,15 +172,58 @@ absl::Status Check(const Function& function, const Call& call, const Target& tar
   return call.callee.starts_with(kLaunch) ? CheckLaunch(call) : CheckCollective(function, call);
 }
 
-// The passes make this a view, and no copy, where they can prove that the layout is the same.
-TensorId AddRowMajorCopy(Function& function, TensorId source, std::vector<Statement>& body) {
-  Tensor copy = {.dtype = function.tensors[source].dtype, .shape = function.tensors[source].shape};
+// A row-major stage whose elements are those of `source`, through `f`. The passes make a plain copy
+// a view where they can prove that the layout is the same.
+TensorId AddRowMajor(Function& function, TensorId source, absl::FunctionRef<Expr(Expr)> f,
+                     std::vector<Statement>& body) {
+  const Tensor& from = function.tensors[source];
+  const Expr value = f(Load(from.dtype, source, function.pool->Bool(true), AxesOf(from.shape)));
+  Tensor copy = {.dtype = value->dtype, .shape = from.shape};
   copy.strides = RowMajorStrides(*function.pool, copy.shape);
   const auto id = static_cast<TensorId>(function.tensors.size());
-  body.emplace_back(
-      Stage{id, {}, Load(copy.dtype, source, function.pool->Bool(true), AxesOf(copy.shape))});
+  body.emplace_back(Stage{id, {}, value});
   function.tensors.push_back(std::move(copy));
   return id;
+}
+
+// Turns the bits of floats into integers of the same order, and back.
+Expr FlipNegatives(Expr bits) {
+  const int64_t magnitude = bits->dtype == DType::kInt64 ? INT64_MAX : INT32_MAX;
+  return Select(Less(bits, 0), Apply(Op::kXor, {bits, IntegerLike(bits, magnitude)}), bits);
+}
+
+// The libraries' max and min may drop a NaN. So floats travel as integers of the same order, with
+// NaN as the one that wins. Returns the stage that must follow the call.
+Stage CompareAsIntegers(Function& function, Call& call, Combiner combiner,
+                        std::vector<Statement>& body) {
+  const TensorId result = std::get<TensorId>(call.results[0]);
+  Tensor keys = function.tensors[result];
+  const DType type = keys.dtype;
+  const bool wide = type == DType::kFloat64;
+  const DType real = wide ? DType::kFloat64 : DType::kFloat32;
+  keys.dtype = wide ? DType::kInt64 : DType::kInt32;
+  const int64_t greatest = wide ? INT64_MAX : INT32_MAX;
+  const Expr nan =
+      function.pool->Integer(keys.dtype, combiner == Combiner::kMax ? greatest : -greatest - 1);
+  const auto to_key = [&](Expr element) {
+    const Expr x = Cast(real, element);
+    return Select(NotEqual(x, x), nan, FlipNegatives(Bitcast(keys.dtype, x)));
+  };
+  call.arguments[0] = AddRowMajor(function, std::get<TensorId>(call.arguments[0]), to_key, body);
+  const auto id = static_cast<TensorId>(function.tensors.size());
+  const Expr key = Load(keys.dtype, id, function.pool->Bool(true), AxesOf(keys.shape));
+  function.tensors.push_back(std::move(keys));
+  call.results[0] = id;
+  return {result, {}, Cast(type, Bitcast(real, FlipNegatives(key)))};
+}
+
+// The combiner of a collective that takes the max or min of floats.
+std::optional<Combiner> FloatComparison(const Function& function, const Call& call) {
+  const std::optional<CollectiveCall> parsed = ParseCollective(call.callee);
+  const bool compares =
+      parsed && (parsed->combiner == Combiner::kMax || parsed->combiner == Combiner::kMin);
+  if (!compares || !IsFloat(TensorOf(function, call.results[0])->dtype)) return std::nullopt;
+  return parsed->combiner;
 }
 
 bool Writes(const Call& call, TensorId id) { return std::ranges::count(call.writes, id) > 0; }
@@ -192,9 +244,15 @@ absl::StatusOr<Function> PrepareGpuCalls(const Function& function, const Target&
     if (is_one(statement)) {
       Call& call = std::get<Call>(statement);
       KILN_RETURN_IF_ERROR(Check(prepared, call, target, bound));
+      if (const std::optional<Combiner> combiner = FloatComparison(prepared, call)) {
+        const Stage after = CompareAsIntegers(prepared, call, *combiner, body);
+        body.insert(body.end(), {call, after});
+        continue;
+      }
       for (Operand& argument : call.arguments) {
         auto* id = std::get_if<TensorId>(&argument);
-        if (id != nullptr && !Writes(call, *id)) *id = AddRowMajorCopy(prepared, *id, body);
+        if (id != nullptr && !Writes(call, *id))
+          *id = AddRowMajor(prepared, *id, std::identity(), body);
       }
     } else if (const auto* other = std::get_if<Call>(&statement)) {
       AddBound(prepared, other->results, bound);
@@ -250,11 +308,13 @@ std::string GpuCalls::LowerLaunch(const Function& function, Call& call) {
     absl::StrAppend(&key, static_cast<int>(argument.dtype), argument.is_tensor ? "*" : "",
                     argument.written ? "w " : " ");
   }
+  if (kernel.MayFault()) call.arguments.emplace_back(function.pool->Index(0));
   const auto [entry, fresh] = names_.try_emplace(key + call.callee);
   if (fresh) {
     kernel.symbol = HandwrittenSymbol(kernels_.size(), kernel.name);
     entry->second = std::string(kLaunch) + kernel.symbol;
-    callees_.push_back({.name = entry->second, .kernel = kernel.symbol});
+    callees_.push_back(
+        {.name = entry->second, .kernel = kernel.symbol, .may_fault = kernel.MayFault()});
     kernels_.push_back(std::move(kernel));
   }
   return entry->second;

@@ -32,6 +32,7 @@ class GpuCalls {
     std::string name;
     std::string kernel;  // its symbol; empty for a collective
     CollectiveCall collective;
+    bool may_fault = false;  // its last argument is an int, to be replaced by the fault record
   };
 
   // Makes each such call of a prepared and planned function one of callees(), which has no results:

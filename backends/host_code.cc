@@ -10,6 +10,7 @@
 #include "ir/interrupt.h"
 #include "ir/status.h"
 #include "llvm/IR/Constants.h"
+#include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/Instructions.h"
 #include "llvm/IR/Module.h"
 #include "passes/products.h"
@@ -122,8 +123,28 @@ class UnitBuilder {
     const llvm::FunctionCallee target = module_.getOrInsertFunction(
         callee.kernel.empty() ? "kiln_gpu_collective" : "kiln_gpu_launch_values",
         llvm::FunctionType::get(int32, types, /*isVarArg=*/false));
-    llvm::BasicBlock* body = llvm::BasicBlock::Create(context, "", function);
-    llvm::ReturnInst::Create(context, llvm::CallInst::Create(target, arguments, "", body), body);
+    llvm::IRBuilder<> builder(llvm::BasicBlock::Create(context, "", function));
+    if (callee.may_fault) PassFaultRecord(builder, *function, SlotOf(callee.kernel));
+    builder.CreateRet(builder.CreateCall(target, arguments));
+  }
+
+  // Stores the record's address in the last argument, or returns the failure to get one.
+  void PassFaultRecord(llvm::IRBuilder<>& builder, llvm::Function& function, llvm::Constant* slot) {
+    llvm::Value* end =
+        builder.CreateGEP(llvm::ArrayType::get(builder.getInt8Ty(), sizeof(KilnValue)),
+                          function.getArg(1), function.getArg(2));
+    constexpr int64_t kBack = sizeof(KilnValue) - offsetof(KilnValue, as);
+    llvm::Value* last = builder.CreateGEP(builder.getInt8Ty(), end, builder.getInt64(-kBack));
+    llvm::Type* pointer = builder.getPtrTy();
+    llvm::Value* status = builder.CreateCall(
+        module_.getOrInsertFunction("kiln_gpu_fault_record", builder.getInt32Ty(), pointer, pointer,
+                                    pointer),
+        {function.getArg(0), slot, last});
+    auto* failed = llvm::BasicBlock::Create(module_.getContext(), "", &function);
+    auto* launch = llvm::BasicBlock::Create(module_.getContext(), "", &function);
+    builder.CreateCondBr(builder.CreateIsNull(status), launch, failed);
+    llvm::ReturnInst::Create(module_.getContext(), status, failed);
+    builder.SetInsertPoint(launch);
   }
 
   absl::Status EmitStubs() {
@@ -137,6 +158,9 @@ class UnitBuilder {
                               .callee = on_cpu.callee};
     for (const Parts::Kernel& kernel : parts_.gpu_kernels()) {
       if (kernel.function->checks_indices) on_gpu.fault_slot = kernels_.at(kernel.function.get());
+    }
+    for (const GpuCalls::Callee& callee : parts_.gpu_calls().callees()) {
+      if (callee.may_fault) on_gpu.fault_slot = SlotOf(callee.kernel);
     }
     for (const Parts::Stub& stub : parts_.stubs()) {
       llvm::Function& function = *functions_.at(stub.function.interface.name);

@@ -11,6 +11,14 @@
 
 namespace kiln {
 
+absl::StatusOr<Module> Recipe::Source::Parse() const {
+  KILN_ASSIGN_OR_RETURN(Module module, ParseModule(text));
+  for (Function& function : module.functions) {
+    if (!guarded) function.guarded = nullptr;
+  }
+  return module;
+}
+
 absl::StatusOr<DeviceCode> BuildDeviceCode(const Parts& parts, const Target& target,
                                            const DeviceCode& known) {
   DeviceCode code = {.kernels = parts.DeviceSymbols()};
@@ -81,7 +89,7 @@ absl::StatusOr<Image> BuildImage(const Parts& parts, const Targets& targets, Pha
 absl::StatusOr<Parts> Replan(const Recipe& recipe, std::string* fused_text) {
   Parts parts;
   for (const Recipe::Source& source : recipe.modules) {
-    KILN_ASSIGN_OR_RETURN(const Module module, ParseModule(source.text));
+    KILN_ASSIGN_OR_RETURN(const Module module, source.Parse());
     KILN_RETURN_IF_ERROR(parts.Split(module, recipe.targets.Of(source.on_cpu), fused_text));
   }
   return parts;

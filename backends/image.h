@@ -18,6 +18,11 @@ struct Recipe {
   struct Source {
     std::string text;  // .kir
     bool on_cpu = false;
+    // False for a builder's module, which needs none of the checks that its text may get. No file
+    // keeps this: text that comes from one is never trusted.
+    bool guarded = true;
+
+    absl::StatusOr<Module> Parse() const;
   };
 
   Targets targets;

@@ -38,7 +38,8 @@ absl::Status Parts::Split(const Module& module, const Target& target, std::strin
   std::unique_ptr<Planner> first = kept ? nullptr : std::make_unique<Planner>(target);
   Planner& planner = kept ? *kept : *first;
   std::vector<HostFunction> plans;
-  for (const Function& function : module.functions) {
+  for (const Function& given : module.functions) {
+    const Function& function = given.guarded ? *given.guarded : given;
     KILN_RETURN_IF_ERROR(RefuseProductCalls(function));
     std::string fused;
     KILN_ASSIGN_OR_RETURN(const Function prepared, PrepareGpuCalls(function, target));

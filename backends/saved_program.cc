@@ -11,7 +11,6 @@
 #include "backends/files.h"
 #include "backends/program_state.h"
 #include "backends/targets.h"
-#include "ir/parse.h"
 #include "ir/print.h"
 #include "ir/status.h"
 #include "runtime/bundle.h"
@@ -53,7 +52,7 @@ absl::StatusOr<Program> CompileAgain(const SavedProgram& saved, const std::strin
   KILN_ASSIGN_OR_RETURN(Compiler compiler, Compiler::Create(target));
   const std::string cpu_target = CpuTargetHere(saved.cpu_target);
   for (const Recipe::Source& source : saved.modules) {
-    KILN_ASSIGN_OR_RETURN(const Module module, ParseModule(source.text));
+    KILN_ASSIGN_OR_RETURN(const Module module, source.Parse());
     KILN_RETURN_IF_ERROR(compiler.Add(module, source.on_cpu ? cpu_target : ""));
   }
   for (const auto& [name, registered] : registry) {

@@ -32,6 +32,16 @@ constexpr std::string_view kOnlyCuda[] = {"asm",           "__asm",
 constexpr std::string_view kOnlyCudaPrefixes[] = {"__match_", "__reduce_", "__pipeline_", "__cvta_",
                                                   "__nv_fp"};
 
+// HIP has these, but for whole waves, while `warpSize` and the others are for 32 lanes.
+constexpr std::string_view kWholeWave[] = {"__shfl",   "__shfl_xor", "__shfl_up", "__shfl_down",
+                                           "__ballot", "__any",      "__all",     "__lane_id"};
+// A condition that names one of these was written with HIP in mind.
+constexpr std::string_view kPlatformMacros[] = {"KILN_HIP", "KILN_CUDA", "__HIP", "__AMDGCN",
+                                                "USE_ROCM"};
+
+constexpr std::string_view kToolkitHeaders[] = {"cuda/",   "cuda_fp", "cuda_bf16.h",        "cub/",
+                                                "thrust/", "mma.h",   "cooperative_groups", "hip/"};
+
 // The run-time compilers, or the prelude, give what device code uses of these.
 constexpr std::string_view kBuiltInHeaders[] = {"cuda.h",
                                                 "cuda_runtime.h",
@@ -58,14 +68,15 @@ constexpr std::string_view kBuiltInHipHeaders[] = {"cuda_fp16.h", "cuda_bf16.h",
 constexpr std::string_view kFastMath[] = {"sinf", "cosf",  "tanf",   "sincosf", "expf",
                                           "logf", "log2f", "log10f", "exp10f",  "powf"};
 
-// They would hold for the whole compile, whose generated kernels must round as Kiln promises.
+// They would hold for the whole compile, whose generated kernels must round as Kiln promises. Each
+// steers speed, or allows a rounding that the compiler need not use.
 constexpr std::string_view kDroppedOptions[] = {"O",
                                                 "std",
                                                 "arch",
                                                 "gpu-architecture",
                                                 "gencode",
                                                 "fmad",
-                                                "ftz",
+                                                "ftz=false",
                                                 "prec-div",
                                                 "prec-sqrt",
                                                 "maxrregcount",
@@ -82,6 +93,19 @@ bool Has(Names names, std::string_view name) { return std::ranges::count(names, 
 
 bool HasPrefix(Names prefixes, std::string_view name) {
   return std::ranges::any_of(prefixes, [&](std::string_view p) { return name.starts_with(p); });
+}
+
+// What follows the `include` at `word`, with its brackets or quotes. Moves to the end of the line.
+std::string HeaderAfter(const std::vector<CudaToken>& tokens, size_t& word) {
+  std::string header;
+  for (; word + 1 < tokens.size() && tokens[word + 1].kind != Kind::kNewline; ++word) {
+    if (tokens[word + 1].kind != Kind::kSpace) header += tokens[word + 1].text;
+  }
+  return header;
+}
+
+std::string FileOf(const std::string& header) {
+  return header.size() < 2 ? "" : header.substr(1, header.size() - 2);
 }
 
 class Translator {
@@ -116,12 +140,23 @@ class Translator {
   }
 
  private:
+  // An #if that is open.
+  struct Conditional {
+    bool names_platform = false;
+    bool has_else = false;
+    int architecture_line = 0;  // where it tests __CUDA_ARCH__
+  };
+
   absl::Status TakeOption(const std::string& option) {
     if (option.starts_with("-D") && option.size() > 2) {
       const size_t equals = std::min(option.find('='), option.size());
       const std::string macro = option.substr(2, equals - 2);
-      StrAppend(&result_.text, "#define ", macro, " ",
-                equals < option.size() ? option.substr(equals + 1) : "1", "\n\n");
+      const std::string value = equals < option.size() ? option.substr(equals + 1) : "1";
+      StrAppend(&result_.text, "#define ", macro, " ");
+      for (const CudaToken& token : SplitCuda(value)) {
+        result_.text += token.kind == Kind::kName ? Renamed(token.text) : std::string(token.text);
+      }
+      result_.text += "\n\n";
       Forget(macro.substr(0, macro.find('(')));
       return absl::OkStatus();
     }
@@ -129,6 +164,10 @@ class Translator {
     const std::string name = option.substr(dashes);
     if (dashes > 0 && (name == "use_fast_math" || name == "ffast-math")) {
       fast_math_ = true;
+    } else if (dashes > 0 && name.starts_with("ftz") && name != "ftz=false") {
+      return ValueError(source_.file, ": the option ", Quoted(option),
+                        " cannot hold for one source of a compile; flush subnormal numbers in the "
+                        "kernel where it needs that");
     } else if (dashes == 0 || !HasPrefix(kDroppedOptions, name)) {
       return ValueError(source_.file, ": unknown option ", Quoted(option),
                         "; write each as one word, such as \"-DWIDTH=4\" or \"--use_fast_math\"");
@@ -159,8 +198,34 @@ class Translator {
 
   // Under an #if it may never be compiled. If it is, the compiler names it with its line.
   void Refuse(const std::string& what, int line) {
-    if (conditions_ > 0) return;
+    if (conditionals_.empty()) RefuseAnywhere(what, line);
+  }
+
+  void RefuseAnywhere(const std::string& what, int line) {
     StrAppend(&refusals_, "\n  ", source_.file, ":", line, ": ", what);
+  }
+
+  bool IsMeantForOnePlatform() const {
+    return std::ranges::any_of(conditionals_, &Conditional::names_platform);
+  }
+
+  void FollowConditional(std::string_view directive, size_t word) {
+    if (directive.starts_with("if")) conditionals_.emplace_back();
+    if (conditionals_.empty()) return;
+    Conditional& open = conditionals_.back();
+    if (directive == "endif") {
+      // HIP would skip the code, and compile a kernel that leaves its results unwritten.
+      if (hip_ && open.architecture_line > 0 && !open.has_else && !IsMeantForOnePlatform()) {
+        RefuseAnywhere("a test of __CUDA_ARCH__ with no #else", open.architecture_line);
+      }
+      conditionals_.pop_back();
+    } else if (directive.starts_with("if") || directive.starts_with("el")) {
+      open.has_else |= directive == "else";
+      for (; word < tokens_.size() && tokens_[word].kind != Kind::kNewline; ++word) {
+        open.names_platform |= HasPrefix(kPlatformMacros, tokens_[word].text);
+        if (tokens_[word].text == "__CUDA_ARCH__") open.architecture_line = tokens_[word].line;
+      }
+    }
   }
 
   void Keep(const CudaToken& token) {
@@ -181,8 +246,7 @@ class Translator {
       Include(word);
       return;
     }
-    if (name.starts_with("if")) ++conditions_;
-    if (name == "endif") --conditions_;
+    FollowConditional(name, word);
     // A branch that was skipped may have held added lines, and their #line.
     if (name == "endif" || name.starts_with("el")) renumber_ = true;
     if (name == "define" && After(word) < tokens_.size()) Forget(TextAt(After(word)));
@@ -191,12 +255,10 @@ class Translator {
 
   void Include(size_t word) {
     const int line = tokens_[at_].line;
-    std::string header;
-    for (at_ = word; at_ + 1 < tokens_.size() && tokens_[at_ + 1].kind != Kind::kNewline; ++at_) {
-      if (tokens_[at_ + 1].kind != Kind::kSpace) header += tokens_[at_ + 1].text;
-    }
+    at_ = word;
+    const std::string header = HeaderAfter(tokens_, at_);
     renumber_ = true;
-    const std::string file = header.size() < 2 ? "" : header.substr(1, header.size() - 2);
+    const std::string file = FileOf(header);
     if (Has(kBuiltInHeaders, file) || (hip_ && Has(kBuiltInHipHeaders, file))) return;
     if (hip_) Refuse("#include " + header, line);
     // A header belongs to no source's namespace.
@@ -206,7 +268,8 @@ class Translator {
 
   void Name(const CudaToken& token) {
     const std::string_view name = token.text;
-    if (hip_ && (Has(kOnlyCuda, name) || HasPrefix(kOnlyCudaPrefixes, name))) {
+    if (hip_ &&
+        (Has(kOnlyCuda, name) || Has(kWholeWave, name) || HasPrefix(kOnlyCudaPrefixes, name))) {
       Refuse(std::string(name), token.line);
     }
     if (name == "__launch_bounds__" || name == "__cluster_dims__") {
@@ -228,6 +291,10 @@ class Translator {
     if (hip_ && Has(kShimmed, name)) return "kiln" + std::string(name);
     if (hip_ && name == "nv_bfloat16") return "kiln__nv_bfloat16";
     if (hip_ && name == "warpSize") return "32";
+    // Nothing defines it, so the compiler names it with its line.
+    if (hip_ && Has(kWholeWave, name) && !IsMeantForOnePlatform()) {
+      return "use_the_sync_form_of" + std::string(name);
+    }
     return std::string(name);
   }
 
@@ -279,7 +346,7 @@ class Translator {
   const bool hip_;
   std::vector<CudaToken> tokens_;
   size_t at_ = 0;
-  int conditions_ = 0;
+  std::vector<Conditional> conditionals_;
   bool fast_math_ = false;
   bool renumber_ = false;  // at the end of this line
   bool in_template_ = false;
@@ -289,6 +356,18 @@ class Translator {
 };
 
 }  // namespace
+
+bool IncludesUsersFiles(const CudaSource& source) {
+  const std::vector<CudaToken> tokens = SplitCuda(source.text);
+  std::string_view previous;
+  for (size_t at = 0; at < tokens.size(); ++at) {
+    if (tokens[at].kind == Kind::kSpace) continue;
+    if (std::exchange(previous, tokens[at].text) != "#" || previous != "include") continue;
+    const std::string file = FileOf(HeaderAfter(tokens, at));
+    if (!Has(kBuiltInHeaders, file) && !HasPrefix(kToolkitHeaders, file)) return true;
+  }
+  return false;
+}
 
 absl::StatusOr<TranslatedSource> TranslateCuda(const CudaSource& source, const std::string& space,
                                                DeviceKind platform) {

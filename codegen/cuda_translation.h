@@ -26,6 +26,9 @@ struct TranslatedSource {
   absl::flat_hash_map<std::string, std::string> attributes;
 };
 
+// Whether it may include a header that is neither built in nor one of the CUDA toolkit's.
+bool IncludesUsersFiles(const CudaSource& source);
+
 // Fails with each line that HIP has no equal for.
 absl::StatusOr<TranslatedSource> TranslateCuda(const CudaSource& source, const std::string& space,
                                                DeviceKind platform);

@@ -19,6 +19,9 @@ struct HandwrittenKernel {
     bool written = false;
   };
 
+  // Whether it takes a fault record after its arguments, for an int that its parameter cannot hold.
+  bool MayFault() const;
+
   std::string symbol;  // a C identifier that Kiln chose
   CudaSource source;
   std::string name;  // in the source: "scale", "ops::scale<float, 4>"

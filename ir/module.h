@@ -92,6 +92,8 @@ struct Function {
   // Compile only for the expected strides, aligned data and arguments that overlap no written one,
   // and answer anything else with KILN_MISMATCH. Results of calls must then arrive as declared.
   bool exact_layouts = false;
+  // What is compiled in place of this function, if its text needs checks: see ir/guard_accesses.h.
+  std::shared_ptr<const Function> guarded;
 };
 
 struct Module {

@@ -7,6 +7,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
+#include "ir/guard_accesses.h"
 #include "ir/lex.h"
 #include "ir/parse_expr.h"
 #include "ir/print.h"
@@ -54,9 +55,9 @@ class FunctionParser {
     KILN_RETURN_IF_ERROR(ParseReturn());
     KILN_RETURN_IF_ERROR(lexer_.Expect("}"));
     int culprit = -1;
-    if (const absl::Status status = Verify(function_, &culprit); !status.ok()) {
-      return lexer_.ErrorAt(places_[culprit + 1], std::string(status.message()));
-    }
+    absl::Status status = Verify(function_, &culprit);
+    if (status.ok()) status = GuardAccesses(function_, culprit);
+    if (!status.ok()) return lexer_.ErrorAt(places_[culprit + 1], std::string(status.message()));
     return std::move(function_);
   }
 

@@ -10,7 +10,6 @@
 #include "ir/print.h"
 #include "ir/status.h"
 #include "ir/traverse.h"
-#include "ir/verify_bounds.h"
 #include "ir/verify_types.h"
 
 namespace kiln {
@@ -36,8 +35,7 @@ class Verifier {
       KILN_RETURN_IF_ERROR(std::visit([&](const auto& typed) { return Check(typed); }, statement));
     }
     ++culprit;
-    KILN_RETURN_IF_ERROR(CheckResults());
-    return VerifyBounds(function_, culprit);
+    return CheckResults();
   }
 
  private:
@@ -133,8 +131,8 @@ class Verifier {
     return origin == Origin::kStage ? CheckAdvances(tensor) : absl::OkStatus();
   }
 
-  // The passes would put a whole axis in one element if its stride folded to zero. VerifyBounds()
-  // finds other overlaps, but only where it has sample sizes.
+  // The passes would put a whole axis in one element if its stride folded to zero. Other overlaps
+  // are for GuardAccesses().
   absl::Status CheckAdvances(const Tensor& tensor) {
     const auto most = [&](Expr e) { return Simplified(e)->facts.max; };
     if (tensor.strides.empty() ||

@@ -1,4 +1,5 @@
-// Checks the rules of ir/module.h and ir/op.h, which all later code relies on.
+// Checks the rules of ir/module.h and ir/op.h, which all later code relies on. Those that depend on
+// values are for ir/guard_accesses.h.
 #pragma once
 
 #include <cstdint>

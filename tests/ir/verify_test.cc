@@ -57,8 +57,7 @@ TEST(Verify, RefusesEachBrokenRule) {
       {"@a: float32[] over [4] = reduce.sum(@z[i0, 0]) + @z[i0, 1]", "outside a reduction"},
       {"@a: float16[] over [4] = reduce.sum(float16(@z[i0, 0]))", "does not take (float16)"},
       {"@a: float32[$n] = @x[i0 + 1]", "a load is out of range"},
-      {"@a: float32[$m] = @x[i0]", "a load is out of range"},
-      {"@a: float32[3, 3] = @z[i0 - i1 + 1, 0]", "its index i0 - i1 + 1 is -1"},
+      {"@a: float32[3, 3] = @z[i0 - i1 + 1, 0]", "reaches -1, outside axis 0"},
       {"write @x into @z at [0]", "is given 1 indices"},
       {"write @i into @x at [i0]", "accessed as int64"},
       {"write @z into @z at [i0, i1 + 1]", "a write is out of range"},
@@ -86,6 +85,34 @@ TEST(Verify, AcceptsAccessesThatGuardsOrRequirementsKeepInRange) {
         "@a: float32[24] = @z[floor_div(i0, 6), mod(i0, 6)]",
         "call \"g\"() -> (@r: bool[$later * 2], $later)\nreturn @r, $later"}) {
     EXPECT_EQ(WithBody(body).status(), absl::OkStatus()) << body;
+  }
+}
+
+TEST(Verify, GuardsOnlyWhatItCannotProve) {
+  const std::pair<const char*, bool> cases[] = {
+      {"@a: float32[$m] = @x[i0]", true},
+      {"require $m <= $n \"\"\n@a: float32[$m] = @x[i0]", false},
+      {"@a: float32[$m] = @x[i0 if i0 <= $n]", true},
+      {"@a: float32[$m] = @x[i0 if not($n <= i0)]", false},
+      {"@a: float32[$m] = @x[floor_div(i0, 3) if i0 < 3 * $n]", false},
+      {"@a: float32[$m] = @x[floor_div(i0, 3) if i0 <= 3 * $n]", true},
+      {"@a: float32[$n] = @x[select(i0 == 0, $n - 1, i0 - 1)]", false},
+      {"@a: float32[$n] = @x[select(i0 == 1, $n - 1, i0 - 1)]", true},
+      {"@a: float32[4] = @x[check_index(true, @i[i0], $n)]", true},
+      {"@a: float32[4] = @x[check_index(true, @i[i0], $n) if 0 < $n]", false},
+      {"@a: float32[$n - 1] = 0:float32", true},
+      {"@a: float32[$n, $m] strides [1, $n] = 0:float32", false},
+      {"@a: float32[$n, $m] strides [1, $m] = 0:float32", true},
+      {"write @x into @x at [mod(i0 + 1, $n)]", false},
+      {"write @x into @x at [mod(i0 * 2, $n)]", true},
+      {"@a: float32[24] = 0:float32\nwrite @z into @a at [23 - i1 * 4 - i0]", false},
+      {"@a: float32[24] = 0:float32\nwrite @z into @a at [i1 * 3 + i0]", true},
+      {"@a: float32[24] = 0:float32\nwrite @a into @z at [mod(i0, 4), floor_div(i0, 4)]", false},
+  };
+  for (const auto& [body, guarded] : cases) {
+    const absl::StatusOr<Module> module = WithBody(body);
+    ASSERT_EQ(module.status(), absl::OkStatus()) << body;
+    EXPECT_EQ(module->functions[0].guarded != nullptr, guarded) << body;
   }
 }
 

@@ -252,8 +252,10 @@ def test_the_same_source_compiles_for_both_vendors(real_target, tmp_path):
 
 def test_16_bit_headers(real_target):
     before = "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n"
-    body = "y[i] = __float2bfloat16(__half2float(x[i]) + __bfloat162float(y[i]))"
-    module = module_of(each(body, "const __half* x, __nv_bfloat16* y", before), dtype="float16")
+    body = "y[i] = __float2bfloat16(__half2float(x[i].y) + __bfloat162float(y[i] * y[i]))"
+    kernel = each(body, "const __half2* x, __nv_bfloat16* y", before)
+    function = kiln.jit(lambda x: kernel(x, kiln.Spec((2,), "bfloat16"), grid=1, block=2))
+    module = function.module(kiln.Spec((4,), "float16"))
     try:
         assert link(real_target, module).stats["device_compiles"] == 1
     except kiln.Error as error:
