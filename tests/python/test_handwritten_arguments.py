@@ -74,7 +74,9 @@ def test_an_int_arrives_unchanged_or_is_an_error(gpu):
         "unsigned long": (0, 2**63 - 1),
     }
     source = "template <class T> __global__ void k(double* y, T n, int = 0) { *y = n; }"
-    modules = [kiln.jit(storing(source, f"k<{t}>")).module(int, name=t) for t in ranges if "&" not in t]
+    modules = [
+        kiln.jit(storing(source, f"k<{t}>")).module(int, name=t) for t in ranges if "&" not in t
+    ]
     by_reference = storing("__global__ void k(double* y, const unsigned& n) { *y = n; }")
     modules.append(kiln.jit(by_reference).module(int, name="const unsigned&"))
     program = link(gpu, *modules, kiln.jit(storing(source)).module(int, name="deduced"))

@@ -113,7 +113,7 @@ def test_a_compiled_torch_function_works_afterwards():
     torch = pytest.importorskip("torch")
 
     def function(x):
-        for step in range(60):
+        for step in range(40):
             x = torch.erf(torch.sin(x + step))
         return x
 
@@ -161,8 +161,12 @@ def test_a_device_compiler_that_never_returns_is_left_behind(real_nvrtc, tmp_pat
     code = """
 from test_interrupts import *
 signal.signal(signal.SIGINT, signal.default_int_handler)
+import resource
+resource.setrlimit(resource.RLIMIT_CPU, (20, 20))  # if it fails, before it fills the memory
 source = '''
-template <int n, long k> struct T { static constexpr int v = T<n - 1, 2 * k>::v ^ T<n - 1, 2 * k + 1>::v; };
+template <int n, long k> struct T {
+  static constexpr int v = T<n - 1, 2 * k>::v ^ T<n - 1, 2 * k + 1>::v;
+};
 template <long k> struct T<0, k> { static constexpr int v = k; };
 __global__ void k(int* y) { *y = T<40, 0>::v; }'''
 kernel = kiln.gpu.Kernel(source, "k")
