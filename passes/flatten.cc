@@ -17,7 +17,9 @@ class Flattener {
             absl::FunctionRef<bool(TensorId)> is_foreign)
       : graph_(graph), group_(group), layouts_(layouts), is_foreign_(is_foreign) {
     flat_.kernel.pool = std::make_shared<ExprPool>();
-    const auto is_left_out = [](Expr node) { return node->op == Op::kReduce || !node->reads_memory; };
+    const auto is_left_out = [](Expr node) {
+      return node->op == Op::kReduce || !node->reads_memory;
+    };
     for (const Member& member : group.members) {
       if (!member.per_row) continue;
       for (Expr node : PostOrder({&member.value, 1}, is_left_out)) made_for_each_row_.insert(node);

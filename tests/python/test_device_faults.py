@@ -90,7 +90,7 @@ def test_a_call_that_waits_raises_by_itself(gpu):
 
 
 def in_a_child(setup, bad_call, read):
-    """A trap ruins the context. Returns what was printed, once reading and Kiln have both failed."""
+    """A trap ruins the context. Returns what was printed, if the result could not be read."""
     script = f"""
 import os, numpy as np, kiln
 {setup}

@@ -20,8 +20,6 @@ from torch_support import (
     with_gradients,
 )
 
-import kiln
-
 device = torch_device
 F = torch.nn.functional
 

@@ -177,6 +177,18 @@ TEST_F(GpuRuntime, AFaultIsReportedOnceToItsOwnModule) {
   EXPECT_EQ(kiln_gpu_check_fault(&context_, kernel.slot()), KILN_OK);
 }
 
+TEST_F(GpuRuntime, AFaultTrapsUnlessTheHostDefersIt) {
+  Kernel kernel(kFault);
+  KilnFault* record = nullptr;
+  ASSERT_EQ(kiln_gpu_fault_record(&context_, kernel.slot(), &record), KILN_OK);
+  EXPECT_EQ(record->traps, 1);
+  EXPECT_EQ(context_.flags, 0);
+  context_.flags = KILN_DEFER_FAULTS;
+  ASSERT_EQ(kiln_gpu_fault_record(&context_, kernel.slot(), &record), KILN_OK);
+  EXPECT_EQ(record->traps, 0);
+  EXPECT_EQ(context_.flags, KILN_DEFER_FAULTS | KILN_MAY_FAULT);
+}
+
 TEST_F(GpuRuntime, SynchronizeReportsTheFaultOfADroppedModule) {
   {
     Kernel kernel(kFault);
