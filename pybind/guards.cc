@@ -27,16 +27,40 @@ nb::object OrAbsent(PyObject* result) {
 
 nb::object Borrowed(PyObject* result) { return OrAbsent(Py_XNewRef(result)); }
 
-nb::object Global(PyObject* function, PyObject* name) {
+// Null if it is not there. Looking at `place` first saves most lookups.
+PyObject* Find(PyObject* dict, PyObject* name, Py_ssize_t& place) {
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  Py_ssize_t next = place;
+  if (PyDict_Next(dict, &next, &key, &value) != 0 && key == name) return value;
+  PyObject* found = PyDict_GetItemWithError(dict, name);
+  // A place is searched for only once, since the search may be long and find no identical key.
+  if (found != nullptr && place == 0) {
+    for (next = 0; PyDict_Next(dict, &next, &key, &value) != 0 && key != name;) place = next;
+  }
+  return found;
+}
+
+nb::object Global(PyObject* function, PyObject* name, Py_ssize_t& place) {
   const auto& parts = *reinterpret_cast<PyFunctionObject*>(function);
-  PyObject* value = PyDict_GetItemWithError(parts.func_globals, name);
+  PyObject* value = Find(parts.func_globals, name, place);
   if (value == nullptr && PyDict_Check(parts.func_builtins)) {
     value = PyDict_GetItemWithError(parts.func_builtins, name);
   }
   return Borrowed(value);
 }
 
-nb::object Member(PyObject* owner, PyObject* name) {
+// The dict of an object or of a class written in Python; `ABSENT` if it has none.
+nb::object FieldsOf(PyObject* owner) {
+  if (PyType_Check(owner)) return Borrowed(reinterpret_cast<PyTypeObject*>(owner)->tp_dict);
+  if (Py_TYPE(owner)->tp_dictoffset == 0) return nb::borrow(Absent());
+  return OrAbsent(PyObject_GenericGetDict(owner, nullptr));
+}
+
+nb::object Member(PyObject* owner, PyObject* name, Py_ssize_t& place) {
+  if (PyModule_CheckExact(owner)) {
+    if (PyObject* own = Find(PyModule_GetDict(owner), name, place)) return nb::borrow(own);
+  }
   PyTypeObject* type = Py_TYPE(owner);
   PyObject* inherited = _PyType_Lookup(type, name);
   if (inherited != nullptr && Py_TYPE(inherited)->tp_descr_set != nullptr) {
@@ -47,11 +71,22 @@ nb::object Member(PyObject* owner, PyObject* name) {
   PyObject* own = nullptr;
   if (PyType_Check(owner)) {
     own = _PyType_Lookup(reinterpret_cast<PyTypeObject*>(owner), name);
-  } else if (type->tp_dictoffset != 0) {
-    const nb::object fields = OrAbsent(PyObject_GenericGetDict(owner, nullptr));
-    if (PyDict_Check(fields.ptr())) own = PyDict_GetItemWithError(fields.ptr(), name);
+  } else if (const nb::object fields = FieldsOf(owner); PyDict_Check(fields.ptr())) {
+    own = Find(fields.ptr(), name, place);
   }
   return Borrowed(own != nullptr ? own : inherited);
+}
+
+// Gives `last` itself if that has the very names, which saves making a tuple.
+nb::object FieldNames(PyObject* owner, nb::handle last) {
+  const nb::object fields = FieldsOf(owner);
+  if (!PyDict_Check(fields.ptr())) return nb::tuple();
+  bool same = last.is_valid() && PyTuple_GET_SIZE(last.ptr()) == PyDict_GET_SIZE(fields.ptr());
+  PyObject* name = nullptr;
+  for (Py_ssize_t next = 0, i = 0; same && PyDict_Next(fields.ptr(), &next, &name, nullptr) != 0;) {
+    same = name == PyTuple_GET_ITEM(last.ptr(), i++);
+  }
+  return same ? nb::borrow(last) : OrAbsent(PySequence_Tuple(fields.ptr()));
 }
 
 nb::object Item(PyObject* container, PyObject* key) {
@@ -68,25 +103,6 @@ nb::object Called(PyObject* source, PyObject* key) {
   absl::InlinedVector<PyObject*, 4> arguments(parts + 1, parts + PyTuple_GET_SIZE(key));
   if (source != nullptr) arguments.push_back(source);
   return OrAbsent(PyObject_Vectorcall(parts[0], arguments.data(), arguments.size(), nullptr));
-}
-
-// The source has the type that it had in the trace, and so the one that `read` needs.
-nb::object ReadFrom(Read read, PyObject* source, PyObject* key) {
-  switch (read) {
-    case Read::kGlobal:
-      return Global(source, key);
-    case Read::kCell:
-      return Borrowed(
-          PyCell_GET(PyTuple_GET_ITEM(PyFunction_GET_CLOSURE(source), PyLong_AsSsize_t(key))));
-    case Read::kMember:
-      return Member(source, key);
-    case Read::kItem:
-      return Item(source, key);
-    case Read::kCall:
-      return Called(source, key);
-    default:
-      return nb::borrow(key);
-  }
 }
 
 bool IsSame(PyObject* a, PyObject* b) {
@@ -123,8 +139,33 @@ int TraverseGuards(PyObject* self, visitproc visit, void* arg) {
 
 }  // namespace
 
+// The source has the type that it had in the trace, and so the one that `read` needs.
+nb::object Guards::Step::ReadFrom(PyObject* source) const {
+  switch (read) {
+    case Read::kGlobal:
+      return Global(source, key.ptr(), place);
+    case Read::kCell:
+      return Borrowed(PyCell_GET(
+          PyTuple_GET_ITEM(PyFunction_GET_CLOSURE(source), PyLong_AsSsize_t(key.ptr()))));
+    case Read::kMember:
+      return Member(source, key.ptr(), place);
+    case Read::kFields:
+      return FieldNames(source, expected);
+    case Read::kItem:
+      return Item(source, key.ptr());
+    case Read::kCall:
+      return Called(source, key.ptr());
+    default:
+      return key;
+  }
+}
+
+nb::object Guards::Peek(Read read, PyObject* source, nb::handle key) {
+  return Step{.read = read, .key = nb::borrow(key), .place = 1}.ReadFrom(source);
+}
+
 bool Guards::Step::Accepts(nb::handle value) const {
-  if (check == Check::kSame) return IsSame(value.ptr(), expected.ptr());
+  if (check == Check::kSame) return value.is(expected) || IsSame(value.ptr(), expected.ptr());
   if (check == Check::kEqual) return value.is(expected) || value.equal(expected);
   return KindOf(value).is(expected) &&
          (check == Check::kType || reinterpret_cast<uintptr_t>(value.ptr()) == address);
@@ -147,7 +188,7 @@ bool Guards::Hold(std::span<const nb::object> objects, Call& call) const {
       values.push_back(ArraysOf(call));
     } else {
       PyObject* source = step.source < 0 ? nullptr : values[step.source].ptr();
-      values.push_back(ReadFrom(step.read, source, step.key.ptr()));
+      values.push_back(step.ReadFrom(source));
     }
     if (!step.Accepts(values.back())) return false;
   }
@@ -164,7 +205,7 @@ std::vector<int> Guards::Failures(const std::vector<nb::object>& objects,
     if (step.source >= 0 && source == nullptr) continue;
     nb::object value = step.read == Read::kObject   ? objects.at(nb::cast<size_t>(step.key))
                        : step.read == Read::kArrays ? nb::object(arrays)
-                                                    : ReadFrom(step.read, source, step.key.ptr());
+                                                    : step.ReadFrom(source);
     if (step.Accepts(value)) {
       values[i] = std::move(value);
     } else {
@@ -191,6 +232,7 @@ void BindGuards(nb::module_& module) {
       .value("GLOBAL", Read::kGlobal)
       .value("CELL", Read::kCell)
       .value("MEMBER", Read::kMember)
+      .value("FIELDS", Read::kFields)
       .value("ITEM", Read::kItem)
       .value("CALL", Read::kCall);
   nb::enum_<Check>(module, "Check")
@@ -207,7 +249,7 @@ void BindGuards(nb::module_& module) {
   module.def(
       "read",
       [](Read read, nb::handle source, nb::handle key) {
-        return ReadFrom(read, source.is(Absent()) ? nullptr : source.ptr(), key.ptr());
+        return Guards::Peek(read, source.is(Absent()) ? nullptr : source.ptr(), key);
       },
       nb::arg(), nb::arg().none(), nb::arg().none());
 }

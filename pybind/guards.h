@@ -21,6 +21,7 @@ enum class Read : uint8_t {
   kGlobal,    // what that name means in a function
   kCell,      // the contents of that cell of a function's closure
   kMember,    // that attribute, with no method bound and no property or __getattr__ called
+  kFields,    // the names of the attributes that it holds itself
   kItem,      // of a dict, a list or a tuple, whatever a subclass does
   kCall,      // key[0](*key[1:]), with the source, if there is one, as the last argument
 };
@@ -45,6 +46,9 @@ class Guards {
   // The steps that fail although their sources hold.
   std::vector<int> Failures(const std::vector<nb::object>& objects, const nb::tuple& arrays) const;
 
+  // What a step would give now. `source` is null for none.
+  static nb::object Peek(Read read, PyObject* source, nb::handle key);
+
   int Traverse(visitproc visit, void* arg) const;
 
  private:
@@ -55,7 +59,9 @@ class Guards {
     nb::object key;
     nb::object expected;  // the value; or else its type, or a function's code
     uintptr_t address;
+    mutable Py_ssize_t place = 0;  // in a dict, where the key was last found
 
+    nb::object ReadFrom(PyObject* source) const;
     bool Accepts(nb::handle value) const;
   };
 

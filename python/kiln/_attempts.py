@@ -21,8 +21,7 @@ from kiln._language.spec import Parameter, TensorParameter
 from kiln._language.storage import ElementsNeededError, MaskNeededError
 from kiln._specialize import describe_array
 from kiln._stand_ins import Extent, StandIns, numbers
-from kiln._state import Kept, Surroundings
-from kiln._state.readings import Reading
+from kiln._state import Dependence, Kept, Surroundings
 from kiln._trace import Trace, trace
 from kiln._tree import Tree
 
@@ -47,7 +46,7 @@ class Attempt:
     returned: Tree  # the containers of its result, and then of `kept.values()`
     kept: Kept
     obstacle: str | None  # why it serves this call alone
-    computed_from: list[Reading]
+    dependence: Dependence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,8 +106,10 @@ class Attempts:
         readings = self._state.reach.readings.all
         if made.trace.fixed_count and any(numbers.has_stand_in(each.value) for each in readings):
             made = self._better(made, lambda attempt: attempt.trace.fixed_count, numbers=True)
-        if made.computed_from:
-            made = self._better(made, lambda attempt: len(attempt.computed_from), named=True)
+        if made.dependence.computed_from:
+            made = self._better(
+                made, lambda attempt: len(attempt.dependence.computed_from), named=True
+            )
         return made
 
     def _first_that_works(self) -> Attempt:
@@ -207,7 +208,7 @@ class Attempts:
             _core.count_trace(-1)
             reads_masks.reset(token)
         returned, kept, obstacle, hidden = outcome.pop()
-        return Attempt(signature, made, returned, kept, obstacle, state.computed_from(made, hidden))
+        return Attempt(signature, made, returned, kept, obstacle, state.dependence(made, hidden))
 
 
 def _surroundings(site: Site) -> Surroundings:

@@ -209,8 +209,9 @@ class Read(enum.Enum):
     GLOBAL = 3
     CELL = 4
     MEMBER = 5
-    ITEM = 6
-    CALL = 7
+    FIELDS = 6
+    ITEM = 7
+    CALL = 8
 
 class Check(enum.Enum):
     SAME = 0

@@ -122,8 +122,8 @@ class Linker:
             written = [
                 at for at, index in enumerate(arguments.arrays) if index in made.trace.written
             ]
-            state.check_writes(made.computed_from, written)
-            guards = made.obstacle or state.guards(made.trace, made.computed_from, written)
+            made.dependence.check_writes(arguments.given, written)
+            guards = made.obstacle or made.dependence.guards(arguments.given, written)
             plan = plan if made.signature is general else fixed
             entry = self._entry(site, arguments, plan, made, constants, guards)
         except BaseException:

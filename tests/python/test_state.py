@@ -381,6 +381,21 @@ def test_one_array_that_is_passed_twice_is_one_tensor():
         function(a)
 
 
+def test_arrays_stay_apart_if_the_test_of_their_identity_did_not_run():
+    def function(q, k, check=False):
+        if check:
+            print(q is k)
+        return q - k
+
+    compiled, a = kiln.jit(function), np.ones(1)
+    assert [compiled(a, k)[0] for k in (a, a * 3)] == [0, -2]
+
+
+def test_a_second_run_that_is_no_better_leaves_the_first_ones_guards():
+    layers = ", ".join(f"types.SimpleNamespace(w=np.ones(3) * {k})" for k in range(9))
+    compare(f"s = [{layers}]\nf = jit(lambda x: x * sum(t.w.sum() for t in s))", ["s[4].w[0] = 9"])
+
+
 def test_a_write_into_an_array_that_is_also_captured():
     w = np.zeros(2)
     holder = types.SimpleNamespace(w=w)

@@ -94,10 +94,19 @@ def _holding_traced(slots: list[Slot], seen: set[int]) -> list[Slot]:
     return found
 
 
+def _container_of(reading: Reading, reach: Reach) -> Reading | None:
+    """The container, if it is one of the readings that cover all of its items."""
+    while reading.source and reading.read in (Read.CALL, Read.ITEM):
+        reading = reading.source
+        if reading in reach.contents:
+            return reading
+        if reading.read is not Read.CALL:
+            break
+    return None
+
+
 def _slot_of(reading: Reading) -> Slot | None:
-    """None for what was computed of a whole container or object, such as its items."""
-    source = reading.source
-    if source is None or Read.CALL in (reading.read, source.read):
+    if (source := reading.source) is None or reading.read is Read.CALL:
         return None
     if reading.read is Read.GLOBAL:
         return Slot(source.value.__globals__, reading.key, True)
@@ -113,7 +122,7 @@ class Kept:
         self.paths: list[str] = []
         self._slots: dict[tuple[int, object], Slot] = {}
         self._earlier: list[tuple[Slot, object]] = []
-        self._earlier_contents: dict[Reading, list[Reading]] = {}
+        self._earlier_contents: dict[Reading, Any] = {}
         known = {id(reading.value) for reading in reach.readings.all} if changed else set()
 
         def note(path: str, slots: list[Slot]) -> bool:
@@ -123,21 +132,16 @@ class Kept:
             return bool(found)
 
         for reading in changed:
-            if (slot := _slot_of(reading)) is not None:
-                if note(reading.path, [slot]):
-                    self._earlier.append((slot, reading.value))
-                continue
-            whole = reading
-            while whole.source and Read.CALL in (whole.read, whole.source.read):
-                whole = whole.source
-            if whole in reach.contents:
-                if note(whole.path, list(_slots_of(whole.value))):
-                    self._earlier_contents[whole] = reach.contents[whole]
-            elif whole.source and whole.key == "__dict__":
-                for name in whole.value.keys() - set(reading.value):
-                    slot = Slot(whole.source.value, name, False)
-                    if note(f"{whole.source.path}.{name}", [slot]):
+            if reading.read is Read.FIELDS and reading.source:
+                owner = reading.source
+                for name in vars(owner.value).keys() - set(reading.value):
+                    if note(f"{owner.path}.{name}", [slot := Slot(owner.value, name, False)]):
                         self._earlier.append((slot, ABSENT))
+            elif container := _container_of(reading, reach):
+                if note(container.path, list(_slots_of(container.value))):
+                    self._earlier_contents[container] = reach.contents[container]
+            elif (place := _slot_of(reading)) and note(reading.path, [place]):
+                self._earlier.append((place, reading.value))
 
     def values(self) -> tuple[object, ...]:
         return tuple(value for slot in self._slots.values() for value in slot.traced())
@@ -153,9 +157,7 @@ class Kept:
         for slot, value in self._earlier:
             if slot.get() is not value:
                 slot.put(value)
-        for container, (items, *values) in self._earlier_contents.items():
-            container.value.clear()
-            if values:
-                container.value.update(zip(items.value, values[0].value, strict=True))
-            else:
-                container.value.extend(items.value)
+        for container, contents in self._earlier_contents.items():
+            value = container.value
+            value.clear()
+            (value.update if isinstance(value, dict) else value.extend)(contents)

@@ -1,4 +1,4 @@
-"""Notes which lines run, so that a `print` on a branch that is not taken does not count."""
+"""Notes which lines run. Other code, such as a `print` on another branch, needs no guard."""
 
 from __future__ import annotations
 
@@ -16,6 +16,9 @@ from kiln._stand_ins import replaces
 from kiln._state.reach import Reach
 from kiln._tree import Tree
 
+# Watching slows a trace by about half, and pays only where it can spare each call some guards.
+_FEW_READINGS = 24
+
 
 def _holds_traced(value: object) -> bool:
     is_plain = type(value) in (tuple, list, dict)
@@ -25,7 +28,9 @@ def _holds_traced(value: object) -> bool:
 
 class Lines:
     def __init__(self, reach: Reach) -> None:
-        self.ran: set[Line] | None = set() if reach.unknown else None  # None if not known
+        is_worthwhile = reach.unknown or len(reach.readings.all) > _FEW_READINGS
+        # With the line None for each function that was entered. None if it is not known.
+        self.ran: set[Line] | None = set() if is_worthwhile else None
         self._codes = reach.codes
         self._type_calls = collections.defaultdict[Line, list[Chain]](list)
         for chain in reach.type_calls:
@@ -51,7 +56,7 @@ class Lines:
     def _enter(self, frame: FrameType, event: str, argument: object) -> Any:
         if frame.f_code not in self._codes:
             return None
-        last: Line = frame.f_code, frame.f_lineno
+        last: Line = frame.f_code, None
 
         def step(frame: FrameType, event: str, argument: object) -> Any:
             nonlocal last

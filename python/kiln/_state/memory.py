@@ -20,6 +20,13 @@ class Span(NamedTuple):
         return max(self.start, other.start) < min(self.stop, other.stop)
 
 
+def identities(captured: tuple[object, ...], passed: tuple[object, ...]) -> tuple[int, ...]:
+    """For each array that was passed, the first among them all that is the same object."""
+    first: dict[int, int] = {}
+    places = [first.setdefault(id(x), at) for at, x in enumerate((*captured, *passed))]
+    return tuple(places[len(captured) :])
+
+
 def span_of(array: Any) -> Span:
     if is_numpy(array, "ndarray"):
         return Span(*sys.modules["numpy"].lib.array_utils.byte_bounds(array))

@@ -15,13 +15,13 @@ import importlib.util
 import operator
 import sys
 import types
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from kiln import _core
 from kiln._bytecode import ANY_ATTRIBUTE, METADATA, Chain, Line, is_library, is_users_function, scan
 from kiln._core import ABSENT, Check, Read
-from kiln._state.allowed import CONTAINERS, MAPPINGS, Kind, is_layer, parts_of
+from kiln._state.allowed import CONTAINERS, MAPPINGS, Kind, is_layer, kind_of, parts_of
 from kiln._state.readings import Reading, Readings
 
 # A step costs each call about 10 ns, and each trace some microseconds. Past this many, tracing at
@@ -33,6 +33,8 @@ _BY_NAME = (getattr, hasattr, setattr, delattr)
 # Pure, but with them code reads attributes that it does not name.
 _REFLECTIVE = (*_BY_NAME, vars, dir, operator.attrgetter, operator.methodcaller)
 _REFLECTIVE_MODULES = ("copy", "dataclasses")
+
+_NO_ARRAYS = (*METADATA, "__class__")
 
 _USUAL_LOOKUPS = [
     kind.__getattribute__
@@ -68,7 +70,7 @@ class Reach:
         self.readings = Readings()
         self.unknown: list[str] = []  # the paths of what is not on the list
         self.arrays: dict[Reading, list[Use]] = {}
-        self.contents: dict[Reading, list[Reading]] = {}  # items as a tuple, or keys and values
+        self.contents: dict[Reading, Any] = {}  # of the containers, as a dict or a tuple
         self.codes: set[types.CodeType] = set()
         self.type_calls: list[Chain] = []
         self.assigns_cells = False
@@ -134,6 +136,8 @@ class Reach:
         if not self._is_new(function, is_own, *bound.items()):
             return
         code: types.CodeType = function.value.__code__
+        if self._ran is not None and (code, None) not in self._ran:
+            return
         scanned = scan(code)
         self.codes.update(scanned.codes)
         self.assigns_cells |= bool(scanned.assigned_cells)
@@ -179,7 +183,7 @@ class Reach:
         return found
 
     def _may_be_array(self, chain: Chain, ends: dict[Chain, Reading | None]) -> bool:
-        if not self._has_run(chain.line) or (chain.steps and chain.steps[-1][1] in METADATA):
+        if not self._has_run(chain.line) or (chain.steps and chain.steps[-1][1] in _NO_ARRAYS):
             return False
         end = ends.get(chain)
         return end is None or end.kind is Kind.ARRAY
@@ -232,6 +236,13 @@ class Reach:
             self._name([chain.text])
         elif at.value is type and not steps:
             self.type_calls.append(chain)
+        elif (
+            chain.is_called
+            and not steps
+            and at.kind is Kind.FUNCTION
+            and is_users_function(at.value)
+        ):
+            self._visit_function(at, {})
         elif chain.is_used or steps:
             self._pending.append(at)
         return None if steps else at
@@ -361,34 +372,34 @@ class Reach:
             self._pending.append(self.readings.member(module, "__getattr__"))
 
     def _visit_items(self, container: Reading) -> None:
-        path, value = container.path, container.value
-        parts = [self.readings.call(path, container, tuple)]
-        self.contents[container] = parts
-        if issubclass(type(value), MAPPINGS):
-            values = (dict if isinstance(value, dict) else types.MappingProxyType).values
-            parts.append(
-                self.readings.call(path, self.readings.call(path, container, values), tuple)
-            )
+        path, value, readings = container.path, container.value, self.readings
+        self.contents[container] = dict(value.items()) if isinstance(value, dict) else tuple(value)
         if isinstance(value, collections.defaultdict):
-            self._pending.append(self.readings.member(container, "default_factory"))
-        for items in parts:
-            if items.kind is Kind.CONSTANT:
-                self._pending.append(items)
-                continue
-            self.readings.call(path, items, len)
-            labels = parts[0].value if items is not parts[0] else range(len(items.value))
-            for index, label in zip(range(_MOST_READINGS), labels, strict=False):
-                shown = label if type(label) in (int, str) else index
-                self._pending.append(
-                    self.readings.read(f"{path}[{shown!r}]", Read.ITEM, items, index)
-                )
+            self._pending.append(readings.member(container, "default_factory"))
+        if type(value) in (list, tuple) and kind_of(tuple(value)) is not Kind.CONSTANT:
+            self._visit_sequence(container, range(len(value)))
+            return
+        keys = readings.call(path, container, tuple)
+        self._visit_sequence(keys, range(len(keys.value)))
+        if issubclass(type(value), MAPPINGS) and keys.value:
+            values = (dict if isinstance(value, dict) else types.MappingProxyType).values
+            items = readings.call(path, readings.call(path, container, values), tuple)
+            self._visit_sequence(items, keys.value)
+
+    def _visit_sequence(self, items: Reading, labels: Sequence[object]) -> None:
+        if items.kind is Kind.CONSTANT:
+            self._pending.append(items)
+            return
+        self.readings.call(items.path, items, len)
+        for index, label in enumerate(labels[:_MOST_READINGS]):
+            path = f"{items.path}[{label if type(label) in (int, str) else index!r}]"
+            self._pending.append(self.readings.read(path, Read.ITEM, items, index))
 
     def _visit_fields(self, owner: Reading) -> list[str]:
         """Guards which attributes of its own it has, and returns their names."""
-        if not type(owner.value).__dictoffset__:
-            return []
-        fields = self.readings.read(owner.path, Read.MEMBER, owner, "__dict__", Check.TYPE)
-        names = self.readings.call(f"the attributes of {owner.path}", fields, tuple).value
+        names = self.readings.read(
+            f"the attributes of {owner.path}", Read.FIELDS, owner, None
+        ).value
         names = [name for name in names if isinstance(name, str)]
         self._visit_if_named(owner, names)
         return names
@@ -402,7 +413,7 @@ class Reach:
         self._visit_if_named(
             owner, [n for n, m in members if type(m) is types.MemberDescriptorType]
         )
-        self._pending.append(self.readings.read(kind.__name__, Read.CONSTANT, None, kind))
+        self._visit_type(kind)
         # A library's methods are not scanned, so they count as reading what they might.
         libraries = {base.__module__ for base in kind.__mro__}
         if self._is_layer(owner):
@@ -420,9 +431,13 @@ class Reach:
             return
         self._pending += [self.readings.member(owner, name) for name in fields]
 
+    def _visit_type(self, kind: type) -> None:
+        if kind_of(kind) is not Kind.CONSTANT:
+            self._pending.append(self.readings.read(kind.__name__, Read.CONSTANT, None, kind))
+
     def _visit_class(self, kind: Reading) -> None:
-        related = (*kind.value.__bases__, type(kind.value))
-        self._pending += [self.readings.read(k.__name__, Read.CONSTANT, None, k) for k in related]
+        for related in (*kind.value.__bases__, type(kind.value)):
+            self._visit_type(related)
         for name in self._visit_fields(kind):
             member = vars(kind.value)[name]
             is_special = name.startswith("__") and (callable(member) or parts_of(member))

@@ -8,6 +8,7 @@ from typing import Any
 
 from kiln import _core
 from kiln._core import Check, Read
+from kiln._language.spec import library_of
 from kiln._state.allowed import Kind, kind_of
 
 # Their contents have steps of their own. Guards need not keep them alive, and with them the
@@ -26,6 +27,11 @@ class Reading:
     kind: Kind
     # Part of an argument that is matched by ==, so that each call may bring another object.
     is_by_value: bool = False
+
+    @property
+    def library(self) -> str:
+        """Of an array."""
+        return library_of(type(self.value))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kiln._language import creation
+from kiln._language import ambient, creation
 from kiln._language.graph import current
 from kiln._language.tensor import Tensor
 from kiln._tree import Tree
@@ -39,12 +39,18 @@ class TensorWatch(TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self, tensors: Iterable[object], traces: bool) -> None:
         super().__init__()
-        self.has_computed = False
+        self._has_computed = False
+        self._settings = ambient.read_all()
         self.effect: str | None = None
         self._outside = {_memory_of(tensor) for tensor in tensors}
         self._traces = traces
         self._touched: set[int] = set()
         self._read: set[int] = set()
+
+    def settings(self) -> list[ambient.Reading]:
+        """Those that what it computed may depend on, as the call found them."""
+        own = (each for name, each in self._settings.items() if name.startswith("torch"))
+        return list(own) if self._has_computed else []
 
     def has_touched(self, tensor: object) -> bool:
         return _memory_of(tensor) in self._touched
@@ -100,6 +106,6 @@ class TensorWatch(TorchFunctionMode):  # type: ignore[misc]
         if len(memories) != 1 or not all(
             issubclass(type(view), torch.Tensor) and _memory_of(view) in memories for view in views
         ):
-            self.has_computed = True
+            self._has_computed = True
             self._read |= memories
         return result
