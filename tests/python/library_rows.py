@@ -162,6 +162,7 @@ REFUSED = {
         "bf16 * (i32 * 0.5)": "weakly typed.*astype",
         "x.at[0].max(1)": "only set and add",
         "x.at[9].set(1, mode='drop')": "no options",
+        "jax.numpy.exp(x)": "kiln for jnp",
         "x.fill(1)": "no attribute 'fill'",
         "x.__array_namespace__()": "functions of kiln",
     },

@@ -122,6 +122,15 @@ def test_elements_that_the_library_rejects_fail_the_call(make, function, error):
             each(a, make([1, -1]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_pytorch_scales_16_bits_by_a_number_that_it_has_not_rounded(dtype):
+    def f(x):
+        return x * 0.1234, 0.1234 * x, x / 0.1234, 0.1234 / x, x + 0.1234, x * 0.75, x / 3
+
+    x = torch.linspace(0.01, 3, 500).to(dtype)
+    torch.testing.assert_close(kiln.jit(f)(x), f(x), rtol=0, atol=0)
+
+
 def test_only_selected_elements_are_checked():
     assert_as_uncompiled(kiln.jit(lambda n: (6 // n[n != 0]).sum()), torch.tensor([0, 2, -4]))
 

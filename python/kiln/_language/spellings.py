@@ -1,4 +1,4 @@
-"""Advice for code that was written for PyTorch's tensors. Traced ones behave like NumPy's."""
+"""Advice for PyTorch's spellings, where a traced tensor or a function of Kiln's lacks them."""
 
 from __future__ import annotations
 

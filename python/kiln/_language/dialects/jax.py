@@ -236,6 +236,8 @@ class Jax(Language):
             return functools.partial(self.call_method, name, x)
         if name in ATTRIBUTES or name in ("item", "tolist"):
             return super().attribute(x, name)
+        if name in ("aval", "weak_type", "sharding"):  # which its functions ask for
+            raise KilnTypeError("JAX's functions do not take traced tensors; write kiln for jnp")
         raise self.missing(x, name)
 
     def call_method(self, name: str, x: Tensor, /, *args: Any, **options: Any) -> Any:

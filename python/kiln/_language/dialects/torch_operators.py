@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 from kiln._errors import KilnTypeError
 from kiln._language import checks, creation, elementwise, indexing, products, values
 from kiln._language.dialects import operands
-from kiln._language.dtypes import DType, as_dtype, float32, float64, int64
+from kiln._language.dtypes import DType, as_dtype, finfo, float32, float64, int64
 from kiln._language.graph import current, is_numpy
 from kiln._language.scalars import Symbolic
 from kiln._language.tensor import Tensor
@@ -124,6 +125,14 @@ def _unrounded(name: str, given: Sequence[Any]) -> int | None:
     return 0 if is_number(given[0]) and (name == "multiply" or not on_cpu) else None
 
 
+def _is_exact(number: Any, dtype: DType) -> bool:
+    """Whether it is a constant that the type holds, so that the cheaper operation is the same."""
+    limits = finfo(dtype)
+    if type(number) not in (int, float) or not limits.smallest_normal <= abs(number) <= limits.max:
+        return False
+    return (2 * math.frexp(number)[0] / limits.eps).is_integer()
+
+
 def compute(name: str, *given: Any) -> Any:
     """An operator, or another function that promotes as they do."""
     given = tuple(operand(name, x) for x in given)
@@ -155,7 +164,8 @@ def compute(name: str, *given: Any) -> Any:
             return elementwise.rsqrt(ready[0])
     if name in ("floor_divide", "remainder"):
         checks.require_divisor(name, ready[1], dtype)
-    if is_half(dtype) and len(given) == 2 and (place := _unrounded(name, given)) is not None:
+    place = _unrounded(name, given) if is_half(dtype) and len(given) == 2 else None
+    if place is not None and not _is_exact(given[place], dtype):
         ready[place] = given[place]
         wide = elementwise.apply(name, *(operands.converted(x, float32) for x in ready))
         return operands.converted(wide, dtype)
