@@ -29,7 +29,6 @@ EXCEPTIONS = {
     "empty_strided": _UNDEFINED,
     "new_empty": _UNDEFINED,
     "new_empty_strided": _UNDEFINED,
-    ("addcdiv", "bfloat16"): "Dynamo splits it into three operations, each of which rounds",
     "masked_select": "Dynamo asserts too small a bound on the size if the mask broadcasts",
 }
 
