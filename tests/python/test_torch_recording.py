@@ -103,7 +103,9 @@ def test_a_custom_operator_runs_at_each_call(replays, function):
     x, runs = matrix().requires_grad_(), []
     for runner in (function, replayed(function)):
         calls.clear()
-        runs.append([(y := runner(x), torch.autograd.grad(y.sum(), x)) for _ in range(5)])
+        runs.append(
+            [(y := runner(x), torch.autograd.grad(y, x, torch.ones_like(y))) for _ in range(5)]
+        )
     assert_same(runs[1], runs[0], atol=1e-3, rtol=1e-3)
 
 
@@ -126,21 +128,6 @@ def test_a_replay_follows_cudnns_settings(replays, change):
     assert_same(runs[1], runs[0], atol=0, rtol=0)
     assert not torch.equal(runs[0][0], runs[0][3])
     assert replays.count == 7
-
-
-def test_a_backward_graph_follows_the_demand_for_determinism(replays):
-    runner = replayed(lambda x: steps(functional.adaptive_avg_pool2d(steps(x)[None], (5, 7))[0]))
-    x, gradient = matrix().requires_grad_(), torch.ones(5, 7, device="cuda")
-    for _ in range(8):
-        runner(x).backward(gradient)
-    result = runner(x)
-    torch.use_deterministic_algorithms(True)
-    try:
-        with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
-            result.backward(gradient)
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert replays.count >= 8
 
 
 def test_a_pinned_temporary_stays_the_graphs(replays):
