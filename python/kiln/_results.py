@@ -190,8 +190,9 @@ class Results:
         """The caller's array that has this memory, if there is one."""
         if storage.parameter is not None:
             return Input(storage.parameter)
-        if storage.capture and self._graph.captures.outlives(storage.capture.array):
-            return Constant(storage.capture.array)
+        capture = storage.capture
+        if capture and not capture.updated and self._graph.captures.outlives(capture.array):
+            return Constant(capture.array)
         return None
 
     def _new(self, key: object, tensor: Tensor) -> Output:

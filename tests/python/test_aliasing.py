@@ -113,6 +113,28 @@ def test_arrays_that_the_function_made_are_new_in_each_call():
     assert function(np.ones(2))[0].tolist() == [1, 2]
 
 
+@pytest.mark.parametrize("keeps_state", [False, True])
+def test_captured_arrays_and_their_views_are_returned_themselves(keeps_state):
+    table, log = np.arange(6.0).reshape(3, 2), []
+
+    def parts(score):
+        total = np.ones(3)
+        total += score
+        return table, table[1:], kiln.asarray(table)[score.argmax()], kiln.asarray(table).T, total
+
+    def logged(score):
+        log.append(None)
+        return parts(score)
+
+    function = kiln.jit(logged if keeps_state else parts)
+    for score in np.eye(3)[1:]:
+        whole, tail, row, turned, total = function(score)
+        table += 1
+        assert whole is table
+        expected = [table, table[1:], table[score.argmax()], table.T, score + 1]
+        assert_alike([whole, tail, row, turned, total], expected)
+
+
 def test_views_of_kiln_arrays(device):
     @kiln.jit
     def parts(x):
@@ -143,6 +165,7 @@ def test_views_of_kiln_arrays(device):
         "t = i.astype('u1'); t[:] = [1, -1]; t",
         "v[0] = v[:1]; v",
         "m[i + 5][:0]",
+        "m[:, :0][i + 5]",
         "np.copyto(i, v[:2])",
         "np.concatenate([v, v], dtype='i8')",
         "m.T.reshape(-1, copy=False)",
@@ -194,3 +217,28 @@ def test_a_view_of_a_subclass_or_of_a_read_only_array_is_one_too(tmp_path):
         return a[1:], b[1:]
 
     assert_alike(leaves(kiln.jit(tails)(mapped, frozen)), leaves(tails(mapped, frozen)))
+
+
+def _views_of_any_library(x):
+    y = x * 2
+    return x[1:, ::2], kiln.matrix_transpose(x), y, y[1]
+
+
+def test_views_of_cupys_arrays(real_gpu):
+    cupy = pytest.importorskip("cupy")
+    x = cupy.arange(12.0).reshape(3, 4)
+    part, turned, y, row = kiln.jit(_views_of_any_library)(x)
+    x += 1
+    y += 1
+    for got, want in [(part, x[1:, ::2]), (turned, x.T), (row, y[1])]:
+        assert (got.data.ptr, got.strides) == (want.data.ptr, want.strides)
+        assert_alike([got.get()], [want.get()])
+
+
+def test_jaxs_arrays_need_no_views():
+    jnp = pytest.importorskip("jax.numpy")
+    x = np.arange(12, dtype="f4").reshape(3, 4)
+    results = kiln.jit(_views_of_any_library)(jnp.asarray(x))
+    for got, want in zip(results, _views_of_any_library(x), strict=True):
+        assert isinstance(got, jnp.ndarray)
+        np.testing.assert_array_equal(got, want)

@@ -1,7 +1,7 @@
-"""Views and layouts that a kiln.jit function returns under torch.compile."""
+"""Views and layouts that a kiln.jit function returns of PyTorch's tensors, also in a graph."""
 
 import pytest
-from torch_support import assert_same, check, torch, torch_device
+from torch_support import assert_same, check, compiled, torch, torch_device
 
 import kiln
 
@@ -31,7 +31,8 @@ def test_views_share_memory_as_in_eager(device):
 def test_layouts_and_overlaps_of_the_arguments_count(device):
     @kiln.jit
     def update(a, b):
-        kiln.reshape(a, (-1,))[0] = 9  # a copy, since a has gaps
+        flat = kiln.reshape(a, (-1,))  # a copy, since a has gaps
+        flat[0] = 9
         a += 1
         return kiln.matrix_transpose(b) * 2
 
@@ -57,3 +58,47 @@ def test_a_view_that_no_graph_can_take_is_left_to_eager(device):
     torch._dynamo.reset()
     with pytest.raises(Exception, match="chosen by data"):
         torch.compile(run, backend="kiln", fullgraph=True)(ours)
+
+
+def test_views_outside_a_graph(device):
+    def views(x, scores):
+        y = x * 2
+        row = x[scores.argmax()]
+        row += 1
+        return row, x[1:, ::2], x.t(), x[0, 0], x[0].expand(2, 4), y, y.view(-1), y.t() + 1, y.sum()
+
+    function = kiln.jit(views)
+    for rows in (3, 5, 6):
+        ours, theirs = (torch.arange(40.0, device=device).view(10, 4)[1 : 1 + rows] for _ in "ab")
+        scores = torch.arange(rows, device=device) % 3
+        got, expected = function(ours, scores), views(theirs, scores)
+        assert_same((got, ours), (expected, theirs))
+        assert [x.storage_offset() for x in got] == [x.storage_offset() for x in expected]
+
+
+@pytest.mark.parametrize("change", ["constant", "shape", "view"])
+def test_a_result_that_changes_under_a_graph_is_an_error(change):
+    settings = {"constant": 1, "shape": 1, "view": 1}
+
+    @kiln.jit
+    def read(x):
+        return settings["constant"], x[: settings["shape"]] * 2, x[settings["view"]]
+
+    function = compiled(lambda x: [part + 1 for part in read(x)])
+    function(torch.ones(3))
+    settings[change] = 2
+    with pytest.raises(kiln.Error, match="no longer returns"):
+        function(torch.ones(3))
+
+
+def test_effects_happen_once_in_each_call():
+    log = []
+
+    @kiln.jit
+    def logged(x):
+        log.append(None)
+        return x + 1
+
+    function = torch.compile(lambda x: logged(x) * 2, backend="kiln")
+    assert [function(torch.ones(1)).item() for _ in range(2)] == [4, 4]
+    assert len(log) == 2

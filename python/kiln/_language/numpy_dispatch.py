@@ -16,6 +16,7 @@ from kiln._language import (
     elementwise,
     indexing,
     layouts,
+    numpy_creation,
     numpy_edits,
     numpy_formulas,
     numpy_functions,
@@ -36,6 +37,7 @@ _FUNCTIONS = (
     numpy_functions.FUNCTIONS
     | numpy_reductions.FUNCTIONS
     | numpy_formulas.FUNCTIONS
+    | numpy_creation.FUNCTIONS
     | numpy_edits.FUNCTIONS
 )
 

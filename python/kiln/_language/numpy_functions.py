@@ -213,7 +213,7 @@ def _ravel(a: Any, order: str = "C") -> Any:
     return a._view_or_copy(a._row_major_fact(), flat)
 
 
-def _at_least(rank: int, x: Any) -> Any:
+def at_least(rank: int, x: Any) -> Any:
     x = tensor("atleast", x)
     if x.ndim >= rank:
         return x
@@ -223,7 +223,7 @@ def _at_least(rank: int, x: Any) -> Any:
 
 def _each_at_least(rank: int) -> Function:
     return lambda x, *more: (
-        tuple(_at_least(rank, a) for a in (x, *more)) if more else _at_least(rank, x)
+        tuple(at_least(rank, a) for a in (x, *more)) if more else at_least(rank, x)
     )
 
 
@@ -252,18 +252,18 @@ def _stack(arrays: Any, axis: int = 0, *, dtype: Any = None, casting: str = "sam
 
 @FUNCTIONS.implements("hstack")
 def _hstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Any:
-    parts = [_at_least(1, part) for part in tup]
+    parts = [at_least(1, part) for part in tup]
     return _concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype, casting=casting)
 
 
 @FUNCTIONS.implements("vstack")
 def _vstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Any:
-    return _concatenate([_at_least(2, part) for part in tup], dtype=dtype, casting=casting)
+    return _concatenate([at_least(2, part) for part in tup], dtype=dtype, casting=casting)
 
 
 @FUNCTIONS.implements("column_stack")
 def _column_stack(tup: Any) -> Any:
-    parts = [_at_least(1, part) for part in tup]
+    parts = [at_least(1, part) for part in tup]
     return arrange.concat([part[:, None] if part.ndim == 1 else part for part in parts], 1)
 
 
@@ -289,132 +289,9 @@ def _take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any
     return arrange.take(a, indices, axis)
 
 
-@FUNCTIONS.implements("astype")
-def _astype(
-    x: Any,
-    dtype: Any,
-    order: str | None = "K",
-    casting: str = "unsafe",
-    subok: bool = True,
-    copy: bool = True,
-    *,
-    device: object = None,
-) -> Any:
-    conversions.require_castable("astype", x, as_dtype(dtype), casting)
-    order = layouts.letter_of("astype", order, "K")
-    if copy or x.dtype is not as_dtype(dtype):
-        return layouts.ordered(each.astype(x, dtype), order, x)
-    return layouts.conforming(x, order, strict=True)
-
-
-@FUNCTIONS.implements("copy")
-def _copy(a: Any, order: str | None = "K", subok: bool = False) -> Any:
-    return as_array(_astype(a, a.dtype, order))
-
-
-@FUNCTIONS.implements("array")
-def _array(
-    x: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = True, ndmin: int = 0
-) -> Any:
-    order, result = layouts.letter_of("array", order, "K"), creation.asarray(x, dtype)
-    is_new = result is not x and not result._storage.is_outside
-    if is_new:
-        result = as_array(layouts.ordered(result, order, x))
-    elif copy or result._is_scalar():
-        result, is_new = _copy(result, order), True
-    else:
-        kept, result = result, layouts.conforming(result, order)
-        is_new = result is not kept
-    if is_new and copy is not None and not copy:
-        raise KilnValueError("array: a copy is needed, but copy=False")
-    return views.expand_dims(result, range(ndmin - result.ndim)) if result.ndim < ndmin else result
-
-
-@FUNCTIONS.implements("asarray", "asanyarray")
-def _asarray(
-    a: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = None
-) -> Any:
-    return _array(a, dtype, order, copy=copy)
-
-
-@FUNCTIONS.implements("meshgrid")
-def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
-    lines = creation.grid_lines(xi, indexing)
-    grids = lines if sparse else views.broadcast_arrays(*lines)
-    return tuple(map(layouts.row_major, grids) if copy else grids)
-
-
-@FUNCTIONS.implements("linspace")
-def _linspace(
-    start: Any,
-    stop: Any,
-    num: int = 50,
-    endpoint: bool = True,
-    retstep: bool = False,
-    dtype: Any = None,
-    *,
-    device: object = None,
-) -> Any:
-    samples = creation.linspace(start, stop, num, endpoint, dtype=dtype)
-    if not retstep:
-        return samples
-    first, last = creation.linspace(start, stop, 2)
-    gaps = num - int(endpoint)
-    return samples, (last - first) / gaps if gaps > 0 else math.nan
-
-
-@FUNCTIONS.implements("full")
-def _full(
-    shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: object = None
-) -> Any:
-    order = layouts.letter_of("full", order, "C", "CF")
-    return layouts.ordered(creation.full(shape, fill_value, dtype), order)
-
-
-def _filled(fill: int) -> Function:
-    return lambda shape, dtype=None, order="C", device=None: _full(
-        shape, fill, dtype or float, order
-    )
-
-
-@FUNCTIONS.implements("eye")
-def _eye(
-    N: int, M: Any = None, k: int = 0, dtype: Any = None, order: str = "C", *, device: object = None
-) -> Any:
-    order = layouts.letter_of("eye", order, "C", "CF")
-    return layouts.ordered(creation.eye(N, M, k, dtype), order)
-
-
-@FUNCTIONS.implements("imag")
-def _imag(val: Any) -> Any:
-    zeros = _full_like(val, 0, order="A")
-    return zeros[()] if val._is_scalar() else zeros._viewed(zeros._as_view, read_only=True)
-
-
-def _like(fill: Any) -> Function:
-    return lambda a, *args, **options: _full_like(a, fill, *args, **options)
-
-
-@FUNCTIONS.implements("full_like")
-def _full_like(
-    a: Any,
-    fill_value: Any,
-    dtype: Any = None,
-    order: str = "K",
-    subok: bool = True,
-    shape: Any = None,
-    device: object = None,
-) -> Any:
-    result = creation.full(a.shape if shape is None else shape, fill_value, dtype or a.dtype)
-    return layouts.ordered(result, order, a)
-
-
 FUNCTIONS |= {
     "allclose": lambda *args, **options: as_truth(reductions.all(_isclose(*args, **options))),
     "append": lambda arr, values, axis=None: arrange.concat([arr, values], axis),
-    "arange": creation.arange,
-    "ascontiguousarray": lambda a, dtype=None: _asarray(_at_least(1, a), dtype, "C"),
-    "asfortranarray": lambda a, dtype=None: _asarray(_at_least(1, a), dtype, "F"),
     "atleast_1d": _each_at_least(1),
     "atleast_2d": _each_at_least(2),
     "atleast_3d": _each_at_least(3),
@@ -422,10 +299,8 @@ FUNCTIONS |= {
     "broadcast_to": views.broadcast_to,
     "diff": arrange.diff,
     "dsplit": lambda ary, sections: views.split(ary, sections, 2),
-    "dstack": lambda tup: arrange.concat([_at_least(3, part) for part in tup], 2),
+    "dstack": lambda tup: arrange.concat([at_least(3, part) for part in tup], 2),
     "einsum": products.einsum,
-    "empty": _filled(0),
-    "empty_like": _like(0),
     "expand_dims": views.expand_dims,
     "fix": each.trunc,
     "flatnonzero": lambda a: selections.nonzero(views.reshape(a, -1))[0],
@@ -444,8 +319,6 @@ FUNCTIONS |= {
     "moveaxis": lambda a, source, destination: views.moveaxis(a, source, destination),
     "ndim": lambda a: a.ndim,
     "nonzero": selections.nonzero,
-    "ones": _filled(1),
-    "ones_like": _like(1),
     "outer": lambda a, b: views.reshape(a, (-1, 1)) * views.reshape(b, -1),
     "pad": arrange.pad,
     "real": lambda val: val,
@@ -460,14 +333,9 @@ FUNCTIONS |= {
     "tensordot": products.tensordot,
     "tile": lambda A, reps: arrange.tile(A, reps),
     "trace": lambda a, offset=0, axis1=0, axis2=1: _diagonal(a, offset, axis1, axis2).sum(-1),
-    "tri": lambda N, M=None, k=0, dtype=float: arrange.tril(
-        creation.ones((N, N if M is None else M), dtype), k
-    ),
     "tril": arrange.tril,
     "triu": arrange.triu,
     "unstack": views.unstack,
     "vdot": lambda a, b: products.matmul(views.reshape(a, -1), views.reshape(b, -1)),
     "vsplit": views.split,
-    "zeros": _filled(0),
-    "zeros_like": _like(0),
 }

@@ -6,7 +6,7 @@ An operator's results may share no memory, so a graph takes these views after ca
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,10 +18,10 @@ from kiln import _results
 def leave_to_eager(what: str) -> None:
     """Raises what breaks the graph, so that the function is called as it is."""
     unimplemented(
-        gb_type="A kiln.jit function returns a view that a graph cannot take",
+        gb_type="A kiln.jit function cannot be called from a graph",
         context=what,
-        explanation=f"It returns {what}.",
-        hints=["Return a copy, or take the view outside the kiln.jit function."],
+        explanation=f"It {what}.",
+        hints=["Do that outside the kiln.jit function."],
     )
 
 
@@ -65,11 +65,10 @@ def _reshaped(
     return run.view(sizes).permute([order.index(axis) for axis in range(len(shape))])
 
 
-def view_of(base: torch.Tensor, view: _results.View, value_of: Callable[[Any], Any]) -> Any:
-    """`value_of` gives each of the view's numbers as an int or a `SymInt`."""
+def _view_of(base: torch.Tensor, view: _results.View, number_of: Callable[[Any], Any]) -> Any:
     if view.positions:
-        leave_to_eager("a view that is chosen by data")
-    shape, indices = (list(map(value_of, each)) for each in (view.shape, view.indices))
+        leave_to_eager("returns a view that is chosen by data")
+    shape, indices = (list(map(number_of, each)) for each in (view.shape, view.indices))
     if any(size == 0 for size in shape):
         return base.new_empty(shape)
     rank = base.ndim
@@ -77,5 +76,37 @@ def view_of(base: torch.Tensor, view: _results.View, value_of: Callable[[Any], A
     moves = [[b - a for a, b in zip(first, each, strict=True)] for each in nexts]
     made = _sliced(base, shape, first, moves)
     if made is None and (made := _reshaped(base, shape, first, moves)) is None:
-        leave_to_eager("a diagonal, a window or a part of a reshaped tensor")
+        leave_to_eager("returns a diagonal, a window or a part of a reshaped tensor")
     return made
+
+
+def owner_of(leaf: _results.Result) -> _results.Result:
+    return owner_of(leaf.base) if isinstance(leaf, _results.View | _results.Retyped) else leaf
+
+
+def numbers_in(leaf: _results.Result) -> list[str]:
+    """The symbolic ones among those that say where a view lies."""
+    numbers = (*leaf.shape, *leaf.indices) if isinstance(leaf, _results.View) else ()
+    return [number.text for number in numbers if isinstance(number, _results.Output)]
+
+
+def value_of(
+    result: _results.Result,
+    arguments: Sequence[torch.Tensor],
+    outputs: Mapping[_results.Output, torch.Tensor],
+    numbers: Mapping[str, Any],
+) -> Any:
+    def of(part: _results.Result) -> Any:
+        match part:
+            case _results.View(base):
+                return _view_of(of(base), part, of)
+            case _results.Retyped(base, dtype):
+                return of(base).view(getattr(torch, dtype))
+            case _results.Input(index):
+                return arguments[index]
+            case _results.Constant(value):
+                return value
+            case _results.Output():
+                return numbers[part.text] if part.text else outputs[part]
+
+    return of(result)
