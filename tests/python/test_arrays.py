@@ -286,8 +286,9 @@ def test_jax_arrays_come_back_and_are_never_written():
     assert double(x.astype("bfloat16")).dtype == "bfloat16"
     increment(x)
     assert_same(x, ramp(2, 3, 4))
+    writer = increment.module(kiln.Spec((2, 3, 4), "float32"), name="f")
     with refused(ValueError, "JAX array, and those are immutable"):
-        link("cpu", increment.module(kiln.Spec((2, 3, 4), "float32"), name="f"))["f"](x)
+        link(kiln.asarray(x).device, writer)["f"](x)
     with refused(TypeError, "argument 1"):
         jax.jit(lambda x: double(x))(x)
 
