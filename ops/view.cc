@@ -55,13 +55,13 @@ class Clamper {
   }
 
   Expr Least(Expr a, Expr b) {
-    const std::optional<bool> first = Choose(LessEqual(a, b));
+    const std::optional<bool> first = ChoosePosition(LessEqual(a, b));
     if (!first) return Min(a, b);
     return *first ? a : b;
   }
 
   Expr Greatest(Expr a, Expr b) {
-    const std::optional<bool> first = Choose(LessEqual(b, a));
+    const std::optional<bool> first = ChoosePosition(LessEqual(b, a));
     if (!first) return Max(a, b);
     return *first ? a : b;
   }
@@ -80,7 +80,7 @@ class Clamper {
   }
 
  private:
-  std::optional<bool> Choose(Expr condition) {
+  std::optional<bool> ChoosePosition(Expr condition) {
     return decides_ ? assumptions_.Decide(condition) : std::nullopt;
   }
 
@@ -204,7 +204,8 @@ absl::StatusOr<TensorView> Selected(FunctionBuilder& builder, const TensorView& 
   return Compose(view, shape, position);
 }
 
-absl::StatusOr<Choice> Choose(FunctionBuilder& builder, TensorId index, Expr extent) {
+absl::StatusOr<ChosenPosition> ChoosePosition(FunctionBuilder& builder, TensorId index,
+                                              Expr extent) {
   const absl::Status status = builder.assumptions().Require(
       Less(0, extent), [] { return "every index is out of range for an axis of size 0"; });
   if (!status.ok()) return IndexError(status.message());
@@ -215,19 +216,19 @@ absl::StatusOr<Choice> Choose(FunctionBuilder& builder, TensorId index, Expr ext
                         Gather(builder, ordinals, std::array<int64_t, 1>{0}, {&index, 1}, 0));
   KILN_ASSIGN_OR_RETURN(const TensorId position,
                         builder.AddStage({}, builder.Read(ordinal, {}) - 1));
-  return Choice{builder.pool().NewSymbol(DType::kIndex, {"choice", 0}, Facts::Size()), extent,
-                position};
+  return ChosenPosition{builder.pool().NewSymbol(DType::kIndex, {"choice", 0}, Facts::Size()),
+                        extent, position};
 }
 
 absl::StatusOr<TensorView> Chosen(FunctionBuilder& builder, const TensorView& view, int64_t axis,
-                                  const Choice& choice) {
+                                  const ChosenPosition& choice) {
   Indices shape = ShapeOf(builder, view);
   KILN_ASSIGN_OR_RETURN(const int at, CheckAxis("index", axis, shape.size()));
   shape.erase(shape.begin() + at);
   Indices position = AxesOf(shape);
   position.insert(position.begin() + at, choice.symbol);
   TensorView chosen = Compose(view, shape, position);
-  if (std::ranges::count(chosen.choices, choice.symbol, &Choice::symbol) == 0) {
+  if (std::ranges::count(chosen.choices, choice.symbol, &ChosenPosition::symbol) == 0) {
     chosen.choices.push_back(choice);
   }
   return chosen;
@@ -280,7 +281,7 @@ absl::StatusOr<TensorView> Diagonal(FunctionBuilder& builder, const TensorView& 
 absl::StatusOr<TensorView> Widened(FunctionBuilder& builder, const TensorView& view) {
   if (view.choices.empty()) return view;
   Indices shape;
-  for (const Choice& choice : view.choices) shape.push_back(choice.extent);
+  for (const ChosenPosition& choice : view.choices) shape.push_back(choice.extent);
   shape.insert(shape.end(), view.shape.begin(), view.shape.end());
   KILN_RETURN_IF_ERROR(CheckRank("index", shape.size()));
   shape = builder.assumptions().Resolve(shape);
@@ -306,7 +307,7 @@ absl::StatusOr<TensorId> ReadView(FunctionBuilder& builder, TensorId base, const
   const auto is_zero = [](Expr extent) { return IntegerOf(extent) == 0; };
   const Expr has_elements = builder.pool().Bool(std::ranges::none_of(view.shape, is_zero));
   const Indices indices = WithChoices(view, [&](size_t k) {
-    const Choice& choice = view.choices[k];
+    const ChosenPosition& choice = view.choices[k];
     const Expr position = Max(builder.Read(choice.position, {}), 0);
     return CheckIndex(builder.pool().Bool(true), position, choice.extent);
   });

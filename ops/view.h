@@ -12,7 +12,7 @@
 namespace kiln {
 
 // A position along an axis that is read from a tensor.
-struct Choice {
+struct ChosenPosition {
   Expr symbol;  // stands for it in the indices of views, and never reaches a statement
   Expr extent;
   TensorId position;  // an int64 of rank 0, counted from the front; -1 if it was out of range
@@ -21,7 +21,7 @@ struct Choice {
 struct TensorView {
   Indices shape;
   Indices indices;  // of the element of the base, in terms of AxesOf(shape) and the choices
-  std::vector<Choice> choices = {};
+  std::vector<ChosenPosition> choices = {};
 };
 
 TensorView WholeOf(FunctionBuilder& builder, TensorId base);
@@ -47,10 +47,11 @@ absl::StatusOr<TensorView> Sliced(FunctionBuilder& builder, const TensorView& vi
 absl::StatusOr<TensorView> Selected(FunctionBuilder& builder, const TensorView& view, int64_t axis,
                                     Expr index);
 // What the integer tensor `index`, of rank 0, now selects from an axis of this extent.
-absl::StatusOr<Choice> Choose(FunctionBuilder& builder, TensorId index, Expr extent);
+absl::StatusOr<ChosenPosition> ChoosePosition(FunctionBuilder& builder, TensorId index,
+                                              Expr extent);
 // As Selected, at a position that was chosen for the extent of this axis.
 absl::StatusOr<TensorView> Chosen(FunctionBuilder& builder, const TensorView& view, int64_t axis,
-                                  const Choice& choice);
+                                  const ChosenPosition& choice);
 // The axis runs over the starts of windows of this length, and a new last axis through each window.
 absl::StatusOr<TensorView> Windowed(FunctionBuilder& builder, const TensorView& view, int64_t axis,
                                     Expr length);

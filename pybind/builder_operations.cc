@@ -84,7 +84,7 @@ void BindElementwise(nb::class_<PyBuilder>& builder) {
 }
 
 void BindViews(nb::class_<PyBuilder>& builder) {
-  const nb::class_<Owned<Choice>> choice(builder, "Choice");
+  const nb::class_<Owned<ChosenPosition>> choice(builder, "Choice");
   builder.def("whole", [](Self self, TensorId x) { return self.Own(WholeOf(*self, self.Id(x))); })
       .def("view_shape", [](Self self, Of view) { return self.FromSizes(self.Open(view).shape); })
       .def("permuted",
@@ -119,12 +119,13 @@ void BindViews(nb::class_<PyBuilder>& builder) {
            [](Self self, Of view) {
              return self.Own(ValueOrRaise(Diagonal(*self, self.Open(view))));
            })
-      .def("choose",
-           [](Self self, TensorId index, nb::handle extent) {
-             return self.Own(ValueOrRaise(Choose(*self, self.Id(index), self.Size(extent))));
-           })
+      .def(
+          "choose",
+          [](Self self, TensorId index, nb::handle extent) {
+            return self.Own(ValueOrRaise(ChoosePosition(*self, self.Id(index), self.Size(extent))));
+          })
       .def("chosen",
-           [](Self self, Of view, int64_t axis, const Owned<Choice>& choice) {
+           [](Self self, Of view, int64_t axis, const Owned<ChosenPosition>& choice) {
              return self.Own(ValueOrRaise(Chosen(*self, self.Open(view), axis, self.Open(choice))));
            })
       .def("windowed",
@@ -149,7 +150,7 @@ void BindViews(nb::class_<PyBuilder>& builder) {
 nb::tuple Geometry(Self self, Of given) {
   const TensorView view = ValueOrRaise(Widened(*self, self.Open(given)));
   nb::list positions;
-  for (const Choice& choice : self.Open(given).choices) positions.append(choice.position);
+  for (const ChosenPosition& choice : self.Open(given).choices) positions.append(choice.position);
   const Indices first(view.shape.size(), self->pool().Index(0));
   nb::list elements;
   elements.append(self.FromSizes(IndicesAt(view, first)));
