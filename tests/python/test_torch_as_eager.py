@@ -258,6 +258,19 @@ def test_nan_is_not_hidden(device):
     agree(lambda x: x.clamp(min=NAN), (x.detach(),))
 
 
+def test_a_number_divided_by_16_bits_rounds_before_the_floor(device):
+    x = ramp(device, 40, dtype=torch.bfloat16) + 290
+    agree(lambda x: (70000 // x, torch.div(x.new_tensor(7e4), x, rounding_mode="trunc")), (x,))
+
+
+def test_a_norm_over_a_symbolic_size(device):
+    def norm(x):
+        return F.rms_norm(x, x.shape[-1:], eps=0.1) + F.layer_norm(x, x.shape[-1:])
+
+    x = ramp(device, 6, 3).t().requires_grad_()
+    assert_same(compiled(norm, dynamic=True)(x), norm(x))
+
+
 def test_roots_at_minus_infinity_and_minus_zero(device):
     x = torch.tensor([-INF, -0.0, 4.0, -1.0], device=device)
     agree(lambda *xs: [1 / x**e for x in xs for e in (0.5, -0.5)], [x.to(each) for each in FLOATS])

@@ -25,16 +25,14 @@ _LONGEST = 4
 
 # An operation with any other integer parameter has no miniature.
 _KEPT_INTEGERS = ("dim", "dims", "dim1", "dim2", "reduction", "ignore_index", "decimals")
-_SHRUNK_INTEGERS = {
-    "normalized_shape": _LONGEST,
-    **dict.fromkeys(("pad", "padding", "shifts", "diagonal", "minlength", "padding_idx"), 1),
-    **dict.fromkeys(("N", "C", "HxW", "group"), 1),
-}
+_SHRUNK_INTEGERS = ("pad", "padding", "shifts", "diagonal", "minlength", "padding_idx", "group")
+_REPEATED_SIZES = ("normalized_shape", "N", "C", "HxW")
 _WITHOUT_MINIATURE = (
-    *("mm", "bmm", "addmm", "cudnn_batch_norm", "cudnn_batch_norm_backward"),  # start a library
+    *("cudnn_batch_norm", "cudnn_batch_norm_backward"),  # they would start a library
     "glu_backward",  # its sizes are related
     "_fused_rms_norm_backward",  # it follows a forward pass that eager accepted
 )
+_PRODUCTS = ("mm", "bmm", "addmm")
 _INDICES = ("index", "indices", "target")
 
 
@@ -106,7 +104,7 @@ def _has_miniature(op: torch._ops.OpOverload) -> bool:
         op._opname not in _WITHOUT_MINIATURE
         and torch.Tag.nondeterministic_seeded not in op.tags
         and not any(each.alias_info for each in parameters)
-        and integers <= {*_KEPT_INTEGERS, *_SHRUNK_INTEGERS}
+        and integers <= {*_KEPT_INTEGERS, *_SHRUNK_INTEGERS, *_REPEATED_SIZES}
     )
 
 
@@ -116,12 +114,17 @@ def _shrunk_argument(name: str, value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return _shrunk(value)
     if name in _SHRUNK_INTEGERS and isinstance(value, int | torch.SymInt):
-        return min(max(hint_of(value) or 0, 0), _SHRUNK_INTEGERS[name])
+        return int((hint_of(value) or 0) > 0)
     return kind_of(value)(1) if isinstance(value, SYMBOLIC) else value
 
 
-def _in_one_group(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A group norm is also told its sizes."""
+def _with_repeated_sizes(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A norm is also told the sizes of its input. A group norm gets one group."""
+    if "normalized_shape" in arguments:
+        rank = len(arguments["normalized_shape"])
+        return arguments | {"normalized_shape": arguments["input"].shape[-rank:]}
+    if "HxW" not in arguments:
+        return arguments
     batch, channels, *rest = arguments["input"].shape
     statistics = {
         name: dataclasses.replace(arguments[name], shape=(batch, 1), strides=(1, 1))
@@ -204,8 +207,10 @@ def ask_eager(
         return Answer()
     if not always and not all(x.is_cpu for x in tensors) and _is_ordinary(tensors, leaves):
         return Answer()
+    is_uniform = all(x.dtype == tensors[0].dtype and x.is_floating_point() for x in tensors)
+    if op._opname in _PRODUCTS and is_uniform:  # cuBLAS would allocate a workspace
+        return Answer()
     named = dict(zip((each.name for each in op._schema.arguments), args, strict=False), **kwargs)
     arguments = {name: _shrunk_argument(name, value) for name, value in named.items()}
-    if "HxW" in arguments:
-        arguments = _in_one_group(arguments)
+    arguments = _with_repeated_sizes(arguments)
     return _answer(_Question(op, repr(arguments), torch.get_default_dtype(), arguments))

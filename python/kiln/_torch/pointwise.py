@@ -173,8 +173,12 @@ _register({"fmod": "fmod", "remainder": "remainder"}, _remainder)
 @rule("div true_divide")
 def _divide(to: Lowering, a: object, b: object, rounding_mode: str | None = None) -> int:
     require(to.dtype != torch.bool, "bools")
+    require(rounding_mode != "floor" or to.dtype not in HALVES, "eager rounds at each of its steps")
     _check_divisor(to, b)
-    left, right = _arithmetic(to, a, b, whole_on_cpu=1)
+    if rounding_mode is None or _is_scalar(b):
+        left, right = _arithmetic(to, a, b, whole_on_cpu=1)
+    else:  # eager rounds the quotient to the type, before it truncates
+        left, right = (to.operand(value, to.dtype, wraps=True) for value in (a, b))
     if rounding_mode == "floor":
         return to.apply("floor_divide", left, right)
     if not to.dtype.is_floating_point:
