@@ -28,6 +28,7 @@ def links_of(function, make_calls, **options):
 WITHOUT_INVERSE = {
     "windows": lambda x: x.unfold(1, 1, 3).add_(5),
     "row of an expansion": lambda x: x.expand(3, 4, 4)[1].mul_(2),
+    "expansion by nothing": lambda x: x.div_(0).expand(1, 4, 4)[0, ::2].zero_(),
     "other type": lambda x: x.view(torch.int16)[1].zero_(),
     "complex": lambda x: torch.view_as_complex(x.view(8, 2)).mul_(1j),
     "unsafe chunk": lambda x: x.unsafe_chunk(2)[1].neg_(),

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils._pytree import tree_leaves
 
 from kiln._torch.inspection import overlaps
 from kiln._torch.overlap import Region
@@ -34,6 +35,10 @@ _INVERTIBLE = frozenset(
         "view",
     ]
 )
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def are_equal(first: Any, second: Any) -> bool:
@@ -126,7 +131,6 @@ class Aliases:
         offset = parent.offset + view.storage_offset() - base.storage_offset()
         is_invertible = view.dtype == base.dtype and (
             name in _INVERTIBLE
-            or (name == "expand" and are_equal(view.numel(), base.numel()))
             or (name == "as_strided" and base is parent.root and _is_dense(base))
         )
         is_passable = is_invertible and not (name == "as_strided" and overlaps(view))

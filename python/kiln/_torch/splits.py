@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -35,32 +35,59 @@ def _was_written_as(name: str, node: Node, scaled: Node) -> bool:
     return bool(line) and scaled.target is torch.mul and not re.search(r"\bmul\b", line)
 
 
-def _join(node: Node) -> None:
-    is_in_place = node.op == "call_method" and node.target == "add_"
-    if not (is_in_place or node.target is torch.add) or len(node.args) != 2 or node.kwargs:
-        return
-    scaled = _part(node.args[1], node, torch.mul, operator.mul)
-    if scaled is None or not isinstance(factor := scaled.args[1], int | float):
-        return
-    is_product = scaled.target is operator.mul
-    inner = _part(scaled.args[0], node, operator.mul if is_product else torch.div)
-    name = "addcmul_" if is_product else "addcdiv"
+class _Whole(NamedTuple):
+    """The call that a node and its `parts` stand for. The node has its first argument."""
+
+    target: object
+    operands: tuple[Any, ...]
+    factor: dict[str, Any]
     parts: tuple[Node, ...]
-    if inner is not None and _was_written_as(name, node, scaled):
-        operands, parts, keyword = inner.args, (scaled, inner), "value"
-        target = f"{name.rstrip('_')}_" if is_in_place else getattr(torch, name, None)
-    elif is_in_place and not is_product and _was_written_as("alpha", node, scaled):
-        operands, parts, keyword, target = scaled.args[:1], (scaled,), "alpha", "add_"
-    else:
+
+
+def _ending_in_add(node: Node) -> _Whole | None:
+    is_in_place = node.target == "add_"
+    scaled = _part(node.args[1], node, torch.mul, operator.mul)
+    if scaled is None or not (is_in_place or node.target is torch.add):
+        return None
+    term, factor = scaled.args
+    if scaled.target is operator.mul:
+        inner = _part(term, node, operator.mul)
+        if inner is not None and is_in_place and _was_written_as("addcmul_", node, scaled):
+            return _Whole("addcmul_", inner.args, {"value": factor}, (scaled, inner))
+    elif (inner := _part(term, node, torch.div)) and _was_written_as("addcdiv", node, scaled):
+        target = "addcdiv_" if is_in_place else torch.addcdiv
+        return _Whole(target, inner.args, {"value": factor}, (scaled, inner))
+    elif is_in_place and _was_written_as("alpha", node, scaled):
+        return _Whole("add_", (term,), {"alpha": factor}, (scaled,))
+    return None
+
+
+def _ending_in_copy(node: Node) -> _Whole | None:
+    """Later versions of PyTorch store a fused multiply-add, which no user writes."""
+    target, fused = node.args
+    if node.target != "copy_" or str(getattr(fused, "target", "")) != "prims.fma.default":
+        return None
+    term, factor, addend = fused.args
+    inner = _part(term, node, torch.mul, torch.div)
+    if inner is None or addend is not target or len(fused.users) != 1:
+        return None
+    name = "addcmul_" if inner.target is torch.mul else "addcdiv_"
+    return _Whole(name, inner.args, {"value": factor}, (fused, inner))
+
+
+def _join(node: Node) -> None:
+    if node.op == "output" or len(node.args) != 2 or node.kwargs:
         return
-    fakes: list[Any] = [
-        getattr(x, "meta", {}).get("example_value") for x in (node.args[0], *operands)
-    ]
-    if target is None or not all(map(torch.is_tensor, fakes)) or {x.dtype for x in fakes} in _WIDE:
+    whole = _ending_in_add(node) or _ending_in_copy(node)
+    # A factor that changes would have to be read on the host, which is why Dynamo splits them.
+    if whole is None or not all(isinstance(x, int | float) for x in whole.factor.values()):
         return
-    node.target, node.args, node.kwargs = target, (node.args[0], *operands), {keyword: factor}
-    for part in parts:
-        node.graph.erase_node(part)
+    args = node.args[0], *whole.operands
+    fakes: list[Any] = [getattr(x, "meta", {}).get("example_value") for x in args]
+    if all(map(torch.is_tensor, fakes)) and {fake.dtype for fake in fakes} not in _WIDE:
+        node.target, node.args, node.kwargs = whole.target, args, whole.factor
+        for part in whole.parts:
+            node.graph.erase_node(part)
 
 
 def join_splits(graph: GraphModule) -> None:

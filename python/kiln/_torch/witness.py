@@ -16,19 +16,14 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from kiln._torch.aliases import Aliases
+from kiln._torch.aliases import Aliases, tensors_in
 from kiln._torch.as_is import UntraceableError
 from kiln._torch.effects import is_draw
 from kiln._torch.substitutes import substitute_for
 from kiln._torch.writes import Write
 
 _HIDDEN_VIEWS = ("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes", "_unsafe_view")
-
-
-def _tensors_in(value: object) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _is_cut_off(view: torch.Tensor) -> bool:
@@ -69,7 +64,7 @@ def _calls_of(graph: GraphModule, repetition: _Repetition) -> Iterator[tuple[Nod
                         yield from _calls_of(body, repetition.within(node))
         elif node.op in ("call_function", "call_method") and (
             substitute_for(node.target) is not None
-            or _tensors_in([x.meta.get("example_value") for x in (node, *node.all_input_nodes)])
+            or tensors_in([x.meta.get("example_value") for x in (node, *node.all_input_nodes)])
         ):
             yield node, repetition
 
@@ -134,8 +129,8 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
             self._made, self._repetition = {}, repetition
             with self:
                 result = function(*args, **kwargs)
-            for view in _tensors_in(result) if name in _HIDDEN_VIEWS else ():
-                self._aliases.add_hidden_view(view, name, _tensors_in((args, kwargs))[0])
+            for view in tensors_in(result) if name in _HIDDEN_VIEWS else ():
+                self._aliases.add_hidden_view(view, name, tensors_in((args, kwargs))[0])
             return result
 
         return watched
@@ -151,7 +146,7 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
             for root in self._addressed.keys() & roots:
                 if root in self._replaced or self.written - {roots[root]}:
                     self._object("as_strided looks around an input, in memory that may be written")
-            for view in _tensors_in(results) if torch.is_grad_enabled() else ():
+            for view in tensors_in(results) if torch.is_grad_enabled() else ():
                 if id(view) not in roots and _is_cut_off(view):
                     self._object("a view that was taken under no_grad is returned")
             self._start()
@@ -179,7 +174,7 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
         if not is_view and not is_write:
             result = op(*args, **kwargs)
             # A composite operation that arrives whole may give back its argument.
-            self._made |= {id(x): x for x in _tensors_in(result) if all(x is not y for y in args)}
+            self._made |= {id(x): x for x in tensors_in(result) if all(x is not y for y in args)}
             return result
         if any(kind is not FunctionalTensor for kind in types):  # a subclass says what it means
             for target in Write(op, args, kwargs).targets if is_write else ():
@@ -191,7 +186,7 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
         if is_write:
             return self._write(op, args, kwargs)
         result = op(*args, **kwargs)
-        for view in _tensors_in(result):
+        for view in tensors_in(result):
             self._aliases.add_view(view, op._opname, args)
         if op._opname == "as_strided":
             root = self._aliases[args[0]].root

@@ -14,7 +14,7 @@ from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kiln._torch.aliases import Aliases, are_equal
+from kiln._torch.aliases import Aliases, are_equal, tensors_in
 from kiln._torch.as_is import UntraceableError
 from kiln._torch.inspection import overlaps
 from kiln._torch.symbols import hint_of
@@ -25,10 +25,6 @@ aten = torch.ops.aten
 _REINDEXING = ("detach_", "squeeze_", "t_", "transpose_", "unsqueeze_")
 # Those that lack the tag.
 _ELEMENTWISE = ("copy_", "eq_", "ne_", "lt_", "le_", "gt_", "ge_", "masked_fill_")
-
-
-def _tensors_in(value: object) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def _layout(tensor: torch.Tensor) -> list[tuple[int | None, int | None]]:
@@ -53,7 +49,7 @@ class Write:
         given = {x.name: value for x, value in zip(parameters, args, strict=False)} | kwargs
         written = [x for x in parameters if x.alias_info is not None and x.alias_info.is_write]
         names = {x.name for x in written}
-        self.targets = _tensors_in([given.get(x.name) for x in written])
+        self.targets = tensors_in([given.get(x.name) for x in written])
         self._sources = [value for name, value in given.items() if name not in names]
         self._outs = {x.name for x in written if x.is_out}
         self.may_resize = bool(self._outs) or torch.Tag.inplace_view in op.tags
@@ -123,7 +119,7 @@ class Write:
         """Whether the functional form plainly gives what the targets are."""
         if self._op.namespace != "aten" or self._op is aten.copy_.default:
             return True
-        tensors = [*self.targets, *_tensors_in(self._sources)]
+        tensors = [*self.targets, *tensors_in(self._sources)]
         return (
             not self._outs
             and all(x.dtype == tensors[0].dtype and _is_contiguous(x) for x in tensors)
@@ -143,7 +139,7 @@ class Write:
         if (form := self._functional_form()) is None:
             return None
         kwargs = {name: value for name, value in self._kwargs.items() if name not in self._outs}
-        if self._outs and not _tensors_in(self._sources):
+        if self._outs and not tensors_in(self._sources):
             kwargs["dtype"] = self.targets[0].dtype  # as a factory has it
 
         def stand_in(x: torch.Tensor) -> torch.Tensor:
@@ -152,7 +148,7 @@ class Write:
         symbols = detect_fake_mode().shape_env
         with disable_proxy_modes_tracing(), symbols.ignore_fresh_unbacked_symbols():
             args, kwargs = tree_map_only(torch.Tensor, stand_in, (self._args, kwargs))
-            return _tensors_in(form(*args, **kwargs))
+            return tensors_in(form(*args, **kwargs))
 
     def _needs_staging(self, target: torch.Tensor, result: torch.Tensor) -> bool:
         """Whether it must write a copy, which `copy_` then brings into the target's strides."""
