@@ -96,6 +96,18 @@ def test_layouts_that_tracing_describes_wrongly(device):
     assert_same(compiled(combine)(*arguments), combine(*arguments))
 
 
+def test_layouts_of_random_results(device):
+    def draw(a, b):
+        slopes = F.rrelu(a, training=True) + 1, F.rrelu(a) + 1
+        return slopes, torch.normal(b, a.abs()) + 1, torch.rand_like(b)
+
+    runs = []
+    for run in (compiled(draw), draw):
+        torch.manual_seed(3)
+        runs.append(run(ramp(device, 5, 3).t(), ramp(device, 3, 5)))
+    assert_same(*runs)
+
+
 def _custom(name, function, fake, **options):
     op = torch.library.custom_op(f"kiln_as_eager::{name}", function, **options)
     op.register_fake(fake)

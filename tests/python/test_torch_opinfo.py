@@ -19,6 +19,8 @@ LOWERED = """
     stack constant_pad_nd nn.functional.pad.reflect slice_scatter select_scatter gather
     index_select take take_along_dim nn.functional.interpolate.nearest
 """.split()  # noqa: SIM905
+# ATen has these for integers on a GPU, and the floor for 16-bit floats.
+DIVISIONS = ("div.trunc_rounding", "floor_divide", "remainder")
 
 
 @pytest.mark.parametrize("name", LOWERED)
@@ -26,6 +28,8 @@ def test_lowered(name, device):
     supported = opinfo.entries()[name].supported_dtypes(device)
     dtypes = [dtype for dtype in opinfo.DTYPES if getattr(torch, dtype) in supported]
     dtype = dtypes[LOWERED.index(name) % len(dtypes)]
+    if name in DIVISIONS:
+        dtype = "int64" if device == "cpu" else "float32"
     outcome = opinfo.check_entry(name, dtype, device, limit=4)
     assert (outcome.failures, outcome.untraced) == ([], 0)
     assert outcome.compared > 0

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
+from torch._prims_common import is_contiguous_or_false
 from torch.utils._pytree import tree_leaves
 
 from kiln._torch.inspection import overlaps
@@ -153,6 +154,13 @@ def _smooth_l1_gradient(
     return (slope / x.numel() if reduction == MEAN else slope).to(x.dtype)
 
 
+def _random_slopes(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Eager's result is contiguous, and that of the functional form is not."""
+    if is_contiguous_or_false(x):
+        return NotImplemented
+    return aten.rrelu_with_noise_functional(x.contiguous(), *args, **kwargs)
+
+
 def _on_distinct_elements(op: torch._ops.OpOverload) -> Any:
     """PyTorch describes a scatter into an expanded tensor as expanded, which it cannot be."""
 
@@ -172,4 +180,5 @@ def decompositions() -> dict[torch._ops.OpOverload, Callable[..., Any]]:
     for name, single in _FOR_EACH.items():
         table |= dict.fromkeys(overloads(f"_foreach_{name}"), _one_by_one(single))
     table = {op: _where_it_is_right(op, rewrite) for op, rewrite in table.items()}
+    table[aten.rrelu_with_noise_functional.default] = _random_slopes
     return table | {op: _on_distinct_elements(op) for op in overloads(_SCATTERS)}

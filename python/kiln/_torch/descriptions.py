@@ -22,7 +22,7 @@ _MISDESCRIBED = frozenset(
     overloads("""
         _unique _unique2 unique_consecutive unique_dim unique_dim_consecutive bincount ldexp
         cummax cummin cumprod cumsum index_add index_copy index_fill index_put scatter scatter_add
-        sort
+        sort normal.Tensor_Tensor
     """)
 )
 

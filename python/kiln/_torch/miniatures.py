@@ -96,13 +96,17 @@ def _is_integer(declared: Any) -> bool:
     return declared.kind() in ("IntType", "SymIntType")
 
 
+def _takes_generator(op: torch._ops.OpOverload) -> bool:
+    return any(each.name == "generator" for each in op._schema.arguments)
+
+
 @functools.cache
 def _has_miniature(op: torch._ops.OpOverload) -> bool:
     parameters = op._schema.arguments
     integers = {each.name for each in parameters if _is_integer(each.real_type)}
     return (
         op._opname not in _WITHOUT_MINIATURE
-        and torch.Tag.nondeterministic_seeded not in op.tags
+        and (torch.Tag.nondeterministic_seeded not in op.tags or _takes_generator(op))
         and not any(each.alias_info for each in parameters)
         and integers <= {*_KEPT_INTEGERS, *_SHRUNK_INTEGERS, *_REPEATED_SIZES}
     )
@@ -142,12 +146,15 @@ class _Question:
     arguments: dict[str, Any] = dataclasses.field(compare=False)
 
     def run(self) -> Answer:
-        given = [
-            (name, tree_map_only(Miniature, lambda x, at=name: x.filled(at not in _INDICES), value))
+        given = {
+            name: tree_map_only(Miniature, lambda x, at=name: x.filled(at not in _INDICES), value)
             for name, value in self.arguments.items()
-        ]
+        }
+        if _takes_generator(self.op):  # the user's must not move
+            tensor = next(x for x in tree_leaves(given) if isinstance(x, torch.Tensor))
+            given["generator"] = torch.Generator(tensor.device)
         try:
-            results = tree_leaves(self.op(**dict(given)))
+            results = tree_leaves(self.op(**given))
         except (RuntimeError, TypeError, ValueError, IndexError, OverflowError):
             return Answer(refuses=True)
         return Answer(
