@@ -27,7 +27,7 @@ struct Task {
   void Perform() {
     const CompileScope scope(CompileScope::Role::kHelper);
     const Headroom headroom;
-    started.set_value(std::uncaught_exceptions());  // see RunJobs()
+    started.set_value(std::uncaught_exceptions());  // for the reason that jobs.cc gives
     try {
       std::exchange(step, nullptr)(abandoned);
     } catch (...) {

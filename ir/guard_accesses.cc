@@ -120,7 +120,7 @@ class Guard {
       for (const Expr extent : *extents) {
         const Expr possible = LessEqual(0, extent);
         if (IsTrue(possible) || !extents_.insert(extent).second) continue;
-        guarded_.Require(possible, "a stage has a negative size, " + ToString(extent));
+        guarded_.Require(possible, "a stage has a negative size, " + Brief(extent));
         guarded_.premises.Add(possible);
       }
     }
@@ -138,9 +138,8 @@ class Guard {
         ranges.Of(Offset(pool, AxesOf(tensor.shape), tensor.strides));
     const Expr fits = offsets ? Less(offsets->greatest, kMaxElements) : pool.Bool(false);
     const Expr sound = Or(empty, And(fits, StridesAreApart(tensor, pool)));
-    std::string message =
-        absl::StrCat("the strides ", ShapeToString(tensor.strides), " of shape ",
-                     ShapeToString(tensor.shape), " are negative, overlap or overflow");
+    std::string message = absl::StrCat("the strides ", Brief(tensor.strides), " of shape ",
+                                       Brief(tensor.shape), " are negative, overlap or overflow");
     if (IsFalse(sound)) return ValueError(message);
     guarded_.Require(sound, std::move(message));
     return absl::OkStatus();

@@ -24,6 +24,13 @@ bool IsSumOrProduct(Expr node) {
 
 bool IsUniform(Expr node) { return node->uniform; }
 
+bool IsShort(std::span<const Expr> roots) {
+  constexpr int kMostNodes = 64;
+  int nodes = 0;
+  PostOrder(roots, [&](Expr node) { return node->op == Op::kAxis || ++nodes > kMostNodes; });
+  return nodes <= kMostNodes;
+}
+
 Expr InRange(Expr index, Expr size) { return And(LessEqual(0, index), Less(index, size)); }
 
 class StatementGuard {
@@ -46,9 +53,12 @@ class StatementGuard {
       std::erase_if(nodes, [](Expr node) { return node->op != Op::kLoad; });
       return nodes;
     };
-    for (const Expr load : reduced_.empty() ? loads_in(true) : std::vector<Expr>()) {
-      if (IsTrue(load[0])) RequireDivisors(load->operands);
+    Indices unguarded;
+    for (const Expr load : loads_in(true)) {
+      if (!IsTrue(load[0]) || !reduced_.empty()) continue;
+      unguarded.insert(unguarded.end(), load->operands.begin(), load->operands.end());
     }
+    RequireDivisors(unguarded);
     Change(stage.value, MakeTotal(stage.value));
     const bool exact = RequireNoOverflow(loads_in(true));
     const std::vector<Expr> outside = loads_in(false);
@@ -74,8 +84,7 @@ class StatementGuard {
     for (Expr& index : write.indices) Change(index, MakeTotal(index));
     const auto has_range = [&](Expr index) { return RequireNoOverflow(index); };
     if (!RequireNoOverflow(write.indices) || !std::ranges::all_of(write.indices, has_range)) {
-      return ValueError("the indices of a write may overflow 64 bits: ",
-                        ShapeToString(write.indices));
+      return ValueError("the indices of a write may overflow 64 bits: ", Brief(write.indices));
     }
     Indices clamped = write.indices;
     for (size_t axis = 0; axis < shape.size(); ++axis) {
@@ -96,9 +105,9 @@ class StatementGuard {
  private:
   struct Access {
     std::string Message(const std::string& value) const {
-      return absl::StrCat("a ", what, " is out of range: its index ", ToString(index),
+      return absl::StrCat("a ", what, " is out of range: its index ", Brief(index),
                           value.empty() ? " leaves" : " reaches " + value + ", outside", " axis ",
-                          axis, " of size ", ToString(size));
+                          axis, " of size ", Brief(size));
     }
 
     const char* what;
@@ -131,8 +140,7 @@ class StatementGuard {
       if (!IsDivision(node) || !node[1]->uniform) continue;
       const Expr positive = Less(0, node[1]);
       if (Proves(positive) || !Proves(LessEqual(0, node[1]))) continue;
-      guarded_.Require(Or(Not(runs_), positive), "an index is divided by zero: " + ToString(node));
-      // The statement needs it, but it is no excuse for anything else.
+      guarded_.Require(Or(Not(runs_), positive), "an index is divided by zero: " + Brief(node));
       if (given_.size() < kMaxGiven) given_.push_back(positive);
     }
   }
@@ -181,7 +189,7 @@ class StatementGuard {
     const Expr fits =
         And(LessEqual(-kMaxIndex, range->least), LessEqual(range->greatest, kMaxIndex));
     guarded_.Require(Or(Not(And(runs_, ReducedAxesRun(value, /*used=*/true))), fits),
-                     absl::StrCat("the index ", ToString(value), " overflows 64 bits"));
+                     absl::StrCat("the index ", Brief(value), " overflows 64 bits"));
     return true;
   }
 
@@ -197,7 +205,7 @@ class StatementGuard {
       if (bound && IsTrue(inside(bound))) continue;
       if (Proves(inside(index), guard) || (bound && Proves(inside(bound), guard))) continue;
       if (!runs || !range || !range->attained) return false;
-      const std::string message = access.Message(ToString(bound));
+      const std::string message = access.Message(Brief(bound));
       if (IsFalse(inside(bound)) && !access.guarded) return ValueError(message);
       guarded_.Require(Or(Not(runs), inside(bound)), message);
     }
@@ -236,7 +244,7 @@ class StatementGuard {
   }
 
   absl::Status GuardRepeats(const Indices& indices, const Indices& clamped, const Indices& shape) {
-    const std::string message = "a write names an element twice, at " + ShapeToString(indices);
+    const std::string message = "a write names an element twice, at " + Brief(indices);
     uint32_t used = 0;
     for (const Expr index : indices) used |= index->axes;
     for (size_t axis = 0; axis < kept_.size(); ++axis) {
@@ -292,6 +300,10 @@ void GuardedFunction::Require(Expr condition, std::string message) {
   function.body.emplace_back(kiln::Require{condition, std::move(message)});
   changed = true;
 }
+
+std::string Brief(Expr expr) { return IsShort({&expr, 1}) ? ToString(expr) : "..."; }
+
+std::string Brief(const Indices& list) { return IsShort(list) ? ShapeToString(list) : "(...)"; }
 
 bool MayDivideByZero(Expr node, std::span<const Expr> operands) {
   return IsDivision(node) && operands[1]->facts.min == 0;

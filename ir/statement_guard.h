@@ -23,6 +23,10 @@ struct GuardedFunction {
   bool changed = false;
 };
 
+// For messages, in constant time: many statements may share one long expression.
+std::string Brief(Expr expr);
+std::string Brief(const Indices& list);
+
 // Whether `node`, on these operands, divides indices by what the facts allow to be 0 but not less.
 bool MayDivideByZero(Expr node, std::span<const Expr> operands);
 

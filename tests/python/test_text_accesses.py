@@ -224,12 +224,26 @@ TRACED = [
 ]
 
 
-@pytest.mark.parametrize("shape", [("n", "m"), (12, 20)] if SOAK else [("n", 20)])
+def kernels_of(module, folder):
+    link("cpu:x86-64-v2", module).dump(folder)
+    return (folder / "lowered.txt").read_text()
+
+
+@pytest.mark.parametrize("shape", [(12, 20), ("n", "m")] if SOAK else [("n", 20)])
 def test_the_text_of_a_traced_module_gets_the_same_kernels(shape, tmp_path):
-    for number, function in enumerate(TRACED):
+    for number, function in enumerate(TRACED if SOAK else TRACED[2::3]):
         module = kiln.jit(function).module(kiln.Spec(shape, "float32"), int, name="f")
-        kernels = []
-        for folder, each in ("built", module), ("parsed", kiln.Module.parse(str(module))):
-            link("cpu:x86-64-v2", each).dump(tmp_path / folder)
-            kernels.append((tmp_path / folder / "lowered.txt").read_text())
-        assert kernels[0] == kernels[1], number
+        parsed = kiln.Module.parse(str(module))
+        assert kernels_of(module, tmp_path) == kernels_of(parsed, tmp_path), number
+
+
+def test_a_long_chain_of_unproved_indices_is_checked():
+    lines = ["%a0 = i0", "%v0 = 0:int32"]
+    for k in range(60):
+        lines += [f"%a{k + 1} = mod(%a{k} * 3 + 1, 7)", f"%v{k + 1} = %v{k} + @x[%a{k + 1}]"]
+    body = "@r: int32[$m] = {\n" + "\n".join(lines) + "\n%v60\n}\nreturn @r"
+    function = compiled("cpu", {"f": body})["f"]
+    # 3 is the one place that the step leaves where it is.
+    assert call(function, "cpu", 7, 4, 0)[0][3] == 60 * 103
+    with pytest.raises(IndexError):
+        call(function, "cpu", 6, 4, 0)

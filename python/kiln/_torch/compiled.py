@@ -190,8 +190,8 @@ class CompiledGraph:
 
     def _dump(self, program: _program.Program, folder: str) -> None:
         program.dump(folder)
-        with open(os.path.join(folder, "graph.py"), "w", encoding="utf-8") as file:
-            file.write(self._graph.print_readable(print_output=False, include_stride=True))
+        graph = self._graph.print_readable(print_output=False, include_stride=True)
+        _core.add_to_dump(os.fsencode(folder), "graph.py", graph)
 
 
 def logs() -> bool:
