@@ -174,6 +174,14 @@ def test_views_of_kiln_arrays(device):
         "np.average(m, weights=v)",
         "np.digitize(v, v)",
         "np.select([v], [v])",
+        "np.max(i.astype('u1'), initial=300)",
+        "np.sum(v, where=m > 0)",
+        "np.sum(v, where=v)",
+        "np.argmax(m, axis=(0, 1))",
+        "np.pad(i, 1, constant_values=np.nan)",
+        "np.insert(i, 0, np.nan)",
+        "np.einsum('i,i', v, v, dtype='i8')",
+        "np.diag(x)",
     ],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -41,6 +41,8 @@ def _copy(a: Any, order: str | None = "K", subok: bool = False) -> Any:
 def _array(
     x: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = True, ndmin: int = 0
 ) -> Any:
+    if dtype is not None:
+        conversions.require_storable("array", x, as_dtype(dtype), as_array=True)
     order, result = layouts.letter_of("array", order, "K"), creation.asarray(x, dtype)
     is_new = result is not x and not result._storage.is_outside
     if is_new:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from kiln._errors import KilnIndexError, KilnTypeError, KilnValueError
-from kiln._language import arrange, creation, indexing, layouts, values, views
+from kiln._language import arrange, conversions, creation, indexing, layouts, values, views
 from kiln._language import elementwise as each
 from kiln._language.dtypes import float64
 from kiln._language.numpy_functions import Table, as_array
@@ -34,6 +34,7 @@ def _around(name: str, x: Any, axis: int, index: Any, removed: int) -> tuple[Any
 def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Any:
     arr, axis = _along("insert", arr, axis)
     before, after = _around("insert", arr, axis, obj, removed=0)
+    conversions.require_storable("insert", values, arr.dtype, as_array=True)
     new = tensor("insert", values, arr.dtype)
     new = views.moveaxis(new[(*[None] * (arr.ndim - new.ndim), ...)], 0, axis)
     shape = (*arr.shape[:axis], new.shape[axis], *arr.shape[axis + 1 :])

@@ -6,9 +6,19 @@ import math
 from typing import Any
 
 from kiln._errors import KilnTypeError, KilnValueError
-from kiln._language import arrange, creation, indexing, layouts, products, reductions, values, views
+from kiln._language import (
+    arrange,
+    conversions,
+    creation,
+    indexing,
+    layouts,
+    products,
+    reductions,
+    values,
+    views,
+)
 from kiln._language import elementwise as each
-from kiln._language.dtypes import float64
+from kiln._language.dtypes import float64, int64
 from kiln._language.numpy_functions import Table, as_array, as_truth, scalar_or_array
 from kiln._language.values import tensor
 
@@ -175,7 +185,7 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     # Beside an infinite sample, only the line from the other end has a value, or neither.
     line = each.where(each.isnan(line), slope * (x - xp[high]) + fp[high], line)
     line = each.where(each.isnan(line) & (fp[low] == fp[high]) & ~each.isnan(x), fp[low], line)
-    result = each.where(x == xp[low], fp[low], line)
+    result = each.where((x == xp[low]) | (size == 1), fp[low], line)
     result = each.where(x < xp[0], fp[0] if left is None else left, result)
     return layouts.ordered(each.where(x > xp[-1], fp[-1] if right is None else right, result), "C")
 
@@ -205,6 +215,7 @@ def _fill_diagonal(a: Any, val: Any) -> None:
 
 @FUNCTIONS.implements("unravel_index")
 def _unravel_index(indices: Any, shape: Any) -> Any:
+    conversions.require_castable("unravel_index", indices, int64, "same_kind")
     sizes = values.listed(shape)
     # The lookup checks the range. A negative index is sent past the end, so that it fails too.
     total = math.prod(sizes)
@@ -254,7 +265,7 @@ def _kron(a: Any, b: Any) -> Any:
     return views.reshape(pairs, [m * n for m, n in zip(a.shape, b.shape, strict=True)])
 
 
-def _covariances(name: str, m: Any, y: Any, rowvar: bool, lost: int) -> Any:
+def _covariances(name: str, m: Any, y: Any, rowvar: bool, lost: Any) -> Any:
     tensors = [tensor(name, x, float64) for x in (m, y) if x is not None]
     if any(x.ndim not in (1, 2) for x in tensors):
         raise KilnValueError(f"{name}: the data has one or two axes, not {tensors[-1].shape}")
@@ -265,7 +276,8 @@ def _covariances(name: str, m: Any, y: Any, rowvar: bool, lost: int) -> Any:
 
 @FUNCTIONS.implements("cov")
 def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
-    return views.squeeze(_covariances("cov", m, y, rowvar, int(not bias) if ddof is None else ddof))
+    lost = int(not bias) if ddof is None else values.count("cov", ddof, "ddof")
+    return views.squeeze(_covariances("cov", m, y, rowvar, lost))
 
 
 @FUNCTIONS.implements("corrcoef")

@@ -87,7 +87,9 @@ def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
 
 @FUNCTIONS.implements("diag")
 def _diag(v: Any, k: int = 0) -> Any:
-    if v.ndim != 1:
+    if v.ndim not in (1, 2):
+        raise KilnValueError(f"diag: expected one or two axes, not shape {v.shape}")
+    if v.ndim == 2:
         return _diagonal(v, k)
     k = values.integer("diag", k, "the offset")
     line = arrange.pad(v, (max(k, 0), max(-k, 0)))
@@ -283,10 +285,35 @@ def _take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any
         raise KilnValueError(f"take: the mode is 'raise', 'wrap' or 'clip', not {mode!r}")
     a = tensor("take", a)
     if mode != "raise":
+        conversions.require_castable("take", indices, as_dtype(int), "same_kind")
         size = a.size if axis is None else a.shape[values.axis("take", axis, a.ndim)]
         indices = tensor("take", indices, as_dtype(int))
         indices = indices % size if mode == "wrap" else each.clip(indices, 0, size - 1)
     return arrange.take(a, indices, axis)
+
+
+@FUNCTIONS.implements("vsplit")
+def _vsplit(ary: Any, indices_or_sections: Any) -> Any:
+    if ary.ndim < 2:
+        raise KilnValueError(f"vsplit: shape {ary.shape} has fewer than two axes")
+    return views.split(ary, indices_or_sections)
+
+
+@FUNCTIONS.implements("pad")
+def _pad(array: Any, pad_width: Any, mode: str = "constant", **options: Any) -> Any:
+    if options and mode != "constant":
+        raise KilnTypeError(f"pad: {', '.join(options)} is not supported in the mode {mode!r}")
+    array = tensor("pad", array)
+    if array.dtype.kind == "i":
+        conversions.require_storable("pad", options.get("constant_values", 0), array.dtype)
+    return arrange.pad(array, pad_width, mode, **options)
+
+
+@FUNCTIONS.implements("linalg.multi_dot")
+def _multi_dot(arrays: Any) -> Any:
+    if len(arrays) < 2 or (len(arrays) > 2 and any(x.ndim != 2 for x in arrays[1:-1])):
+        raise KilnValueError("multi_dot: expected two or more arrays, with matrices in between")
+    return functools.reduce(_dot, arrays)
 
 
 FUNCTIONS |= {
@@ -313,14 +340,12 @@ FUNCTIONS |= {
     "isposinf": lambda x: each.isinf(x) & (x > 0),
     "isrealobj": lambda x: True,
     "linalg.matmul": products.matmul,
-    "linalg.multi_dot": lambda arrays: functools.reduce(products.matmul, arrays),
     "linalg.vecdot": products.vecdot,
     "matrix_transpose": views.matrix_transpose,
     "moveaxis": lambda a, source, destination: views.moveaxis(a, source, destination),
     "ndim": lambda a: a.ndim,
     "nonzero": selections.nonzero,
     "outer": lambda a, b: views.reshape(a, (-1, 1)) * views.reshape(b, -1),
-    "pad": arrange.pad,
     "real": lambda val: val,
     "repeat": lambda a, repeats, axis=None: arrange.repeat(a, repeats, axis),
     "result_type": creation.result_type,
@@ -337,5 +362,4 @@ FUNCTIONS |= {
     "triu": arrange.triu,
     "unstack": views.unstack,
     "vdot": lambda a, b: products.matmul(views.reshape(a, -1), views.reshape(b, -1)),
-    "vsplit": views.split,
 }

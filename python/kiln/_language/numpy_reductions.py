@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from kiln._errors import KilnTypeError, KilnValueError
-from kiln._language import arrange, creation, layouts, reductions, scans, values, views
+from kiln._language import arrange, conversions, creation, layouts, reductions, scans, values, views
 from kiln._language import elementwise as each
 from kiln._language.dtypes import DType, as_dtype
 from kiln._language.graph import call_checked
@@ -17,13 +17,25 @@ from kiln._language.values import tensor
 FUNCTIONS = Table()
 
 
-def _no_out(out: object) -> None:
+def _axis(a: Any, axis: Any, out: object = None) -> Any:
+    """NumPy's reductions take an int or a tuple, and let a tensor of rank 0 have the axis 0."""
     if out is not None:
         raise KilnTypeError("pass the output by keyword, as out=...")
+    if values.is_listed(axis) and not isinstance(axis, tuple):
+        raise KilnTypeError(f"several axes are given as a tuple, not as {axis!r}")
+    return None if type(axis) is int and axis in (0, -1) and getattr(a, "ndim", 1) == 0 else axis
+
+
+def _initial(initial: Any, dtype: DType) -> Any:
+    conversions.require_storable("initial=", initial, dtype)
+    return each.astype(initial, dtype)
 
 
 def _only_where(a: Any, where: Any, neutral: Any) -> Any:
-    return a if where is True else each.where(where, a, neutral)
+    if where is True:
+        return a
+    conversions.require_castable("where=", where, as_dtype(bool), "no")
+    return each.where(views.broadcast_to(where, a.shape), a, neutral)
 
 
 def _count(a: Any, where: Any, axis: Any, keepdims: bool, like: Any) -> Any:
@@ -41,9 +53,9 @@ def _accumulation(reduce: Function, combine: Function, neutral: bool) -> Functio
         initial: Any = None,
         where: Any = True,
     ) -> Any:
-        _no_out(out)
+        axis = _axis(a, axis, out)
         result = reduce(_only_where(a, where, neutral), axis, dtype, keepdims=keepdims)
-        return result if initial is None else combine(result, each.astype(initial, result.dtype))
+        return result if initial is None else combine(result, _initial(initial, result.dtype))
 
     return function
 
@@ -57,12 +69,12 @@ def _extreme(reduce: Function, combine: Function) -> Function:
         initial: Any = None,
         where: Any = True,
     ) -> Any:
-        _no_out(out)
+        axis = _axis(a, axis, out)
         if initial is None and where is not True:
             raise KilnValueError(f"{reduce.__name__}: where= needs initial= as well")
         if initial is None:
             return reduce(a, axis, keepdims=keepdims)
-        initial = each.astype(initial, a.dtype)
+        initial = _initial(initial, a.dtype)
         if any(a._sizes[place] == 0 for place in values.axes(reduce.__name__, axis, a.ndim)):
             return creation.full_like(reductions.any(a, axis, keepdims=keepdims), initial, a.dtype)
         return combine(reduce(_only_where(a, where, initial), axis, keepdims=keepdims), initial)
@@ -74,8 +86,17 @@ def _plain_reduction(reduce: Function, neutral: bool = False) -> Function:
     def function(
         a: Any, axis: Any = None, out: None = None, keepdims: bool = False, where: Any = True
     ) -> Any:
-        _no_out(out)
+        axis = _axis(a, axis, out)
         return reduce(_only_where(a, where, neutral), axis, keepdims=keepdims)
+
+    return function
+
+
+def _position(reduce: Function) -> Function:
+    def function(a: Any, axis: Any = None, out: None = None, *, keepdims: bool = False) -> Any:
+        if len(values.listed(axis)) != 1:
+            raise KilnTypeError(f"{reduce.__name__} takes one axis or None, not {axis!r}")
+        return reduce(a, _axis(a, axis, out), keepdims=keepdims)
 
     return function
 
@@ -90,7 +111,7 @@ def _mean(
     *,
     where: Any = True,
 ) -> Any:
-    _no_out(out)
+    axis = _axis(a, axis, out)
     if where is True and (dtype is None or as_dtype(dtype).kind == "f"):
         return reductions.mean(a, axis, dtype, keepdims=keepdims)
     to = _floating_type(a, dtype)
@@ -116,7 +137,7 @@ def _spread(reduce: Function, skips_nan: bool = False) -> Function:
         where: Any = True,
         correction: float | None = None,
     ) -> Any:
-        _no_out(out)
+        axis = _axis(a, axis, out)
         if isinstance(axis, bool):  # PyTorch's first parameter is `unbiased`
             raise KilnTypeError(f"{reduce.__name__}: {axis} is no axis; write ddof={int(axis)}")
         if dtype is not None and as_dtype(dtype).kind != "f":
@@ -231,8 +252,8 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 FUNCTIONS |= {
     "all": _plain_reduction(reductions.all, neutral=True),
     "any": _plain_reduction(reductions.any),
-    "argmax": _plain_reduction(reductions.argmax),
-    "argmin": _plain_reduction(reductions.argmin),
+    "argmax": _position(reductions.argmax),
+    "argmin": _position(reductions.argmin),
     "count_nonzero": reductions.count_nonzero,
     "cumprod": functools.partial(scans.cumulative, "prod"),
     "cumsum": functools.partial(scans.cumulative, "sum"),

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from kiln._errors import KilnValueError
-from kiln._language import layouts, reductions, values, views
+from kiln._language import conversions, layouts, reductions, values, views
 from kiln._language.dtypes import as_dtype, float32
 from kiln._language.graph import operation
 from kiln._language.tensor import Tensor
@@ -102,6 +102,9 @@ def _labels(term: str, spare: int) -> list[Hashable]:
 
 def einsum(subscripts: str, *operands: Any, optimize: object = False, dtype: object = None) -> Any:
     to = None if dtype is None else as_dtype(dtype)
+    if to is not None:
+        for each in operands:
+            conversions.require_castable("einsum", each, to, "safe")
     tensors = [tensor("einsum", each, to) for each in operands]
     refusal = KilnValueError(
         f"einsum: the subscripts {subscripts!r} do not fit shapes {[x.shape for x in tensors]}"
