@@ -12,13 +12,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kiln import _core, _stand_ins
-from kiln._errors import Error, KilnTypeError
+from kiln._errors import Error, KilnTypeError, is_refusal
 from kiln._invoke import Site
 from kiln._language.graph import current
 from kiln._language.indexing import reads_masks
-from kiln._language.scalars import ValueNeededError
+from kiln._language.scalars import ValueNeededError, fixed
 from kiln._language.spec import Parameter, TensorParameter
 from kiln._language.storage import ElementsNeededError, MaskNeededError
+from kiln._results import Constant
 from kiln._specialize import describe_array
 from kiln._stand_ins import Extent, StandIns, numbers
 from kiln._state import Dependence, Kept, Surroundings
@@ -47,6 +48,7 @@ class Attempt:
     kept: Kept
     obstacle: str | None  # why it serves this call alone
     dependence: Dependence
+    raised: Exception | None  # by the function, after effects that the call must still have
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,10 +72,6 @@ _EXTENTS = [(extent, named) for extent in Extent for named in (False, True)]
 _PASSIVE = ("kiln", "jax")
 
 
-def _is_refusal(error: Exception) -> bool:
-    return isinstance(error, KilnTypeError)
-
-
 def _describe_capture(value: object, name: str) -> TensorParameter | None:
     if _core.classify(value)[0] != "array":
         return None
@@ -84,13 +82,17 @@ def _describe_capture(value: object, name: str) -> TensorParameter | None:
 
 
 class Attempts:
-    """`fixed` is the signature to fall back on, with no symbolic size or number, if it differs."""
+    """`fallback` is the signature with no symbolic size or number, if that is another."""
 
     def __init__(
-        self, site: Site, state: Surroundings, signature: Signature, fixed: Signature | None = None
+        self,
+        site: Site,
+        state: Surroundings,
+        signature: Signature,
+        fallback: Signature | None = None,
     ) -> None:
-        self._site, self._state, self._fixed = site, state, fixed or signature
-        self._is_observable = False  # the last run, if it failed
+        self._site, self._state, self._fixed = site, state, fallback or signature
+        self._is_observable = False  # the last run
         self._way = _Way(signature, StandIns(cells=not state.reach.assigns_cells))
         if state.reach.suggests_effects():  # so there may be no second run
             self._way = self._way.with_stand_ins(targets=True, named=state.has_arrays_of(*_PASSIVE))
@@ -106,7 +108,7 @@ class Attempts:
         readings = self._state.reach.readings.all
         if made.trace.fixed_count and any(numbers.has_stand_in(each.value) for each in readings):
             made = self._better(made, lambda attempt: attempt.trace.fixed_count, numbers=True)
-        if made.dependence.computed_from:
+        if made.dependence.computed_from and not self._state.reach.compares_arrays:
             made = self._better(
                 made, lambda attempt: len(attempt.dependence.computed_from), named=True
             )
@@ -116,19 +118,22 @@ class Attempts:
         reported: list[Exception] = []
         while True:
             try:
-                return self._run(self._way)
+                made = self._run(self._way)
             except Exception as error:
                 # With captured arrays traced, a refusal says less than the one that led there.
-                if not (
-                    reported
-                    and self._way.traces_captured()
-                    and all(map(_is_refusal, [error, *reported]))
+                is_vague = self._way.traces_captured() and all(map(is_refusal, [error, *reported]))
+                reported[:] = reported if reported and is_vague else [error]
+                way = None if self._is_observable else self._way_past(error)
+            else:
+                if (
+                    made.raised is None
+                    or self._is_observable
+                    or not (way := self._way_past(made.raised))
                 ):
-                    reported[:] = [error]
-                if self._is_observable or (way := self._way_past(error)) is None:
-                    break
-                self._way = way
-        raise reported.pop()  # a variable would tie the error to its own traceback
+                    return made
+            if way is None:
+                raise reported.pop()  # a variable would tie the error to its own traceback
+            self._way = way
 
     def _way_past(self, error: Exception) -> _Way | None:
         def is_for(kind: type) -> bool:  # the function may have raised its own
@@ -176,18 +181,25 @@ class Attempts:
     def _run(self, way: _Way) -> Attempt:
         site, state, signature = self._site, self._state, way.signature
         outcome: list[tuple[Tree, Kept, str | None, frozenset[str]]] = []
+        raised: list[Exception] = []
 
         def run(values: list[Any]) -> list[tuple[str, object]]:
-            graph = current()
-            with state.watched(graph, way.stand_ins.named), way.stand_ins.in_use():
-                function, hidden = _stand_ins.applied_to_traced(site.function)
-                result = site.run(function, signature.leaves_of(values))
+            graph, result, hidden = current(), None, frozenset[str]()
+            try:
+                with state.watched(graph, way.stand_ins.named), way.stand_ins.in_use():
+                    function, hidden = _stand_ins.applied_to_traced(site.function)
+                    result = site.run(function, signature.leaves_of(values))
+            except Exception as error:
+                if is_refusal(error) or not (graph.written or state.kept().values()):
+                    raise
+                raised.append(error)
             kept, obstacle = state.kept(), state.obstacle()
             graph.captures.is_outside = state.owns if obstacle is None else lambda array: True
             stored = [("what it stores", value) for value in kept.values()]
-            returned = Tree([("the result", result), *stored])
+            returned = Tree([("the result", result), *stored], state.is_around, fixed)
             outcome.append((returned.emptied(), kept, obstacle, hidden))
-            return list(zip(returned.paths, returned.leaves, strict=True))
+            leaves = (Constant(x) if state.is_around(x) else x for x in returned.leaves)
+            return list(zip(returned.paths, leaves, strict=True))
 
         token = reads_masks.set(way.reads_masks)
         _core.count_trace(1)
@@ -208,7 +220,13 @@ class Attempts:
             _core.count_trace(-1)
             reads_masks.reset(token)
         returned, kept, obstacle, hidden = outcome.pop()
-        return Attempt(signature, made, returned, kept, obstacle, state.dependence(made, hidden))
+        self._is_observable = obstacle is not None
+        error = raised.pop() if raised else None
+        if error is not None:
+            obstacle = obstacle or f"it raised {type(error).__name__}"
+        return Attempt(
+            signature, made, returned, kept, obstacle, state.dependence(made, hidden), error
+        )
 
 
 def _surroundings(site: Site) -> Surroundings:
@@ -227,9 +245,9 @@ def trace_site(
     """A trace that no call goes with, and the containers of its result."""
     state = _surroundings(site)
     made = Attempts(site, state, Signature(parameters, leaves_of, False, shares_memory)).best()
-    if made.kept.paths:
+    if made.raised is not None or made.kept.paths:
         made.kept.undo()
-        raise KilnTypeError(
+        raise made.raised or KilnTypeError(
             f"{site.name}: stores a traced value in {made.kept.paths[0]}, which only a direct call "
             "can fill in; return the value instead"
         )

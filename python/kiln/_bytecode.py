@@ -7,6 +7,7 @@ import dis
 import functools
 import itertools
 import linecache
+import re
 import sys
 import sysconfig
 import types
@@ -24,12 +25,15 @@ METADATA = frozenset({"shape", "dtype", "ndim", "size", "device", "itemsize"})
 ANY_ATTRIBUTE = "*"
 
 Place = tuple[types.CodeType, int]  # the offset of an instruction
-Line = tuple[types.CodeType, int | None]
+Block = tuple[types.CodeType, int]  # the offset at which a basic block starts
 
 _OPERATIONS = ("BINARY_OP", "BINARY_SUBSCR", "COMPARE_OP", "PRECALL", "CALL", "CALL_KW")
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 _STORES = ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "DELETE_SUBSCR", "DELETE_ATTR")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_FORMAT_FIELD = re.compile(r"\{\w*\.([\w.]+)")  # as in "{0.name}".format(x)
+_METADATA_STEPS = [(True, name) for name in METADATA]
+_EXITS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 
 
@@ -37,7 +41,7 @@ _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 class Chain:
     """A variable and the attributes and constant subscripts that follow it: `config.sizes[0]`."""
 
-    line: Line
+    block: Block
     offsets: range  # of its instructions
     is_global: bool
     name: str
@@ -49,7 +53,7 @@ class Chain:
     is_target: bool = False  # of an assignment to an item or an attribute
     gives_target: bool = False  # what it calls is put into a variable that is such a target
     is_used: bool = True  # else the variable is assigned, or the value only compared with None
-    # Of a call: its first argument if that is a bare variable, and its second if that is a string.
+    # Of a call: the variable behind its only argument, or its second if that is a string.
     argument: str | None = None
     text: str | None = None
 
@@ -61,12 +65,13 @@ class Chain:
 class Scan:
     """Of a function and those inside it."""
 
-    chains: list[Chain] = dataclasses.field(default_factory=list)
-    attributes: list[tuple[Line, str]] = dataclasses.field(default_factory=list)
+    chains: list[Chain]
+    block_starts: list[int]  # of its own code
+    codes: list[types.CodeType]
+    attributes: list[tuple[Block, str]] = dataclasses.field(default_factory=list)
     # The modules, with a dot for each level of a relative import.
-    imports: list[tuple[Line, str]] = dataclasses.field(default_factory=list)
+    imports: list[tuple[Block, str]] = dataclasses.field(default_factory=list)
     identity_tests: list[tuple[Chain, Chain]] = dataclasses.field(default_factory=list)  # a is b
-    codes: list[types.CodeType] = dataclasses.field(default_factory=list)
     # Assigning a global, and the body of a class, use the very dict of the globals.
     needs_own_globals: bool = False
     assigned_cells: set[str] = dataclasses.field(default_factory=set)  # of its closure
@@ -94,8 +99,26 @@ def _start(instruction: dis.Instruction) -> tuple[int | None, int] | None:
     return None if at is None or at.col_offset is None else (at.lineno, at.col_offset)
 
 
-def _line(code: types.CodeType, instruction: dis.Instruction) -> Line:
-    return code, instruction.positions.lineno if instruction.positions else None
+def _blocks(code: types.CodeType, instructions: Sequence[dis.Instruction]) -> list[Block]:
+    """That of each instruction."""
+    targets = {i.argval for i in instructions if i.opcode in _JUMPS}
+    blocks = [(code, 0)]
+    for last, this in itertools.pairwise(instructions):
+        is_first = last.opcode in _JUMPS or last.opname.startswith(_EXITS) or this.offset in targets
+        blocks.append((code, this.offset) if is_first else blocks[-1])
+    return blocks
+
+
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    """Each at the offset of its first prefix, which is where jumps and tracers see it."""
+    found, prefix = [], None
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "EXTENDED_ARG":
+            prefix = instruction.offset if prefix is None else prefix
+        else:
+            found.append(instruction if prefix is None else instruction._replace(offset=prefix))
+            prefix = None
+    return found
 
 
 def _loaded(instruction: dis.Instruction) -> tuple[str, ...]:
@@ -132,12 +155,13 @@ def _steps(
 
 def _arguments(instructions: Sequence[dis.Instruction], start: int) -> dict[str, Any]:
     """`Chain.argument` and `Chain.text`, for a call whose arguments begin at `start`."""
+    start += instructions[start].opname == "PUSH_NULL"
     if len(names := _loaded(instructions[start])) != 1:
         return {}
     steps, end = _steps(instructions, start + 1)
     first, second, third = (instructions[min(end + k, len(instructions) - 1)] for k in range(3))
-    if first.opname in _OPERATIONS[3:] and not steps:
-        return {"argument": names[0]}
+    if first.opname in _OPERATIONS[3:]:
+        return {"argument": "" if steps and steps[-1] in _METADATA_STEPS else names[0]}
     # Else the string is only a part of the argument, as in "layer" + suffix.
     is_whole = second.opname in _OPERATIONS[3:] or (
         second.opname.startswith("LOAD_") and third.opname in _OPERATIONS[3:]
@@ -151,7 +175,7 @@ def _tests_for_none(following: Sequence[dis.Instruction]) -> bool:
 
 
 def _chains(
-    code: types.CodeType, instructions: Sequence[dis.Instruction]
+    instructions: Sequence[dis.Instruction], blocks: list[Block]
 ) -> Iterator[tuple[int, int, Chain]]:
     """Each with its first instruction, and the one after its last."""
     loops = [range(i.argval, i.offset) for i in instructions if "BACKWARD" in i.opname]
@@ -169,17 +193,17 @@ def _chains(
         if (after.argval[0] if isinstance(after.argval, tuple) else after.argval) in targets
     }
     for index, instruction in enumerate(instructions):
-        opname, line = instruction.opname, _line(code, instruction)
+        opname, block = instruction.opname, blocks[index]
         is_global = opname.endswith(("_GLOBAL", "_NAME"))
         if opname.startswith(("STORE_", "DELETE_")) and opname.endswith(("_GLOBAL", "_DEREF")):
-            yield index, index, Chain(line, range(0), is_global, instruction.argval, is_used=False)
+            yield index, index, Chain(block, range(0), is_global, instruction.argval, is_used=False)
         if not (names := _loaded(instruction)):
             continue
-        yield from ((index, index, Chain(line, range(0), False, name)) for name in names[:-1])
+        yield from ((index, index, Chain(block, range(0), False, name)) for name in names[:-1])
         steps, end = _steps(instructions, index + 1)
         is_called = _start(instruction) in calls and len(names) == 1
         chain = Chain(
-            line,
+            block,
             range(instruction.offset, instructions[end].offset),
             is_global,
             names[-1],
@@ -212,18 +236,22 @@ def _add_inner(found: Scan, code: types.CodeType, inner_code: types.CodeType) ->
 
 @functools.lru_cache(maxsize=1024)
 def scan(code: types.CodeType) -> Scan:
-    instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
-    chains = list(_chains(code, instructions))
+    instructions = _instructions(code)
+    blocks = _blocks(code, instructions)
+    chains = list(_chains(instructions, blocks))
     ending_at = {end: (start, chain) for start, end, chain in chains if chain.is_used}
-    found = Scan([chain for _, _, chain in chains], codes=[code])
+    found = Scan([chain for _, _, chain in chains], sorted({start for _, start in blocks}), [code])
     for index, instruction in enumerate(instructions):
-        opname, name, line = instruction.opname, instruction.argval, _line(code, instruction)
+        opname, name, block = instruction.opname, instruction.argval, blocks[index]
         if opname.endswith(("_ATTR", "LOAD_METHOD", "IMPORT_FROM")):
-            found.attributes.append((line, ANY_ATTRIBUTE if name == "__dict__" else name))
+            found.attributes.append((block, ANY_ATTRIBUTE if name == "__dict__" else name))
+        elif opname == "LOAD_CONST" and isinstance(name, str):
+            fields = (field for path in _FORMAT_FIELD.findall(name) for field in path.split("."))
+            found.attributes += [(block, field) for field in fields]
         elif opname == "MATCH_CLASS":
-            found.attributes.append((line, ANY_ATTRIBUTE))
+            found.attributes.append((block, ANY_ATTRIBUTE))
         elif opname == "IMPORT_NAME":
-            found.imports.append((line, "." * instructions[index - 2].argval + name))
+            found.imports.append((block, "." * instructions[index - 2].argval + name))
         elif opname == "IS_OP" and index in ending_at and ending_at[index][0] in ending_at:
             start, right = ending_at[index]
             found.identity_tests.append((ending_at[start][1], right))

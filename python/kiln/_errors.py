@@ -19,13 +19,17 @@ class Error(Exception):
 
     __module__ = "kiln"
 
+
+class _Noted(Error):
+    """The errors that tracing can raise. See `noting_errors`."""
+
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
         if _thread.errors is not None:
             _thread.errors.append(self)
 
 
-class KilnTypeError(Error, TypeError):
+class KilnTypeError(_Noted, TypeError):
     """A wrong count, kind or element type, or something that Kiln cannot trace."""
 
 
@@ -33,11 +37,11 @@ class KilnOperandError(KilnTypeError):
     """A TypeError that the real array raises too, which the traced function may therefore catch."""
 
 
-class KilnValueError(Error, ValueError):
+class KilnValueError(_Noted, ValueError):
     """A wrong size, device, name or other value."""
 
 
-class KilnIndexError(Error, IndexError):
+class KilnIndexError(_Noted, IndexError):
     """An index or axis out of range."""
 
 
@@ -49,7 +53,7 @@ class KilnOverflowError(KilnValueError, OverflowError):
     """A Python integer that does not fit its type."""
 
 
-class KilnAttributeError(Error, AttributeError):
+class KilnAttributeError(_Noted, AttributeError):
     """An attribute of NumPy's arrays that traced values lack."""
 
 
@@ -75,6 +79,11 @@ class KilnBufferError(Error, BufferError):
 
 class KilnRuntimeError(Error, RuntimeError):
     """A missing library, a failure of a device or its compiler, or a fault in Kiln."""
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether it says that Kiln cannot trace something that real arrays can do."""
+    return isinstance(error, KilnTypeError) and not isinstance(error, KilnOperandError)
 
 
 @contextlib.contextmanager

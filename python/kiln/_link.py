@@ -8,7 +8,7 @@ import functools
 import hashlib
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from kiln import _array, _core, _devices
 from kiln._attempts import Attempt, Attempts, Signature
@@ -71,6 +71,10 @@ def _storing(kept: Kept, values: tuple[object, ...]) -> object:
     return values[0]
 
 
+def _raising(errors: list[Exception], _: object) -> NoReturn:
+    raise errors.pop()
+
+
 def _takes_this_call(traced: Trace) -> bool:
     """Whether the module is sure to, although it may be for exact layouts."""
     captured = (describe_array(array, "", "a captured array") for array in traced.captures)
@@ -122,7 +126,7 @@ class Linker:
             written = [
                 at for at, index in enumerate(arguments.arrays) if index in made.trace.written
             ]
-            made.dependence.check_writes(arguments.given, written)
+            made.dependence.check(arguments.given, written)
             guards = made.obstacle or made.dependence.guards(arguments.given, written)
             plan = plan if made.signature is general else fixed
             entry = self._entry(site, arguments, plan, made, constants, guards)
@@ -146,6 +150,8 @@ class Linker:
         steps = made.returned.steps(lambda number: steps_of(traced.results[number]))
         if stored := len(made.kept.values()):
             steps.append((Build.APPLY, 1 + stored, functools.partial(_storing, made.kept)))
+        if made.raised is not None:
+            steps.append((Build.APPLY, 1, functools.partial(_raising, [made.raised])))
         devices = [array.device for array in arguments.arrays.values()] or [
             describe_array(array, "", "a captured array").device for array in traced.captures
         ]

@@ -147,6 +147,8 @@ class Results:
         return not (self._shares_memory and self._graph.captures.outlives(leaf))
 
     def _other(self, path: str, leaf: object) -> Result:
+        if isinstance(leaf, Constant):
+            return leaf
         if isinstance(leaf, Symbolic):
             return self._number(values.scalar("return", leaf))
         if isinstance(leaf, str) and "<traced " in leaf:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from kiln import _core
 from kiln._bytecode import Place, is_library, source_line
-from kiln._errors import Error, KilnOperandError, KilnTypeError, noting_errors
+from kiln._errors import Error, KilnTypeError, is_refusal, noting_errors
 from kiln._language import ambient, spellings
 from kiln._language.graph import Describe, Graph
 from kiln._language.scalars import SymbolicFloat, SymbolicInt
@@ -28,6 +28,7 @@ class Trace:
     read_arrays: list[object]  # Kiln's own, whose elements another library has seen
     settings: list[ambient.Reading]  # of other libraries, which it depends on
     has_caught_errors: bool  # of those that real arrays raise too
+    has_missed_attributes: bool  # as `hasattr` does
     written: frozenset[int]
     fixed_floats: frozenset[int]  # parameters whose values the module depends on without checking
     fixed_count: int  # of the sizes, ints and floats whose values tracing needed
@@ -64,8 +65,7 @@ def _ending_at_refusals(errors: list[Error]) -> Iterator[None]:
     """What the function or a library does on catching a refusal, it never does for a real array."""
 
     def refusals() -> list[Error]:
-        final = (error for error in errors if not isinstance(error, KilnOperandError))
-        return [error for error in final if isinstance(error, KilnTypeError)]
+        return list(filter(is_refusal, errors))
 
     try:
         yield
@@ -101,7 +101,7 @@ def trace(
                 leaves = run(arguments)
             recipe = results.add(leaves)
             shapes = [shape_of(each) for each in arguments if isinstance(each, Tensor)]
-            has_caught_errors = not all(isinstance(error, AttributeError) for error in errors)
+            are_of_attributes = {isinstance(error, AttributeError) for error in errors}
         captures = graph.captures.finish()
     except Error as error:
         if len(error.args) == 1 and "\n  at " not in str(error):
@@ -120,7 +120,8 @@ def trace(
         results=recipe,
         read_arrays=graph.captures.read,
         settings=graph.ambient,
-        has_caught_errors=has_caught_errors,
+        has_caught_errors=False in are_of_attributes,
+        has_missed_attributes=True in are_of_attributes,
         written=frozenset(graph.written),
         fixed_floats=frozenset(graph.fixed_floats),
         fixed_count=len(graph.fixed_floats) + graph.fixed_ints,

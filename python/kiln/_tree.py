@@ -39,7 +39,7 @@ def _fill(empty: dict[object, object], keys: tuple[object, ...], items: Iterable
     return filled
 
 
-def _open(value: Any) -> _Node | None:
+def _open(value: Any, key_of: Callable[[Any], object]) -> _Node | None:
     if type(value) in (tuple, list):
         children = {f"[{index}]": item for index, item in enumerate(value)}
         return _Node(children, Build.TUPLE if type(value) is tuple else Build.LIST)
@@ -48,11 +48,12 @@ def _open(value: Any) -> _Node | None:
             f"[{key!r}]" if type(key) is str else f"[#{index}]": item
             for index, (key, item) in enumerate(value.items())
         }
+        keys = tuple(map(key_of, value))
         if type(value) is dict:
-            return _Node(children, Build.DICT, tuple(value))
+            return _Node(children, Build.DICT, keys)
         empty = copy.copy(value)
         empty.clear()
-        return _Node(children, Build.APPLY, functools.partial(_fill, empty, tuple(value)))
+        return _Node(children, Build.APPLY, functools.partial(_fill, empty, keys))
     if isinstance(value, tuple) and hasattr(value, "_make"):
         children = {f"[{index}]": item for index, item in enumerate(value)}
         return _Node(children, Build.APPLY, value._make)
@@ -62,26 +63,38 @@ def _open(value: Any) -> _Node | None:
     return None
 
 
-def _walk(value: object, path: str, depth: int) -> Iterator[tuple[str, object]]:
+def _walk(
+    value: object, path: str, depth: int, open_node: Callable[[object], _Node | None]
+) -> Iterator[tuple[str, object]]:
     """Leaves and `_Node`s with their paths, each node after its children."""
     if depth > _MAX_DEPTH:
         raise KilnValueError(f"a value is nested more than {_MAX_DEPTH} levels deep")
-    node = _open(value)
-    if node is not None:
-        for selector, child in node.children.items():
-            yield from _walk(child, path + selector, depth + 1)
-    yield path, value if node is None else node
+    node = open_node(value)
+    for selector, child in node.children.items() if node else ():
+        yield from _walk(child, path + selector, depth + 1, open_node)
+    yield path, node or value
 
 
 class Tree:
-    """The containers of some named values, and apart from them their leaves."""
+    """The containers of some named values, and apart from them their leaves.
 
-    def __init__(self, values: Iterable[tuple[str, object]]) -> None:
+    What `is_leaf` picks is not opened. Dicts are rebuilt with `key_of` each of their keys.
+    """
+
+    def __init__(
+        self,
+        values: Iterable[tuple[str, object]],
+        is_leaf: Callable[[object], bool] = lambda value: False,
+        key_of: Callable[[Any], object] = lambda key: key,
+    ) -> None:
+        def open_node(value: object) -> _Node | None:
+            return None if is_leaf(value) else _open(value, key_of)
+
         self.paths: list[str] = []
         self.leaves: list[object] = []
         self._nodes: list[_Node | None] = []
         for name, value in values:
-            for path, item in _walk(value, name, 0):
+            for path, item in _walk(value, name, 0, open_node):
                 if isinstance(item, _Node):
                     self._nodes.append(item)
                 else:

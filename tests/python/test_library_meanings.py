@@ -277,12 +277,13 @@ def test_cupy_has_no_scalars(model):
     assert x.get().tolist() == [4, 1]
 
 
-def test_a_tensor_may_be_printed_and_named_in_an_error(capsys):
+def test_a_tensor_may_be_named_in_an_error_but_not_printed():
     @kiln.jit
     def f(x):
-        print("x is", x, f"{x.sum():.2f}")
         raise LookupError(f"no use for {x}")
 
     with pytest.raises(LookupError, match="no use for <traced float64"):
         f(np.ones(2))
-    assert "x is <traced float64 tensor of shape (2,)>" in capsys.readouterr().out
+    for show in (lambda x: print(x), lambda x: f"{x!r}", lambda x: "{:.2f}".format(x.sum())):  # noqa: UP032
+        with pytest.raises(kiln.Error, match="needs its elements"):
+            kiln.jit(show)(np.ones(2))

@@ -101,6 +101,26 @@ GUARDED = {
         "max(t.a for t in s)",
         "o.a = 2",
     ),
+    "a cache": (
+        "h = functools.cache(lambda: np.ones(3)); h()",
+        "h().sum()",
+        "h()[0] = 2",
+    ),
+    "a bounded cache": (
+        "h = functools.lru_cache(4)(lambda n: G); G = 1; h(0); h(1); G = 2",
+        "h(1) * h(0)",
+        "h.cache_clear(); h(0); h(1)",
+    ),
+    "a format": ("o.a = 1", "int('{0.a}'.format(o))", "o.a = 2"),
+    "a namespace's text": ("n = types.SimpleNamespace(a=1)", "len(str(n))", "n.a = 22"),
+    "a getter": ("o.a = 1; import operator; g = operator.attrgetter('a')", "g(o)", "o.a = 2"),
+    "a view's base": ("w = np.ones(4); v = w[:1]", "float(v.base.sum())", "w[3] = 2"),
+    "an abstract class": (
+        "import abc\nclass A(abc.ABC): pass",
+        "isinstance(o, A)",
+        "A.register(C)",
+    ),
+    "a clock on the same line": ("G = 1", "(time.time() if G > 5 else G)", "G = 2"),
     "a print that does not run": (
         "def h():\n if G > 5:\n  print(G)\n return G\nG = 1",
         "h()",
@@ -135,7 +155,12 @@ UNGUARDED = {
     ),
     "a context variable": ("v = contextvars.ContextVar('v'); v.set(1)", "v.get()", "v.set(2)"),
     "a thread's variable": ("t = threading.local(); t.a = 1", "t.a", "t.a = 2"),
-    "a cache": ("h = functools.cache(lambda: G); G = 1", "h()", "G = 2; h.cache_clear()"),
+    "an overload": (
+        "h = functools.singledispatch(abs); h.register(int, lambda n: G); G = 1",
+        "h(1)",
+        "G = 2",
+    ),
+    "subclasses": ("class A(C): pass", "len(C.__subclasses__())", "class B(C): pass"),
     "eval": ("G = 1", "eval('G')", "G = 2"),
     "globals": ("G = 1", "globals()['G']", "G = 2"),
     "a vectorised function": ("h = np.vectorize(lambda n: n * G); G = 1", "h(1)", "G = 2"),
@@ -229,6 +254,70 @@ def test_numpys_idioms_need_no_second_run(effect):
             out[1:] = np.asarray(x)[:-1] + np.linalg.inv(np.eye(1))[0]
             return out + table[(x > 1) * 2] + float(table[len(s) % 5])
     """)
+
+
+@pytest.mark.parametrize(
+    "effect", ["x += 1", "s.append(x * 2)", "o.a = x.sum(); x[0] = len(s); s.append(1)"]
+)
+def test_effects_before_an_exception_are_kept(effect):
+    compare(f"""
+        s = []
+        seen = lambda: (s, vars(o))
+        @jit
+        def g(x):
+            {effect}
+            raise KeyError(3)
+        def f(x):
+            try:
+                g(x)
+            except KeyError as error:
+                return x, error
+    """)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "d.setdefault(n, len(d))",
+        "d.setdefault((n, p), len(d))",
+        "s.add(x.shape)",
+        "ramp(n).sum()",
+        "{n: 1, (p,): 2}",
+        "json.dumps({'n': n, 'p': [p]})",
+        "str(decimal.Decimal(n)), datetime.timedelta(seconds=p).seconds",
+    ],
+)
+def test_numbers_that_change_may_be_keys_and_go_to_libraries(use):
+    compare(
+        f"""
+        import datetime, decimal, json
+        d, s, ramp, sizes = {{}}, set(), functools.cache(np.arange), itertools.cycle([1, 2, 3, 2])
+        seen = lambda: (d, sorted(s), [type(key) for key in d])
+        @jit
+        def g(x, p):
+            n = x.shape[0]
+            return {use}
+        f = lambda x: g(x[: next(sizes)], 1.5)
+    """,
+        ["", ""],
+    )
+
+
+def test_a_container_of_the_surroundings_is_returned_itself():
+    settings, holder = {"sizes": [1]}, types.SimpleNamespace()
+    function = kiln.jit(lambda x: (x + 1, settings, [settings["sizes"], holder]))
+    for _ in range(2):
+        _, same, (sizes, other) = function(np.ones(1))
+        assert (same is settings, sizes is settings["sizes"], other is holder) == (True,) * 3
+
+
+def test_a_file_is_written_at_each_call(tmp_path):
+    w, path = np.ones(2), str(tmp_path / "w")
+    function = kiln.jit(lambda x: (w.tofile(path), x + 1))
+    for _ in range(2):
+        function(np.ones(1))
+        assert np.fromfile(path).tolist() == [1, 1]
+        os.remove(path)
 
 
 def test_a_closure_variable_is_rebound():
@@ -379,6 +468,8 @@ def test_one_array_that_is_passed_twice_is_one_tensor():
     assert function(b)[0] == 1
     with refused(TypeError, "pass both as arguments"):
         function(a)
+    with refused(TypeError, "compare with `is`"):
+        kiln.jit(lambda x: x * {id(a): 2}.get(id(x), 1))(b)
 
 
 def test_arrays_stay_apart_if_the_test_of_their_identity_did_not_run():

@@ -112,6 +112,18 @@ def test_a_tensor_that_pytorch_changes(where):
         kiln.jit(lambda x: (x * count, count.data.zero_())[0])(torch.ones(1, device=where))
 
 
+def test_a_tensors_own_attributes_and_identity_are_refused():
+    plain, marked = torch.ones(1), torch.ones(1)
+    marked.gain = 2
+    function, gains = kiln.jit(lambda x: x * getattr(x, "gain", 1)), {marked: 2}
+    lookup = kiln.jit(lambda x: x * gains.get(x, 1))
+    assert function(plain).item() == lookup(plain).item() == 1
+    with refused(TypeError, "attribute that was set on"):
+        function(marked)
+    with refused(TypeError, "pass both as arguments"):
+        lookup(marked)
+
+
 def test_a_new_tensor_follows_the_default_type():
     function = kiln.jit(lambda x: x + torch.ones(1))
     try:

@@ -11,7 +11,7 @@ import functools
 import itertools
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 # Calls that begin further from an instruction are not looked for, which bounds the time.
 _MOST_INSTRUCTIONS = 200
@@ -110,10 +110,12 @@ class Caller:
             found = vars(found).get(attribute) if isinstance(found, types.ModuleType) else None
         return found
 
-    def consumers(self) -> Iterator[str]:
-        """The names of the functions whose calls it is part of; "raise" for that statement."""
+    def is_raising(self) -> bool:
+        """Whether it is part of the call that makes the exception of a `raise` statement."""
         code = self._code
-        for end in range(self._place, min(self._place + _MOST_INSTRUCTIONS, len(code))):
-            if code[end].opname in _CALLS and (start := _start(code, end)) <= self._place:
-                is_raised = code[end + 1].opname == "RAISE_VARARGS"
-                yield from ["raise"] if is_raised else _dotted_name(code, start)[-1:]
+        ends = range(self._place, min(self._place + _MOST_INSTRUCTIONS, len(code) - 1))
+        return any(
+            code[end + 1].opname == "RAISE_VARARGS" and _start(code, end) <= self._place
+            for end in ends
+            if code[end].opname in _CALLS
+        )

@@ -7,6 +7,7 @@ all tensors as the language's. The package `dialects` has the description of eac
 from __future__ import annotations
 
 import abc
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -94,11 +95,17 @@ class Dialect(abc.ABC):
         return result
 
 
+def is_array(value: object) -> bool:
+    """Whether it is a traced tensor or a real array. NumPy's scalars have DLPack too."""
+    numpy_scalar = getattr(sys.modules.get("numpy"), "generic", ())
+    return hasattr(type(value), "__dlpack__") and not issubclass(type(value), numpy_scalar)
+
+
 def of(value: object) -> Dialect | None:
     """The dialect of a traced tensor or of a real array."""
     if isinstance(value, Speaker):
         return value._dialect
-    if not hasattr(type(value), "__dlpack__"):
+    if not is_array(value):
         return None
     return Dialect.of_array(type(value), getattr(value, "weak_type", None) is True)
 

@@ -14,7 +14,6 @@ from collections.abc import Callable
 from typing import Any
 
 from kiln import _core
-from kiln._bytecode import is_library
 from kiln._errors import KilnAttributeError, KilnTypeError
 from kiln._language.graph import Graph, Size, Traced, is_numpy
 
@@ -44,11 +43,17 @@ class ValueNeededError(KilnTypeError):
     """Something asked for a value that a Spec, `int` or `float` leaves open."""
 
 
+def _settled(value: Any) -> Any:
+    return value._fix() if isinstance(value, Symbolic) and not value._is_live() else value
+
+
 def _binary(name: str, reflected: bool = False) -> Callable[[Symbolic, Any], Any]:
     def method(self: Symbolic, other: Any) -> Any:
         if not isinstance(other, int | float) and not is_numpy(other, "generic"):
             return NotImplemented
-        return _apply(name, other, self) if reflected else _apply(name, self, other)
+        a, b = map(_settled, (other, self) if reflected else (self, other))
+        is_symbolic = isinstance(a, Symbolic) or isinstance(b, Symbolic)
+        return _apply(name, a, b) if is_symbolic else getattr(operator, name)(a, b)
 
     return method
 
@@ -58,14 +63,20 @@ def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Symbolic(Traced):
-    __slots__ = ("_scalar",)
+    __slots__ = ("_fixed", "_scalar")
     _scalar: _core.Scalar
+    _fixed: Any  # its value once that was needed. As the key of a cache, it outlives the trace
 
     def _hint(self) -> Any:
         raise NotImplementedError
 
-    def _fix(self) -> Any:
+    def _guarded_value(self) -> Any:
         raise NotImplementedError
+
+    def _fix(self) -> Any:
+        if self._is_live() or self._fixed is None:
+            self._fixed = self._guarded_value()
+        return self._fixed
 
     def _no_value(self, needed: str) -> ValueNeededError:
         return ValueNeededError(
@@ -120,7 +131,7 @@ class Symbolic(Traced):
     def __repr__(self) -> str:
         hint = self._hint()
         # The user's code may keep the text, as of f"{x.shape}". Messages and logs only show it.
-        is_for_user = not is_library(sys._getframe(1).f_globals.get("__name__"))
+        is_for_user = not str(sys._getframe(1).f_globals.get("__name__")).startswith("kiln.")
         if hint is not None and is_for_user and self._is_live():
             return repr(self._fix())
         return str(self._scalar) if hint is None else f"{self._scalar}={hint}"
@@ -148,7 +159,7 @@ class SymbolicInt(Symbolic):
     __slots__ = ("_is_size",)
 
     def __init__(self, graph: Graph, scalar: _core.Scalar, is_size: bool = True) -> None:
-        self._graph, self._scalar = graph, scalar
+        self._graph, self._scalar, self._fixed = graph, scalar, None
         self._is_size = is_size  # made of sizes, which memory keeps far from overflow
 
     @property  # type: ignore[misc]
@@ -158,7 +169,7 @@ class SymbolicInt(Symbolic):
     def _hint(self) -> int | None:
         return self._graph.builder.hint(self._scalar)
 
-    def _fix(self) -> int:
+    def _guarded_value(self) -> int:
         _ = self._builder
         value = _fix_int(self._graph, self._scalar)
         if value is None:
@@ -195,7 +206,7 @@ class SymbolicFloat(Symbolic):
         sources: dict[int | _core.Scalar, None],
         is_typed: bool = False,
     ) -> None:
-        self._graph, self._scalar, self._value = graph, scalar, value
+        self._graph, self._scalar, self._value, self._fixed = graph, scalar, value, None
         self._sources = sources  # the ints, and the positions of the float parameters, in it
         self._is_typed = is_typed  # one of NumPy's float64 scalars, and so not weak in promotion
 
@@ -206,7 +217,7 @@ class SymbolicFloat(Symbolic):
     def _hint(self) -> float | None:
         return self._value
 
-    def _fix(self) -> float:
+    def _guarded_value(self) -> float:
         _ = self._builder
         if self._value is None:
             raise self._no_value(f"the value of {self._scalar}")
@@ -233,6 +244,9 @@ def wrap_size(graph: Graph, size: Size, is_size: bool = True) -> Any:
 
 
 def fixed(value: Any) -> Any:
+    """With the real numbers in place of the symbolic ones, also in a tuple."""
+    if type(value) is tuple:
+        return tuple(map(fixed, value))
     return value._fix() if isinstance(value, Symbolic) else value
 
 

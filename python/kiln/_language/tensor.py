@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from kiln._bytecode import is_library
 from kiln._errors import KilnOperandError, KilnTypeError
 from kiln._language.callers import Caller
 from kiln._language.dialect import Dialect, Speaker, among
@@ -17,7 +16,8 @@ from kiln._language.scalars import wrap_size
 from kiln._language.storage import ElementsNeededError, Stored
 
 # Functions whose text only people read.
-_MESSAGES = ("print", "raise", "debug", "info", "warning", "warn", "error", "critical", "log")
+# They show a value without the function asking for it.
+_ONLOOKERS = ("kiln", "_pytest", "bdb", "pdb", "reprlib", "traceback")
 
 _KEEP_TRACED = "keep it a tensor, or return it and convert it outside the jit function"
 
@@ -165,8 +165,10 @@ class Tensor(Stored, Speaker):
     def _text(self, asker: Caller) -> str:
         shape = "?" if self._scope and self._scope.mask is not None else self._shape
         text = f"<traced {self._dtype} tensor of shape {shape}>"
-        is_for_user = self._graph.in_user_code and not is_library(asker.module)
-        if is_for_user and not any(name in _MESSAGES for name in asker.consumers()):
+        is_for_user = (
+            self._graph.in_user_code and self._is_live() and asker.package not in _ONLOOKERS
+        )
+        if is_for_user and not asker.is_raising():
             raise KilnTypeError(
                 f"the text of {text} needs its elements, which are not known while tracing; "
                 "return the tensor, and format it outside the jit function"

@@ -64,7 +64,7 @@ _run = contextvars.ContextVar[_Run | None]("run", default=None)
 
 def _running(chains: list[Chain], frame: types.FrameType) -> Chain | None:
     code, offset = frame.f_code, frame.f_lasti
-    return next((each for each in chains if offset in each.offsets and each.line[0] == code), None)
+    return next((each for each in chains if offset in each.offsets and each.block[0] == code), None)
 
 
 def _is_hidden(chain: Chain, depth: int = 0) -> bool:
@@ -135,8 +135,9 @@ class _Globals(dict[str, Any]):
 
 def replaces(frame: types.FrameType, chain: Chain) -> bool:
     """Whether that chain of the frame's code finds a stand-in."""
-    scope = frame.f_globals
-    return isinstance(scope, _Globals) and chain.is_global and scope.replaces(chain)
+    if not chain.is_global:
+        return type(frame.f_locals.get(chain.name)) is _Proxy
+    return isinstance(frame.f_globals, _Globals) and frame.f_globals.replaces(chain)
 
 
 def _variables(function: types.FunctionType) -> tuple[dict[str, list[Chain]], ...]:

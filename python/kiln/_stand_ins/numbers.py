@@ -12,10 +12,15 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from kiln._bytecode import is_library
 from kiln._language import scalars
 from kiln._language.graph import Traced
 from kiln._language.scalars import Symbolic, SymbolicInt
 from kiln._language.tensor import Tensor, apply_function
+from kiln._tree import Tree
+
+# Their functions take nothing that only passes for a number.
+_EXACTING = ("_pickle", "datetime", "decimal", "json", "statistics")
 
 _NUMPY_CONSTRUCTORS = ("arange", "empty", "eye", "full", "linspace", "ones", "tri", "zeros")
 
@@ -69,6 +74,14 @@ def _for_function(real: Any, held: Any) -> Any:
     return held
 
 
+def _with_real_numbers(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given = Tree([("", (args, kwargs))], key_of=scalars.fixed)
+    if any(issubclass(type(leaf), Symbolic) for leaf in given.leaves):
+        rebuilt: Any = given.rebuild(map(scalars.fixed, given.leaves))[0]
+        args, kwargs = rebuilt
+    return function(*args, **kwargs)
+
+
 def has_stand_in(value: object) -> bool:
     return _for_function(value, value) is not value
 
@@ -77,4 +90,7 @@ def stand_in(real: Any, held: Any, keeps_symbolic: bool) -> Any:
     """What to call in place of `real`, for which other stand-ins have chosen `held`."""
     if real is type:  # which would tell a traced value from what it stands for
         return _of_one(type, Traced, _class_of)
+    is_exacting = is_library(type(real).__module__) and getattr(real, "__module__", 0) in _EXACTING
+    if is_exacting or type(real) is functools._lru_cache_wrapper:  # which would keep its arguments
+        return functools.partial(_with_real_numbers, real)
     return _for_function(real, held) if keeps_symbolic else held

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING
 from kiln import _core
 from kiln._errors import KilnTypeError
 from kiln._language.graph import Graph
+from kiln._state.allowed import Kind
+from kiln._state.coverage import Coverage
 from kiln._state.dependence import Dependence
 from kiln._state.kept import Kept
-from kiln._state.lines import Lines
 from kiln._state.memory import identities, span_of
 from kiln._state.reach import Reach, Use
 from kiln._state.readings import Guards, Reading
@@ -47,8 +48,14 @@ class Surroundings:
         self._code = getattr(getattr(function, "__func__", function), "__code__", None)
         self._objects = objects
         self._used = self.reach = self._find()  # the former leaves out code that did not run
-        self._lines = Lines(self.reach)
+        self._coverage = Coverage(self.reach)
         self._tensors: TensorWatch | None = None
+        self._containers = {
+            id(each.value)
+            for each in self.reach.readings.all
+            if each.kind in (Kind.CONTAINER, Kind.OBJECT) and not each.is_by_value
+            if each.read is not _core.Read.OBJECT and not isinstance(each.value, tuple)
+        }
         self._digests = {
             array: _core.digest(True, array.value)
             for array, uses in self.reach.arrays.items()
@@ -78,7 +85,7 @@ class Surroundings:
 
                 tensors = [array.value for array in reach.arrays if array.library == "torch"]
                 self._tensors = stack.enter_context(TensorWatch(tensors, traces_tensors))
-            stack.enter_context(self._lines.watched())
+            stack.enter_context(self._coverage.watched())
             yield
 
     def _changed(self) -> list[Reading]:
@@ -97,14 +104,18 @@ class Surroundings:
             return f"it changes {', '.join(dict.fromkeys(each.path for each in changed[:8]))}"
         if self._tensors is not None and self._tensors.effect:
             return f"it {self._tensors.effect}"
-        if self.reach.is_whole and self._lines.ran is not None:
-            self._used = self._find(self._lines.ran)
+        if self.reach.is_whole and self._coverage.ran is not None:
+            self._used = self._find(self._coverage.ran)
             self._used.compares_arrays = self.reach.compares_arrays  # `first_places` was used
         else:
             self._used = self.reach
         if self._used.unknown:
             return f"it uses {self._used.unknown[0]}, whose state Kiln cannot guard"
         return None
+
+    def is_around(self, value: object) -> bool:
+        """Whether it is a container or an object that was there before the function ran."""
+        return id(value) in self._containers
 
     def has_arrays_of(self, *libraries: str) -> bool:
         return any(array.library in libraries for array in self.reach.arrays)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import enum
 import functools
+import gc
 import sys
 import types
 from typing import Any
@@ -18,6 +19,7 @@ class Kind(enum.Enum):
     ARRAY = enum.auto()
     FUNCTION = enum.auto()  # written in Python, by the user or as a closure of a pure library
     WRAPPER = enum.auto()  # made of the attributes that `parts_of` names
+    CACHE = enum.auto()  # a function under functools.lru_cache
     CONTAINER = enum.auto()
     MODULE = enum.auto()
     CLASS = enum.auto()
@@ -46,8 +48,9 @@ _EXCEPTIONS = {
     "kiln": _words("Compiler Program load stats synchronize"),
     "kiln.gpu": _words("Communicator"),
     "numpy": _words("""
-        bmat from_dlpack fromfile fromregex genfromtxt get_printoptions getbufsize geterr
-        geterrcall info load loadtxt memmap save savetxt savez savez_compressed set_printoptions
+        array2string array_repr array_str bmat datetime64 from_dlpack
+        fromfile fromregex genfromtxt get_printoptions getbufsize geterr geterrcall
+        info load loadtxt memmap save savetxt savez savez_compressed set_printoptions
         setbufsize seterr seterrcall show_config show_runtime
     """),
 }
@@ -64,13 +67,19 @@ _IMMUTABLE = _words("""
     builtins.ellipsis builtins.float builtins.getset_descriptor builtins.int
     builtins.member_descriptor builtins.object builtins.range builtins.str
     _collections._tuplegetter collections._tuplegetter enum.property fractions.Fraction
-    operator.itemgetter re.Pattern types.GenericAlias types.UnionType
+    operator.attrgetter operator.itemgetter operator.methodcaller re.Pattern sys.float_info
+    types.GenericAlias types.UnionType
     kiln.Spec kiln._language.dtypes.DType kiln._language.dtypes.FloatInfo
     kiln._language.dtypes.IntegerInfo kiln.gpu.Kernel numpy.finfo numpy.iinfo
     torch.Size torch.autograd.grad_mode.no_grad torch.device torch.dtype torch.finfo torch.iinfo
     torch.layout torch.memory_format
 """)
 _IMMUTABLE_MODULES = ("typing", "numpy.dtypes", "numpy.lib._index_tricks_impl")
+
+# Attributes of what is on the list that lead off it.
+UNKNOWN_ATTRIBUTES = _words("""
+    __subclasses__ cache_clear cache_info dump setflags tofile writeable
+""")
 
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -157,6 +166,17 @@ def _is_plain_enum(kind: type) -> bool:
     )
 
 
+def cached_by(function: Any) -> tuple[object, ...]:
+    """The arguments and results that an `lru_cache` holds, in an order that hits do not change."""
+    found = []
+    for part in gc.get_referents(function):
+        if part is not vars(function) and part is not function.__wrapped__:
+            found += [*part, *part.values()] if type(part) is dict else [part]
+    # The rest are its own classes, and the links of its list.
+    held = (x for x in found if not is_library(x.__module__ if type(x) is type else None))
+    return tuple(sorted((x for x in held if type(x).__name__ != "_lru_list_elem"), key=id))
+
+
 def parts_of(value: object) -> tuple[str, ...]:
     return next((_WRAPPERS[base] for base in type(value).__mro__ if base in _WRAPPERS), ())
 
@@ -170,7 +190,8 @@ def _kind_of_function(function: types.FunctionType) -> Kind:
     if not _is_pure(function):
         return Kind.UNKNOWN
     # A decorator's closure holds the user's function.
-    is_wrapper = function.__closure__ and not is_library(function.__module__)
+    is_local = "<locals>" in function.__code__.co_qualname and not str(module).startswith("kiln")
+    is_wrapper = function.__closure__ and (is_local or not is_library(function.__module__))
     return Kind.FUNCTION if is_wrapper else Kind.CONSTANT
 
 
@@ -230,4 +251,6 @@ def kind_of(value: Any) -> Kind:
         return Kind.OBJECT if is_plain else Kind.UNKNOWN
     if parts_of(value):
         return Kind.WRAPPER
+    if kind is functools._lru_cache_wrapper:
+        return Kind.CACHE
     return Kind.CONTAINER if issubclass(kind, CONTAINERS) else _kind_of_library_object(value)

@@ -26,6 +26,10 @@ def _overlaps(spans: list[Span], written: list[int], passed: tuple[object, ...])
     return any(span.meets(own) for own in (span_of(passed[at]) for at in written) for span in spans)
 
 
+def _attributes(passed: tuple[object, ...]) -> tuple[str, ...]:
+    return tuple(name for array in passed for name in getattr(array, "__dict__", ()))
+
+
 class Dependence:
     """`code` is the traced function's. Traced tensors were put in its variables `hidden`."""
 
@@ -66,8 +70,14 @@ class Dependence:
             for use in uses
         )
 
-    def check_writes(self, passed: tuple[object, ...], written: list[int]) -> None:
-        """What was computed from an array while tracing has missed the writes of that call."""
+    def check(self, passed: tuple[object, ...], written: list[int]) -> None:
+        """Refuses arguments for which the trace is wrong."""
+        if self._traced.has_missed_attributes and self._reach.names_any(_attributes(passed)):
+            raise KilnTypeError(
+                "the function asks for an attribute that was set on one of its tensors, which a "
+                "traced tensor lacks; pass the attribute's value as an argument"
+            )
+        # What was computed from an array while tracing has missed the writes of this call.
         for array in self.computed_from if written else ():
             if _overlaps([span_of(array.value)], written, passed):
                 raise KilnTypeError(
@@ -93,14 +103,19 @@ class Dependence:
         for each in (*self._traced.settings, *(self._tensors.settings() if self._tensors else ())):
             call = (each.read, *each.arguments)
             readings.add(each.description, Read.CALL, None, call, each.expected, Check.EQUAL)
-        if self._reach.compares_arrays or (written and self.computed_from):
-            given = readings.add("the arguments", Read.ARRAYS, None, None, passed, Check.TYPE)
-            if self._reach.compares_arrays:
-                arrays = tuple(array.value for array in self._reach.arrays)
-                readings.call("which arguments are one array", given, identities, arrays)
-            if written and self.computed_from:
-                spans = [span_of(array.value) for array in self.computed_from]
-                readings.call("which arrays overlap", given, _overlaps, spans, written)
+        checks: dict[str, tuple[object, ...]] = {}
+        if self._reach.compares_arrays:
+            arrays = tuple(array.value for array in self._reach.arrays)
+            checks["which arguments are one array"] = identities, arrays
+        if written and self.computed_from:
+            spans = [span_of(array.value) for array in self.computed_from]
+            checks["which arrays overlap"] = _overlaps, spans, written
+        if self._traced.has_missed_attributes:
+            checks["the attributes of the arguments"] = (_attributes,)
+        for path, call in checks.items():
+            readings.call(
+                path, readings.add(path, Read.ARRAYS, None, None, passed, Check.TYPE), *call
+            )
         return readings.guards
 
     def _guard_array(self, array: Reading, elements: bool) -> object:

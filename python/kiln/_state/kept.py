@@ -14,6 +14,7 @@ from typing import Any
 from kiln import _core
 from kiln._core import ABSENT, Read
 from kiln._language.graph import Traced
+from kiln._language.scalars import Symbolic, fixed
 from kiln._state.allowed import Kind, kind_of
 from kiln._state.reach import Reach
 from kiln._state.readings import Reading
@@ -62,11 +63,29 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 def _replaced(value: Any, real: Iterator[object]) -> object:
     if issubclass(type(value), tuple):
-        return tuple.__new__(type(value), [_replaced(item, real) for item in value])
+        items = [_replaced(item, real) for item in value]
+        return getattr(value, "_make", type(value))(items)
     return next(real) if issubclass(type(value), Traced) else value
 
 
+def _fix_keys(container: Any) -> None:
+    """Hashing a symbolic number has fixed its value, so the real one can take its place at once."""
+    if any(issubclass(type(leaf), Symbolic) for key in container for leaf in _leaves(key)):
+        is_dict = isinstance(container, dict)
+        items: list[Any] = [
+            (_fixed(k), container[k]) if is_dict else _fixed(k) for k in list(container)
+        ]
+        container.clear()
+        container.update(dict(items) if is_dict else items)
+
+
+def _fixed(key: object) -> object:
+    return _replaced(key, (fixed(x) for x in _leaves(key) if issubclass(type(x), Traced)))
+
+
 def _slots_of(value: Any) -> Iterator[Slot]:
+    if issubclass(type(value), dict | set):
+        _fix_keys(value)
     if issubclass(type(value), dict):
         yield from (Slot(value, key, True) for key in value)
     elif issubclass(type(value), _SEQUENCES):
@@ -106,7 +125,7 @@ def _container_of(reading: Reading, reach: Reach) -> Reading | None:
 
 
 def _slot_of(reading: Reading) -> Slot | None:
-    if (source := reading.source) is None or reading.read is Read.CALL:
+    if (source := reading.source) is None or Read.CALL in (reading.read, source.read):
         return None
     if reading.read is Read.GLOBAL:
         return Slot(source.value.__globals__, reading.key, True)

@@ -7,6 +7,7 @@ with those of its attributes that any reached code names, a function with its ow
 
 from __future__ import annotations
 
+import abc
 import builtins
 import collections
 import contextlib
@@ -19,9 +20,26 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from kiln import _core
-from kiln._bytecode import ANY_ATTRIBUTE, METADATA, Chain, Line, is_library, is_users_function, scan
+from kiln._bytecode import (
+    ANY_ATTRIBUTE,
+    METADATA,
+    Block,
+    Chain,
+    is_library,
+    is_users_function,
+    scan,
+)
 from kiln._core import ABSENT, Check, Read
-from kiln._state.allowed import CONTAINERS, MAPPINGS, Kind, is_layer, kind_of, parts_of
+from kiln._state.allowed import (
+    CONTAINERS,
+    MAPPINGS,
+    UNKNOWN_ATTRIBUTES,
+    Kind,
+    cached_by,
+    is_layer,
+    kind_of,
+    parts_of,
+)
 from kiln._state.readings import Reading, Readings
 
 # A step costs each call about 10 ns, and each trace some microseconds. Past this many, tracing at
@@ -57,7 +75,7 @@ class Use:
 class Reach:
     """`objects` are those of the call's key. `parameters` names some, by their places.
 
-    With `ran`, all other lines of code are left out.
+    With `ran`, all other blocks of code are left out.
     """
 
     def __init__(
@@ -65,14 +83,14 @@ class Reach:
         function: object,
         objects: Iterable[object],
         parameters: Mapping[int, str],
-        ran: Container[Line] | None = None,
+        ran: Container[Block] | None = None,
     ) -> None:
         self.readings = Readings()
         self.unknown: list[str] = []  # the paths of what is not on the list
         self.arrays: dict[Reading, list[Use]] = {}
         self.contents: dict[Reading, Any] = {}  # of the containers, as a dict or a tuple
         self.codes: set[types.CodeType] = set()
-        self.type_calls: list[Chain] = []
+        self.exposures: list[tuple[Chain, str]] = []  # of `type` and `id`, with that name
         self.assigns_cells = False
         self.compares_arrays = False  # by identity
         self.uses_torch = False
@@ -120,8 +138,12 @@ class Reach:
         else:
             self._pending.append(root)
 
-    def _has_run(self, line: Line) -> bool:
-        return self._ran is None or line[1] is None or line in self._ran
+    def names_any(self, names: Iterable[str]) -> bool:
+        """Whether reached code may use an attribute of one of these names."""
+        return any(ANY_ATTRIBUTE in self._names or name in self._names for name in names)
+
+    def _has_run(self, block: Block) -> bool:
+        return self._ran is None or block in self._ran
 
     def _is_new(self, *key: object) -> bool:
         is_new = key not in self._visited
@@ -136,14 +158,14 @@ class Reach:
         if not self._is_new(function, is_own, *bound.items()):
             return
         code: types.CodeType = function.value.__code__
-        if self._ran is not None and (code, None) not in self._ran:
+        if not self._has_run((code, 0)):
             return
         scanned = scan(code)
         self.codes.update(scanned.codes)
         self.assigns_cells |= bool(scanned.assigned_cells)
         variables = self._defaults(function) | bound
         ends: dict[Chain, Reading | None] = {}
-        for chain in (chain for chain in scanned.chains if self._has_run(chain.line)):
+        for chain in (chain for chain in scanned.chains if self._has_run(chain.block)):
             if chain.is_global:
                 start = self.readings.read(chain.name, Read.GLOBAL, function, chain.name)
             elif chain.name in code.co_freevars:
@@ -155,13 +177,13 @@ class Reach:
                 continue
             if start.value is super or start.value is locals:  # which take variables unasked
                 self._pending += variables.values()
-            self._stores |= chain.is_target or not chain.offsets
+            self._stores |= (chain.is_target and not chain.is_called) or not chain.offsets
             ends[chain] = self._follow(chain, start, is_own)
         for pair in scanned.identity_tests:
             self.compares_arrays |= all(self._may_be_array(each, ends) for each in pair)
-        self._name(name for line, name in scanned.attributes if self._has_run(line))
-        for line, name in scanned.imports:
-            if self._has_run(line):
+        self._name(name for block, name in scanned.attributes if self._has_run(block))
+        for block, name in scanned.imports:
+            if self._has_run(block):
                 self._visit_import(name, function.value.__globals__.get("__package__"))
 
     def _defaults(self, function: Reading) -> dict[str, Reading]:
@@ -183,7 +205,7 @@ class Reach:
         return found
 
     def _may_be_array(self, chain: Chain, ends: dict[Chain, Reading | None]) -> bool:
-        if not self._has_run(chain.line) or (chain.steps and chain.steps[-1][1] in _NO_ARRAYS):
+        if not self._has_run(chain.block) or (chain.steps and chain.steps[-1][1] in _NO_ARRAYS):
             return False
         end = ends.get(chain)
         return end is None or end.kind is Kind.ARRAY
@@ -234,8 +256,9 @@ class Reach:
             self._visit_array(at, [use] if (chain.is_used or steps) and not is_metadata else [])
         elif any(at.value is each for each in _BY_NAME) and chain.text is not None:
             self._name([chain.text])
-        elif at.value is type and not steps:
-            self.type_calls.append(chain)
+        elif (at.value is type or at.value is id) and not steps:
+            self.exposures.append((chain, at.value.__name__))
+            self.compares_arrays |= at.value is id
         elif (
             chain.is_called
             and not steps
@@ -253,7 +276,7 @@ class Reach:
         return type(container.value) in (list, tuple) and type(key) is int
 
     def _has_usual_attributes(self, owner: Reading) -> bool:
-        if owner.kind in (Kind.CONTAINER, Kind.WRAPPER):
+        if owner.kind in (Kind.CONTAINER, Kind.WRAPPER, Kind.CACHE):
             return False
         return _core.read(Read.MEMBER, type(owner.value), "__getattribute__") in _USUAL_LOOKUPS
 
@@ -297,6 +320,8 @@ class Reach:
         """Notes that reached code uses these attributes."""
         for name in set(names) - self._names:
             self._names.add(name)
+            if name in UNKNOWN_ATTRIBUTES:
+                self.unknown.append(f".{name}")
             if name in ("__getattribute__", "__getstate__", "__reduce__"):
                 self._name([ANY_ATTRIBUTE])
             for each in list(self._unnamed) if name == ANY_ATTRIBUTE else [name]:
@@ -329,6 +354,11 @@ class Reach:
                 self._pending += [self.readings.read(at.path, Read.CELL, at, k) for k in cells]
             case Kind.WRAPPER:
                 self._pending += [self.readings.member(at, n, at.path) for n in parts_of(at.value)]
+            case Kind.CACHE:
+                self._stores = True
+                self._pending.append(self.readings.member(at, "__wrapped__", at.path))
+                contents = self.readings.call(at.path, at, cached_by)
+                self._visit_sequence(contents, range(len(contents.value)))
             case Kind.MODULE:
                 self._modules.append(at)
                 for name in self._names:
@@ -350,12 +380,15 @@ class Reach:
         module = str(getattr(value, "__module__", None))
         self.uses_torch |= module.startswith("torch")
         self.compares_arrays |= value is builtins.id or value is operator.is_
-        if module in _REFLECTIVE_MODULES or any(value is each for each in _REFLECTIVE):
+        if module in _REFLECTIVE_MODULES or any(
+            x is value or x is type(value) for x in _REFLECTIVE
+        ):
             self._name([ANY_ATTRIBUTE])
 
     def _visit_array(self, array: Reading, uses: list[Use]) -> None:
         if array not in self.arrays:
-            self._visit_if_named(array, getattr(array.value, "__dict__", ()))
+            bases = ["base"] if array.library == "numpy" else []
+            self._visit_if_named(array, [*getattr(array.value, "__dict__", ()), *bases])
             self.uses_torch |= hasattr(array.value, "__torch_function__")
         self.arrays.setdefault(array, []).extend(uses)
 
@@ -381,6 +414,8 @@ class Reach:
             return
         keys = readings.call(path, container, tuple)
         self._visit_sequence(keys, range(len(keys.value)))
+        if not issubclass(type(value), Sequence):  # so it finds a tensor by its identity
+            self.compares_arrays |= any(kind_of(key) is Kind.ARRAY for key in keys.value)
         if issubclass(type(value), MAPPINGS) and keys.value:
             values = (dict if isinstance(value, dict) else types.MappingProxyType).values
             items = readings.call(path, readings.call(path, container, values), tuple)
@@ -427,6 +462,11 @@ class Reach:
                 "torch.nn", Read.CONSTANT, None, sys.modules["torch.nn.modules.module"]
             )
             self._pending += [self.readings.member(layers, f"_global{n}") for n in _LAYER_HOOKS]
+        elif not libraries.isdisjoint(("argparse", "types")):
+            # Its text and its == take in every field, though not the state behind them.
+            found = (self.readings.member(owner, name) for name in fields)
+            self._pending += [x for x in found if x.kind not in (Kind.UNKNOWN, Kind.ARRAY)]
+            return
         elif libraries.isdisjoint(("collections", "contextlib", "enum")):
             return
         self._pending += [self.readings.member(owner, name) for name in fields]
@@ -436,6 +476,8 @@ class Reach:
             self._pending.append(self.readings.read(kind.__name__, Read.CONSTANT, None, kind))
 
     def _visit_class(self, kind: Reading) -> None:
+        if isinstance(kind.value, abc.ABCMeta):
+            self.readings.call("the registered subclasses", None, abc.get_cache_token)
         for related in (*kind.value.__bases__, type(kind.value)):
             self._visit_type(related)
         for name in self._visit_fields(kind):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._language import elementwise, indexing, reductions, values, views
+from kiln._language.dialect import is_array
 from kiln._language.dialects import operands
 from kiln._language.dialects.torch_operators import (
     compute,
@@ -270,7 +271,7 @@ def _truth(name: str) -> Method:
 
 def _extreme(name: str) -> Method:
     def method(x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
-        if hasattr(type(dim), "__dlpack__"):
+        if is_array(dim):
             return compute(f"{name}imum", x, dim)
         found = _reduction(name)(x, dim, keepdim)
         if dim is None or values.is_listed(dim):

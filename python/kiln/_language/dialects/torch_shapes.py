@@ -10,6 +10,7 @@ from typing import Any
 
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._language import arrange, elementwise, indexing, layouts, values, views
+from kiln._language.dialect import is_array
 from kiln._language.tensor import Tensor
 
 
@@ -75,8 +76,7 @@ class SizeMethod:
 def _entry(item: Any) -> Any:
     if isinstance(item, bool):
         raise KilnTypeError("index: a Python bool is not supported as a key; use None")
-    is_array = hasattr(type(item), "__dlpack__")
-    if not is_array:
+    if not is_array(item):
         return item
     if str(item.dtype).endswith("uint8"):
         return elementwise.astype(item, bool)
