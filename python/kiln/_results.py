@@ -74,13 +74,22 @@ class Retyped:
 Result = Output | Input | Constant | View | Retyped
 
 
+# The classes of what describes an array, each with its package.
+_DESCRIPTIONS = (
+    *(("torch", name) for name in ("device", "dtype", "finfo", "iinfo", "layout", "memory_format")),
+    ("cupy", "Device"),
+    ("jaxlib", "Device"),
+)
+
+
 def _is_plain(value: object) -> bool:
     """Whether a result can be handed out at every call: it cannot change or hide a traced value."""
     if is_numpy(value, "generic"):
         return not is_numpy(value, "void")  # a record is a view of an array
     plain = (numbers.Number, str, bytes, range, enum.Enum, type, DType)
     is_numpys = any(is_numpy(value, name) for name in ("dtype", "ufunc", "finfo", "iinfo"))
-    return value is None or value is ... or isinstance(value, plain) or is_numpys
+    is_named = (type(value).__module__.partition(".")[0], type(value).__name__) in _DESCRIPTIONS
+    return value is None or value is ... or isinstance(value, plain) or is_numpys or is_named
 
 
 def shape_of(tensor: Tensor) -> Shape:
@@ -213,15 +222,18 @@ class Results:
 
         place = self._place(key, laid_out)
         self.types[place] = tensor.dtype.name, shape_of(tensor)
+        if tensor._storage.is_truth and tensor._is_scalar() and library != "kiln":
+            return Output(place, "bool")
         if library == "numpy" and tensor._is_scalar():
-            return Output(place, "bool" if tensor._storage.is_truth else "scalar")
+            return Output(place, "scalar")
         return Output(place, order=tuple(sorted(order) if is_row_major else order))
 
     def _alias(self, tensor: Tensor) -> Result:
         memory, builder = _memory_of(tensor), self._graph.builder
         base = self._outside(memory)
         library = library_of(memory.array_type) if base else self._graph.library
-        is_retyped = memory is not tensor._storage
+        # PyTorch's view as a type, even as the same one, is detached.
+        is_retyped = memory is not tensor._storage or tensor._is_detached
         if base and tensor._view is None and not is_retyped:
             return base
         is_alone = base is None and len(self._sharers[memory]) == 1

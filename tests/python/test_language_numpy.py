@@ -157,7 +157,7 @@ def test_an_array_that_changes_during_tracing_is_refused():
             x = x + x * weights
         return x
 
-    with pytest.raises(kiln.Error, match=r"NumPy changed the array of shape.*\n.*x \* weights"):
+    with pytest.raises(kiln.Error, match=r"captures was changed after.*\n.*x \* weights"):
         kiln.jit(accumulate)(sample(3))
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._language import elementwise, layouts, values, views
 from kiln._language.creation import arange, full
-from kiln._language.graph import operation
+from kiln._language.graph import Size, operation
 from kiln._language.tensor import Tensor
 from kiln._language.values import Axes, Shape, builder, tensor, wrap
 
@@ -112,6 +112,22 @@ def _padded(x: Tensor, pad_width: Any, mode: str, constant_values: Any) -> Tenso
     return wrap(result)
 
 
+def check_unread(x: Tensor, indices: Mapping[int, Tensor]) -> None:
+    """A gather of empty rows looks up no index, so then they are checked here, by their axes."""
+    others = [size for axis, size in enumerate(x._sizes) if axis not in indices]
+    if not any(map(_is_zero, others)):
+        return
+    for axis, index in zip(indices, views.broadcast_arrays(*indices.values()), strict=True):
+        builder().gather(builder().iota(x._sizes[axis]), [0], [index._id], 0)
+
+
+def _is_zero(size: Size) -> bool:
+    """The trace comes to depend on the answer. The size of a Spec is taken not to be."""
+    if isinstance(size, int):
+        return size == 0
+    return bool(builder().decide(builder().compute("equal", [size, 0])))
+
+
 @operation
 def take(x: Any, indices: Any, /, axis: int | None = None) -> Any:
     """x indexed along one axis by an integer array; by default the flattened x."""
@@ -121,7 +137,10 @@ def take(x: Any, indices: Any, /, axis: int | None = None) -> Any:
     axis = values.axis("take", axis, x.ndim)
     if isinstance(indices, Tensor) and indices._scope is not None:
         return x[views.along(axis, indices)]
-    return wrap(builder().gather(x._id, [axis], [tensor("take", indices)._id], axis))
+    indices = tensor("take", indices)
+    result = wrap(builder().gather(x._id, [axis], [indices._id], axis))
+    check_unread(x, {axis: indices})
+    return result
 
 
 @operation

@@ -93,6 +93,13 @@ class Caller:
         following = self._code[self._place + 1].opname
         return self.is_operator() and following.startswith(("STORE_FAST", "STORE_NAME"))
 
+    def tests_identity_of_bools(self) -> bool:
+        """Whether its code has `is True` or the like anywhere."""
+        return any(
+            type(operand.argval) is bool and test.opname == "IS_OP"
+            for operand, test in itertools.pairwise(self._code)
+        )
+
     def asks_for_class(self) -> bool:
         """Whether it does so itself, and not through some native code that it has called."""
         return (

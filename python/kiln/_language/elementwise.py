@@ -6,19 +6,32 @@ import builtins
 from collections.abc import Callable
 from typing import Any
 
-from kiln._errors import KilnValueError
+from kiln._errors import KilnOperandError, KilnTypeError, KilnValueError, forgiving
 from kiln._language import layouts, masks, values
 from kiln._language.dtypes import as_dtype, iinfo
-from kiln._language.graph import operation
+from kiln._language.graph import current, operation
 from kiln._language.tensor import Tensor
 from kiln._language.values import builder
+
+
+def _made(name: str, operands: list[values.Operand]) -> int:
+    """The builder rejects the types that NumPy rejects. Other libraries have their own rules."""
+    if current().library not in ("numpy", "kiln"):
+        return builder().elementwise(name, operands)
+    with forgiving(KilnTypeError):
+        try:
+            return builder().elementwise(name, operands)
+        except KilnTypeError as error:
+            message = str(error)
+            raise
+    raise KilnOperandError(message)
 
 
 def apply(name: str, *inputs: Any) -> Tensor:
     if any(isinstance(x, Tensor) and x.dtype.kind == "f" for x in inputs) or name == "divide":
         # Beside a float, an integer need not fit any integer type.
         inputs = tuple(float(x) if type(x) is int and x.bit_length() > 63 else x for x in inputs)
-    result = values.pointwise(name, inputs, lambda operands: builder().elementwise(name, operands))
+    result = values.pointwise(name, inputs, lambda operands: _made(name, operands))
     masks.note_recipe(result, name, inputs)
     return result
 

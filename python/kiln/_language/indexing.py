@@ -12,6 +12,7 @@ from typing import Any
 from kiln import _core
 from kiln._errors import KilnIndexError, KilnTypeError, KilnValueError
 from kiln._language import (
+    arrange,
     conversions,
     creation,
     elementwise,
@@ -193,12 +194,6 @@ def _with_masks_read(x: Tensor, key: object) -> object:
     return key
 
 
-def _check_indices(base: Tensor, arrays: dict[int, Tensor]) -> None:
-    """For a gather of no elements, which looks none of them up."""
-    for axis, index in zip(arrays, views.broadcast_arrays(*arrays.values()), strict=True):
-        builder().gather(builder().iota(base._sizes[axis]), [0], [index._id], 0)
-
-
 def get_item(x: Tensor, key: object) -> Tensor:
     if selections.is_selection(x):
         narrowed = selections.narrowed(x, key)
@@ -216,8 +211,8 @@ def get_item(x: Tensor, key: object) -> Tensor:
         [selections.safe_index(index) for index in arrays.values()],
         lambda indices: builder().gather(base._id, list(arrays), indices, selection.position),
     )
-    if 0 in result._sizes and result._scope is None:
-        _check_indices(base, arrays)
+    if result._scope is None:
+        arrange.check_unread(base, arrays)
     layouts.gathered(result, base, arrays, selection.position)
     scope, spare = result._scope, base.ndim - len(arrays)
     if scope is None or spare == 0:
@@ -347,6 +342,8 @@ def set_item(x: Tensor, key: object, value: object) -> None:
             if value.ndim:
                 raise KilnValueError(f"assignment: shape {value.shape} does not fit one element")
     if not selection.arrays:
+        if isinstance(value, list | tuple) and values.tensor("assignment", value).ndim > base.ndim:
+            raise KilnValueError(f"assignment: the list is nested too deep for shape {base.shape}")
         assign(base, value)
         return
     masked = selection.mask()

@@ -8,11 +8,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kiln._errors import KilnTypeError
+from kiln._errors import KilnOperandError, KilnTypeError, KilnValueError
 from kiln._language import (
     checks,
     conversions,
-    creation,
     elementwise,
     indexing,
     layouts,
@@ -21,6 +20,8 @@ from kiln._language import (
     numpy_formulas,
     numpy_functions,
     numpy_reductions,
+    outputs,
+    powers,
     products,
     rebinding,
     scans,
@@ -72,8 +73,12 @@ def _modf(x: Any) -> Any:
 
 
 def _matvec(a: Any, v: Any) -> Any:
-    a = values.tensor("matvec", a)
-    return layouts.batched(products.vecdot(a, values.tensor("matvec", v)[..., None, :]), [a])
+    a, v = values.tensor("matvec", a), values.tensor("matvec", v)[..., None, :]
+    return layouts.batched(products.vecdot(a, v), [a, v])
+
+
+def _vecmat(v: Any, a: Any) -> Any:
+    return products.matmul(values.tensor("vecmat", v)[..., None, :], a)[..., 0, :]
 
 
 _COMPOSED_UFUNCS: dict[str, Callable[..., Any]] = {
@@ -90,7 +95,7 @@ _COMPOSED_UFUNCS: dict[str, Callable[..., Any]] = {
     "rad2deg": lambda x: _as_float(x) * (180 / math.pi),
     "radians": lambda x: _as_float(x) * (math.pi / 180),
     "vecdot": products.vecdot,
-    "vecmat": lambda v, a: products.matmul(values.tensor("vecmat", v)[..., None, :], a)[..., 0, :],
+    "vecmat": _vecmat,
 }
 
 _UFUNC_REDUCTIONS = {
@@ -115,8 +120,8 @@ _MASKED_REDUCTIONS = (
     *("nansum", "nanprod", "nanmean", "nanvar", "nanstd"),
 )
 
-# Those that work in the type of `out=`, if it is the wider one.
-_WIDENED_BY_OUT = ("sum", "prod", "mean", "cumsum", "cumprod", "nansum", "nanprod", "nanmean")
+# How many axes of its result a generalized ufunc does not broadcast, at most.
+_CORE_AXES = {"matmul": 2, "matvec": 1, "vecmat": 1}
 
 
 def _unsupported(name: str) -> KilnTypeError:
@@ -180,6 +185,24 @@ def _as_scipy_operand(ufunc: Any, x: Any) -> Any:
     return elementwise.astype(x, ufunc.resolve_dtypes((x.dtype.dtype, *[None] * ufunc.nout))[0])
 
 
+def _accumulate(name: str, x: Any, out: Any, axis: int | None = 0, dtype: object = None) -> Any:
+    x = values.tensor(name, x)
+    if x.ndim == 0:
+        raise KilnOperandError(f"np.{name}.accumulate: a tensor of rank 0 has no axis")
+    if axis is None and x.ndim > 1:
+        raise KilnValueError(f"np.{name}.accumulate: shape {x.shape} needs an axis")
+    if out is not None:
+        indexing.require_traced(name, out)
+        outputs.require_shape(name, x, out)
+        x = outputs.widened(name, x, out) if dtype is None else x
+    return _stored(name, scans.cumulative(_UFUNC_REDUCTIONS[name], x, axis, dtype), out)
+
+
+def _core_axes(name: str, operands: Sequence[Any]) -> int:
+    vectors = sum(values.tensor(name, x).ndim == 1 for x in operands) if name == "matmul" else 0
+    return _CORE_AXES[name] - vectors
+
+
 def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
     name = ufunc.__name__
     # Anyone may make a ufunc of any name, as with Numba.
@@ -203,9 +226,7 @@ def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str
         }
         return call_function(_UFUNC_REDUCTIONS[name], inputs, options)
     if method == "accumulate" and name in ("add", "multiply", "minimum", "maximum"):
-        scan = functools.partial(scans.cumulative, _UFUNC_REDUCTIONS[name])
-        made = call_checked(f"np.{name}.accumulate", scan, *inputs, **{"axis": 0, **options})
-        return _stored(name, made, outs[0])
+        return call_checked(f"np.{name}.accumulate", _accumulate, name, *inputs, *outs, **options)
     operands = inputs
     if method == "outer":
         first, second = (values.tensor(name, x) for x in inputs)
@@ -214,6 +235,8 @@ def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str
         raise _unsupported(f"np.{name}.{method}")
     where, casting = options.pop("where", True), options.pop("casting", None)
     options.pop("subok", None)
+    if not (values.is_weak(where) or isinstance(where, list | tuple)):
+        conversions.require_castable("where=", where, as_dtype(bool), "safe")
     if (order := options.pop("order", "K")) not in ("K", "C", "F"):
         raise _unsupported(f"order={order!r} of np.{name}")
     if (dtype := options.pop("dtype", None)) is not None or casting is not None:
@@ -221,11 +244,18 @@ def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str
     if name == "power":
         exponent = operands[1] if where is True else elementwise.where(where, operands[1], False)
         checks.require_natural_power(operands[0], exponent)
+        operands = [operands[0], powers.known_root(operands[1])]
     if ufunc.nin == 1 and getattr(sys.modules.get("scipy.special"), name, None) is ufunc:
         operands = [_as_scipy_operand(ufunc, x) for x in operands]
     made = _call_ufunc(name, operands, options)
+    if name == "power":
+        made = powers.with_root(made, *operands)
     results = []
     for result, out in zip(made if isinstance(made, tuple) else [made], outs, strict=True):
+        if out is None and where is not True:  # what it leaves out may hold anything
+            result = elementwise.where(where, result, result)
+        if isinstance(out, Tensor) and name in _CORE_AXES:
+            outputs.require_axes(name, result, out, _core_axes(name, operands))
         if out is None and order != "K":
             result = layouts.ordered(result, order)
         if out is not None and (casting == "unsafe" or where is not True):
@@ -237,26 +267,20 @@ def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: dict[str
     return tuple(results) if ufunc.nout > 1 else results[0]
 
 
-def _widened(name: str, x: Any, out: Tensor) -> Any:
-    x = x if isinstance(x, Tensor) else values.tensor(name, x)
-    wider = creation.result_type(x.dtype, out.dtype) if out.dtype.kind == "f" else x.dtype
-    return elementwise.astype(x, wider, copy=False)
-
-
 def call_function(name: str, args: Sequence[Any], options: dict[str, Any]) -> Any:
     if name not in _FUNCTIONS:
         raise _unsupported(f"np.{name}")
     options = {k: v for k, v in options.items() if type(v).__name__ != "_NoValueType"}
     out = options.pop("out", None)
     function = _FUNCTIONS[name]
-    names_type = len(args) > 2 or options.get("dtype") is not None
-    if name in _WIDENED_BY_OUT and isinstance(out, Tensor) and args and not names_type:
-        args = [_widened(name, args[0], out), *args[1:]]
+    if out is not None:
+        indexing.require_traced(name, out)
+        args, options = outputs.prepared(name, args, options, out)
     if name in _MASKED_REDUCTIONS and args and selections.is_selection(args[0]):
         checked = functools.partial(call_checked, f"np.{name}", function)
         function = functools.partial(selections.reduce, name, checked)
     result = call_checked(f"np.{name}", function, *args, **options)
-    return _stored(name, result, out)
+    return result if out is None else outputs.store(name, result, out)
 
 
 def _packed(arguments: tuple[Any, ...]) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._language import (
     arrange,
+    checks,
     conversions,
     creation,
     indexing,
@@ -18,11 +19,15 @@ from kiln._language import (
     views,
 )
 from kiln._language import elementwise as each
-from kiln._language.dtypes import float64, int64
-from kiln._language.numpy_functions import Table, as_array, as_truth, scalar_or_array
+from kiln._language.dtypes import finfo, float64, int64
+from kiln._language.numpy_functions import Table, as_array, as_truth, at_least, scalar_or_array
 from kiln._language.values import tensor
 
 FUNCTIONS = Table()
+
+# A running sum in any order may fall by a last place where its terms are tiny, and is still
+# searched. So sorted floats may dip by this many eps; more would let real disorder pass.
+_DIP = 3
 
 
 def _vector(name: str, x: Any) -> Any:
@@ -69,31 +74,47 @@ def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
 
 @FUNCTIONS.implements("convolve")
 def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
-    a, v = _vector("convolve", a), _vector("convolve", v)
+    a, v = (_vector("convolve", at_least(1, x)) for x in (a, v))
     if a.shape[0] < v.shape[0]:
         a, v = v, a
     return _correlate(a, v[::-1], mode)
 
 
+def _weighted(f: Any, axis: int, weights: Any, start: int, count: int) -> Any:
+    """The sum of three slices of f that begin at neighbouring places, each with its weight."""
+    a, b, c = (w * _part(f, axis, k, k + count) for k, w in enumerate(weights, start))
+    return a + b + c
+
+
+def _end_weights(near: Any, far: Any) -> Any:
+    """Of the slope of a parabola at the first of three points, given the steps between them."""
+    both = near + far
+    return -(near + both) / (near * both), both / (near * far), -near / (far * both)
+
+
 def _slopes(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
     """`spacing` is one step, or the coordinates."""
-    rises = arrange.diff(f, axis=axis)
+    size, rises = f.shape[axis], _part(f, axis, 2) - _part(f, axis, 0, -2)
     if _is_number(spacing):
-        slopes = rises / spacing
-        inner = (_part(f, axis, 2) - _part(f, axis, 0, -2)) / (2.0 * spacing)
+        inner, opening, closing = rises / (2.0 * spacing), [spacing] * 2, [spacing] * 2
     else:
         points = _vector("gradient", spacing)
-        message = f"gradient: {points.shape[0]!r} coordinates for {f.shape[axis]!r} samples"
-        views.require_equal(points.shape[0], f.shape[axis], message)
+        message = f"gradient: {points.shape[0]!r} coordinates for {size!r} samples"
+        views.require_equal(points.shape[0], size, message)
         steps = arrange.diff(points * 1.0)[(..., *[None] * (f.ndim - 1 - axis))]
-        slopes, left, right = rises / steps, steps[:-1], steps[1:]
-        inner = (_part(slopes, axis, 0, -1) * right + _part(slopes, axis, 1) * left) / (
-            left + right
-        )
-    first, last = _part(slopes, axis, 0, 1), _part(slopes, axis, -1)
-    if edge_order == 2:
-        # A parabola's mean slope over a step is halfway between its slopes at the two ends.
-        first, last = 2 * first - _part(inner, axis, 0, 1), 2 * last - _part(inner, axis, -1)
+        left, right = steps[:-1], steps[1:]
+        both = left + right
+        weights = -right / (left * both), (right - left) / (left * right), left / (right * both)
+        # With even steps the middle sample takes no part, even if it is infinite.
+        is_even = reductions.all(steps == steps[:1])
+        inner = each.where(is_even, rises / both, _weighted(f, axis, weights, 0, size - 2))
+        opening, closing = [steps[:1], steps[1:2]], [steps[-1:], steps[-2:-1]]
+    if edge_order == 1:
+        first = (_part(f, axis, 1, 2) - _part(f, axis, 0, 1)) / opening[0]
+        last = (_part(f, axis, -1) - _part(f, axis, -2, -1)) / closing[0]
+    else:
+        first = _weighted(f, axis, _end_weights(*opening), 0, 1)
+        last = _weighted(f, axis, [-w for w in _end_weights(*closing)[::-1]], size - 3, 1)
     return layouts.like(each.astype(arrange.concat([first, inner, last], axis), f.dtype), f)
 
 
@@ -154,11 +175,25 @@ def _cross(a: Any, b: Any, *, axis: int = -1) -> Any:
     return views.moveaxis(layouts.ordered(arrange.stack(parts, -1), "C"), -1, axis)
 
 
+def _rises(points: Any) -> Any:
+    """For each point but the last, whether the next is no lower."""
+    earlier, later = points[:-1], points[1:]
+    if points.dtype.kind != "f" or points.dtype.itemsize == 2:
+        return later >= earlier
+    return (later >= earlier) | (earlier - later < abs(earlier) * (_DIP * finfo(points.dtype).eps))
+
+
 @FUNCTIONS.implements("searchsorted")
 def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
     if side not in ("left", "right"):
         raise KilnValueError(f"searchsorted: the side is 'left' or 'right', not {side!r}")
-    a, v = values.promoted("searchsorted", [_vector("searchsorted", a), v])
+    a = _vector("searchsorted", a)
+    checks.require(_rises(a) | each.isnan(a[1:]), "value", "searchsorted: the array is not sorted")
+    return _search(a, v, side)
+
+
+def _search(a: Any, v: Any, side: str) -> Any:
+    a, v = values.promoted("searchsorted", [a, v])
     size, count = len(a), creation.zeros(v.shape, int)
     for bit in reversed(range(size.bit_length())):
         tried = each.minimum(count + (1 << bit), size)
@@ -174,11 +209,12 @@ def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
 
 @FUNCTIONS.implements("interp")
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    checks.require(_rises(_vector("interp", xp)), "value", "interp: the points xp must rise")
     x, xp, fp = (tensor("interp", part, float64) for part in (x, xp, fp))
-    size = len(_vector("interp", xp))
+    size = len(xp)
     if size == 0 or _vector("interp", fp).shape[0] != size:
         raise KilnValueError(f"interp: shapes {xp.shape} and {fp.shape} must be equal, not empty")
-    low = each.maximum(_searchsorted(xp, x, "right") - 1, 0)
+    low = each.maximum(_search(xp, x, "right") - 1, 0)
     high = each.minimum(low + 1, size - 1)
     slope = (fp[high] - fp[low]) / (xp[high] - xp[low])
     line = slope * (x - xp[low]) + fp[low]
@@ -217,9 +253,9 @@ def _fill_diagonal(a: Any, val: Any) -> None:
 def _unravel_index(indices: Any, shape: Any) -> Any:
     conversions.require_castable("unravel_index", indices, int64, "same_kind")
     sizes = values.listed(shape)
-    # The lookup checks the range. A negative index is sent past the end, so that it fails too.
-    total = math.prod(sizes)
-    flat = creation.arange(total)[each.where(indices < 0, total, each.astype(indices, int))]
+    flat = each.astype(indices, int)
+    fits = (flat >= 0) & (flat < math.prod(sizes))
+    checks.require(fits, "value", "unravel_index: an index is out of range for the shape")
     return tuple(flat // math.prod(sizes[k + 1 :]) % size for k, size in enumerate(sizes))
 
 
@@ -244,13 +280,12 @@ def _isin(
 @FUNCTIONS.implements("digitize")
 def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
     bins, side = _vector("digitize", bins), "left" if right else "right"
-    rising = _searchsorted(bins, x, side)
+    rising = _search(bins, x, side)
     if len(bins) < 2:
         return rising
-    earlier, later = bins[:-1], bins[1:]
-    is_sorted = ~(later < earlier).any() | ~(later > earlier).any()
-    values.builder().check(is_sorted._id, "value", "digitize: the bins must rise or fall")
-    falling = len(bins) - _searchsorted(bins[::-1], x, side)
+    is_sorted = (_rises(bins) | each.isnan(bins[1:])).all() | _rises(bins[::-1]).all()
+    checks.require(is_sorted, "value", "digitize: the bins must rise or fall")
+    falling = len(bins) - _search(bins[::-1], x, side)
     return each.where(bins[0] > bins[-1], falling, rising)
 
 

@@ -284,6 +284,8 @@ def _take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any
     if mode not in ("raise", "wrap", "clip"):
         raise KilnValueError(f"take: the mode is 'raise', 'wrap' or 'clip', not {mode!r}")
     a = tensor("take", a)
+    if not values.is_weak(indices) and values.traced("take", indices).dtype.kind == "b":
+        indices = each.astype(indices, int)
     if mode != "raise":
         conversions.require_castable("take", indices, as_dtype(int), "same_kind")
         size = a.size if axis is None else a.shape[values.axis("take", axis, a.ndim)]
@@ -360,6 +362,6 @@ FUNCTIONS |= {
     "trace": lambda a, offset=0, axis1=0, axis2=1: _diagonal(a, offset, axis1, axis2).sum(-1),
     "tril": arrange.tril,
     "triu": arrange.triu,
-    "unstack": views.unstack,
+    "unstack": lambda x, /, *, axis=0: tuple(map(scalar_or_array, views.unstack(x, axis=axis))),
     "vdot": lambda a, b: products.matmul(views.reshape(a, -1), views.reshape(b, -1)),
 }

@@ -11,7 +11,7 @@ from kiln._language import arrange, conversions, creation, layouts, reductions, 
 from kiln._language import elementwise as each
 from kiln._language.dtypes import DType, as_dtype
 from kiln._language.graph import call_checked
-from kiln._language.numpy_functions import Function, Table, converted
+from kiln._language.numpy_functions import Function, Table, converted, scalar_or_array
 from kiln._language.values import tensor
 
 FUNCTIONS = Table()
@@ -76,7 +76,8 @@ def _extreme(reduce: Function, combine: Function) -> Function:
             return reduce(a, axis, keepdims=keepdims)
         initial = _initial(initial, a.dtype)
         if any(a._sizes[place] == 0 for place in values.axes(reduce.__name__, axis, a.ndim)):
-            return creation.full_like(reductions.any(a, axis, keepdims=keepdims), initial, a.dtype)
+            nothing = reductions.any(a, axis, keepdims=keepdims)
+            return scalar_or_array(creation.full_like(nothing, initial, a.dtype))
         return combine(reduce(_only_where(a, where, initial), axis, keepdims=keepdims), initial)
 
     return function

@@ -100,7 +100,7 @@ class MaskNeededError(KilnTypeError):
 class Stored(Traced):
     """A view of a `Storage`: all of a traced tensor but its operators and methods."""
 
-    __slots__ = ("_last_read", "_read_only", "_scope", "_storage", "_view")
+    __slots__ = ("_is_detached", "_last_read", "_read_only", "_scope", "_storage", "_view")
 
     def __init__(
         self,
@@ -112,6 +112,7 @@ class Stored(Traced):
     ) -> None:
         self._graph, self._storage, self._view = graph, storage, view
         self._read_only, self._scope = read_only, scope
+        self._is_detached = False  # from PyTorch's autograd, which its views then are too
         self._last_read = (-1, -1)  # the storage's version, and the tensor that was read from it
 
     @property
@@ -157,10 +158,14 @@ class Stored(Traced):
         storage = self._storage
         if self._is_scalar():  # which has no views, only copies
             storage = Storage(storage.id, is_lent=True, is_array=True)
-        return type(self)(self._graph, storage, view, read_only or self._read_only)
+        made = type(self)(self._graph, storage, view, read_only or self._read_only)
+        made._is_detached = self._is_detached
+        return made
 
     def _scoped(self, scope: Scope | None) -> Self:
-        return type(self)(self._graph, self._storage, self._view, self._read_only, scope)
+        made = type(self)(self._graph, self._storage, self._view, self._read_only, scope)
+        made._is_detached = self._is_detached
+        return made
 
     def _is_scalar(self) -> bool:
         """Whether NumPy would have a scalar here, which `+=` replaces and never changes."""

@@ -11,7 +11,7 @@ from kiln._errors import KilnOperandError, KilnTypeError
 from kiln._language.callers import Caller
 from kiln._language.dialect import Dialect, Speaker, among
 from kiln._language.dtypes import DType, as_dtype
-from kiln._language.graph import in_dialect
+from kiln._language.graph import Traced, in_dialect
 from kiln._language.scalars import wrap_size
 from kiln._language.storage import ElementsNeededError, Stored
 
@@ -20,6 +20,14 @@ from kiln._language.storage import ElementsNeededError, Stored
 _ONLOOKERS = ("kiln", "_pytest", "bdb", "pdb", "reprlib", "traceback")
 
 _KEEP_TRACED = "keep it a tensor, or return it and convert it outside the jit function"
+
+_FIELDS = frozenset((*Traced.__slots__, *Stored.__slots__, "_assigned"))
+_INSTEAD_OF_SETTING = {
+    "data": "write x[...] = value",
+    "dtype": "write x = x.view(dtype)",
+    "real": "write x[...] = value",
+    "shape": "write x = x.reshape(shape)",
+}
 
 
 def _unary(name: str) -> Callable[[Tensor], Tensor]:
@@ -116,12 +124,6 @@ class Tensor(Stored, Speaker):
         )
         return shape
 
-    @shape.setter
-    def shape(self, shape: object) -> None:
-        raise KilnTypeError(
-            f"cannot set the shape of {self!r} to {shape!r}; write x = x.reshape(shape)"
-        )
-
     @property
     def ndim(self) -> int:
         if self._scope is None or self._scope.mask is None:
@@ -143,6 +145,12 @@ class Tensor(Stored, Speaker):
             return in_dialect([self], lambda _: found(*args, **options))
 
         return method
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name not in _FIELDS:
+            advice = _INSTEAD_OF_SETTING.get(name, "set it outside the jit function")
+            raise KilnTypeError(f"cannot set the {name} of {self!r}; {advice}")
+        object.__setattr__(self, name, value)
 
     def __getitem__(self, key: object) -> Tensor:
         item: Tensor = in_dialect([self], lambda dialect: dialect.get_item(self, key))

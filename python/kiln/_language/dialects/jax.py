@@ -11,7 +11,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kiln._errors import KilnTypeError
-from kiln._language import checks, elementwise, indexing, numpy_dispatch, products, values
+from kiln._language import (
+    checks,
+    elementwise,
+    indexing,
+    numpy_dispatch,
+    powers,
+    products,
+    values,
+    views,
+)
 from kiln._language.dialect import Options
 from kiln._language.dialects import operands
 from kiln._language.dialects.language import ATTRIBUTES, PROTOCOLS, Language
@@ -25,7 +34,7 @@ _COUNTING = ("floor_divide", "remainder", "pow", *operands.SHIFTS)
 
 # NumPy's methods that mean the same, once a result of 64 bits is narrowed.
 _SHARED_METHODS = (
-    *("all", "any", "argmax", "argmin", "max", "min", "sum", "prod", "trace", "round"),
+    *("all", "any", "argmax", "argmin", "max", "min", "prod", "trace", "round"),
     *("conj", "conjugate", "copy", "diagonal", "flatten", "ravel", "repeat", "reshape"),
     *("squeeze", "swapaxes", "take", "transpose"),
 )
@@ -123,6 +132,42 @@ def _scan(name: str) -> Callable[..., Any]:
     )
 
 
+def _sum(x: Tensor, *args: Any, **options: Any) -> Any:
+    if options.get("initial") is not None or len(args) > 4:
+        raise KilnTypeError("sum: JAX may ignore initial=; add it to the result")
+    return x.sum(*args, **options)
+
+
+def _spread(name: str) -> Callable[..., Any]:
+    def method(x: Tensor, *args: Any, **options: Any) -> Any:
+        result = _in_floats(name)(x, *args, **options)
+        lost = options.get("correction", args[3] if len(args) > 3 else options.get("ddof"))
+        if not lost:
+            return result
+        axes = {"axis": args[0] if args else options.get("axis"), "keepdims": True}
+        counts = views.broadcast_to(options.get("where", True), x.shape).sum(**axes)
+        return elementwise.where(views.reshape(counts, result.shape) > lost, result, math.nan)
+
+    return method
+
+
+def _floor_divide(a: Any, b: Any) -> Any:
+    """A quotient of zero has the sign of the divisor, and not that of the true quotient."""
+    result = elementwise.floor_divide(a, b)
+    if result.dtype.kind != "f":
+        return result
+    zero = elementwise.copysign(result, b if isinstance(b, Tensor) else b * 1.0)
+    return elementwise.where(result == 0, zero, result)
+
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "floor_divide": _floor_divide,
+    "matmul": products.matmul,
+    "pow": lambda a, b: powers.without_root(elementwise.pow(a, b), a, b),
+    "remainder": operands.remainder,
+}
+
+
 def _view(x: Tensor, dtype: object = None) -> Any:
     return x.view(dtype and _canonical(dtype))
 
@@ -135,8 +180,9 @@ METHODS: dict[str, Callable[..., Any]] = {
     "cumsum": _scan("cumsum"),
     "dot": _dot,
     "mean": _in_floats("mean"),
-    "std": _in_floats("std"),
-    "var": _in_floats("var"),
+    "std": _spread("std"),
+    "sum": _sum,
+    "var": _spread("var"),
     "view": _view,
     **{
         name: lambda x, *args, _name=name, **options: getattr(x, _name)(*args, **options)
@@ -213,10 +259,8 @@ class Jax(Language):
             given = values.tensor(name, given[0], dtype), *given[1:]
         if name in ("floor_divide", "remainder"):
             checks.require_divisor(name, given[1], dtype)
-        result = products.matmul(*given) if name == "matmul" else elementwise.apply(name, *given)
-        if name == "pow" and type(last) is float and last == 0.5:
-            result = elementwise.where(given[0] == -math.inf, math.inf, result)  # unlike sqrt
-        return made.claim(result)
+        function = _OPERATORS.get(name, functools.partial(elementwise.apply, name))
+        return made.claim(function(*given))
 
     def update(self, name: str, target: Any, other: Any) -> Any:
         return self.operate(name, target, other)

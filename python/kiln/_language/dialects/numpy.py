@@ -8,12 +8,14 @@ from typing import Any
 
 from kiln._devices import device_name
 from kiln._errors import KilnTypeError
-from kiln._language import checks, elementwise, values
+from kiln._language import checks, elementwise, powers, values
+from kiln._language.callers import Caller
 from kiln._language.dialect import Options
 from kiln._language.dialects import operands
 from kiln._language.dialects.language import PROTOCOLS, Language
 from kiln._language.dtypes import DType, bfloat16, float32
 from kiln._language.graph import current
+from kiln._language.numpy_functions import as_truth
 from kiln._language.tensor import Tensor
 
 # What sets none of the flags that np.errstate acts on.
@@ -25,6 +27,8 @@ _QUIET = frozenset({
     "isfinite", "where", "take", "flatten", "ravel", "reshape", "squeeze", "swapaxes", "transpose",
     "flip", "moveaxis", "expand_dims", "broadcast_to", "shape", "ndim", "size", "zeros_like",
 }) - {"round"}  # fmt: skip
+
+_LOGIC = ("bitwise_and", "bitwise_or", "bitwise_xor")
 
 
 def refuse_error_handlers(name: str) -> None:
@@ -44,6 +48,34 @@ def numpy_dtype(dtype: DType) -> Any:
     return dtype if dtype is bfloat16 and "ml_dtypes" not in sys.modules else dtype.dtype
 
 
+def _power(base: Any, exponent: Any) -> Any:
+    checks.require_natural_power(base, exponent)
+    if all(x._scope is None and x._is_scalar() for x in (base, exponent) if isinstance(x, Tensor)):
+        return powers.without_root(elementwise.pow(base, exponent), base, exponent)
+    if type(exponent) is int and exponent == 2:
+        return elementwise.square(base)  # which differs for bools
+    return powers.with_root(elementwise.pow(base, powers.known_root(exponent)), base, exponent)
+
+
+def _is_truth(x: object) -> bool:
+    return isinstance(x, Tensor) and x._storage.is_truth
+
+
+def _truth_refusal(use: str) -> KilnTypeError:
+    return KilnTypeError(
+        f"{use}: np.allclose and np.array_equal give a Python bool, which is not known while "
+        "tracing; make it one of NumPy's with np.asarray"
+    )
+
+
+def _among_truths(name: str, given: Sequence[Any]) -> Any:
+    """Python's own operator, which only for some gives what NumPy's does."""
+    is_logic = name in _LOGIC and all(_is_truth(x) or type(x) is bool for x in given)
+    if not is_logic and name not in operands.COMPARISONS:
+        raise _truth_refusal(name)
+    return as_truth(elementwise.apply(name, *given))
+
+
 class NumPyLike(Language):
     """The language, with the odd types and the errors of NumPy's operators."""
 
@@ -51,13 +83,7 @@ class NumPyLike(Language):
     believes_isinstance = False
 
     def compute(self, name: str, *given: Any) -> Any:
-        base, last = given[0], given[-1]
-        if name == "pow":
-            checks.require_natural_power(base, last)
-            is_square = type(last) is int and last == 2
-            if is_square and isinstance(base, Tensor) and not base._is_scalar():
-                return elementwise.square(base)  # which differs for bools
-        return super().compute(name, *given)
+        return _power(*given) if name == "pow" else super().compute(name, *given)
 
     def compare_with_object(self, name: str, x: Tensor) -> Any:
         return elementwise.where(elementwise.astype(x, bool), *[name == "not_equal"] * 2)
@@ -74,6 +100,8 @@ class NumPyLike(Language):
     def call_numpy(self, name: str, args: Sequence[Any], options: Options) -> Any:
         refuse_error_handlers(name)
         result = super().call_numpy(name, args, options)
+        if _is_truth(result) and Caller.of("__array_function__").tests_identity_of_bools():
+            raise _truth_refusal("is True")
         return numpy_dtype(result) if isinstance(result, DType) else result
 
     def real_class(self, x: Tensor) -> type:
@@ -92,6 +120,8 @@ class NumPy(NumPyLike):
 
     def operate(self, name: str, *given: Any) -> Any:
         refuse_error_handlers(name)
+        if any(map(_is_truth, given)) and all(_is_truth(x) or values.is_weak(x) for x in given):
+            return _among_truths(name, given)
         if name == "multiply":
             operands.refuse_repeated_list(given, lambda x: x._is_scalar())
         return super().operate(name, *(_factors(given) if name == "matmul" else given))
@@ -101,6 +131,8 @@ class NumPy(NumPyLike):
         return super().call_ufunc(ufunc, method, inputs, options)
 
     def attribute(self, x: Any, name: str) -> Any:
+        if _is_truth(x):
+            raise _truth_refusal(name)
         if name == "dtype":
             return numpy_dtype(x._dtype)
         return "cpu" if name == "device" else super().attribute(x, name)
@@ -110,6 +142,8 @@ class NumPy(NumPyLike):
         return super().call_method(name, x, *args, **options)
 
     def real_class(self, x: Tensor) -> type:
+        if _is_truth(x):
+            return bool
         dtype = numpy_dtype(x._dtype)
         is_scalar = x._is_scalar() and not isinstance(dtype, DType)
         return dtype.type if is_scalar else super().real_class(x)

@@ -75,6 +75,15 @@ def converted(x: Any, dtype: DType) -> Any:
     return (x - limits.min) % (1 << limits.bits) + limits.min if type(x) is int else x
 
 
+def remainder(a: Any, b: Any) -> Any:
+    """PyTorch's and JAX's, in which a zero has the sign of the dividend and not of the divisor."""
+    result = elementwise.apply("remainder", a, b)
+    if result.dtype.kind != "f":
+        return result
+    zero = elementwise.copysign(result, a if isinstance(a, Tensor) else a * 1.0)
+    return elementwise.where(result == 0, zero, result)
+
+
 def saturated(x: Tensor, dtype: DType, nan: int) -> Any:
     """Floats as integers, where those that are too large become the ends of the type."""
     limits, wide = iinfo(dtype), x if x.dtype.itemsize > 2 else elementwise.astype(x, float32)

@@ -11,7 +11,13 @@ from kiln._errors import KilnTypeError
 from kiln._language import arrange, creation, indexing, numpy_dispatch, rebinding, values
 from kiln._language.callers import Caller
 from kiln._language.dialect import Options
-from kiln._language.dialects import operands, torch_methods, torch_operators, torch_shapes
+from kiln._language.dialects import (
+    operands,
+    torch_methods,
+    torch_operators,
+    torch_overlaps,
+    torch_shapes,
+)
 from kiln._language.dialects.language import ATTRIBUTES, PROTOCOLS, Language
 from kiln._language.dialects.numpy import NUMPY
 from kiln._language.dialects.torch_operators import is_numpy_array, wrapped
@@ -118,7 +124,7 @@ class PyTorch(Language):
         if name == "hash":
             return id(x)
         if name == "copy":
-            return x._alias()
+            return torch_shapes.view_of_all(x)
         if name == "reversed":
             return METHODS["flip"](x, 0) if x.ndim else x
         if name in PROTOCOLS:
@@ -149,6 +155,7 @@ class PyTorch(Language):
                     "and leaves the tensor as it was; write x[...] = x + y, or x = x + y"
                 )
             return result
+        torch_overlaps.require_apart(name, target, [other])
         return torch_operators.store(name, target, result)
 
     def get_item(self, x: Any, key: Any) -> Any:
@@ -158,7 +165,7 @@ class PyTorch(Language):
     def set_item(self, x: Any, key: Any, value: Any) -> None:
         view, arrays = torch_shapes.selected(x, key)
         if arrays is None:
-            indexing.assign(view, _operand(value))
+            torch_methods.assign(view, _operand(value))
         else:
             indexing.set_item(view, arrays, _operand(value))
 

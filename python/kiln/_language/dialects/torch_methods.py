@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._language import elementwise, indexing, reductions, values, views
 from kiln._language.dialect import is_array
-from kiln._language.dialects import operands
+from kiln._language.dialects import operands, torch_overlaps
 from kiln._language.dialects.torch_operators import (
     compute,
     floating,
@@ -160,7 +160,8 @@ def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:
         raise KilnValueError("clamp: give min or max")
     x, *limits = promoted("clamp", x, *bounds.values())
     for (name, given), limit in zip(bounds.items(), limits, strict=True):
-        _fitting("clamp", given, x.dtype)
+        if isinstance(_fitting("clamp", given, x.dtype), float) and given != given:
+            raise KilnTypeError("clamp: PyTorch may ignore a bound that is NaN; leave it out")
         x = elementwise.apply(name, x, limit)
     return x
 
@@ -190,8 +191,15 @@ def _masked_fill(x: Tensor, mask: Any, value: Any) -> Any:
 
 
 def _assigned(x: Tensor, value: Any) -> Tensor:
+    torch_overlaps.require_apart("assignment", x, [value])
     indexing.assign(x, value)
     return x
+
+
+def assign(x: Tensor, value: Any) -> None:
+    """x[...] = value. Only into a 16-bit float may a number overflow."""
+    is_checked = isinstance(value, float) and not is_half(x.dtype)
+    _assigned(x, _fitting("assignment", value, x.dtype) if is_checked else value)
 
 
 def _round(x: Tensor, decimals: int = 0) -> Any:
@@ -219,6 +227,7 @@ def _scan(name: str) -> Method:
     def method(x: Tensor, dim: Any = None, *, dtype: Any = None) -> Any:
         refuse_autocast(name, x)
         to = dtype or (x.dtype if x.dtype.kind == "f" else int64)
+        dims(name, x, dim)  # which checks it
         return getattr(x, name)(dim, to) if x.ndim else elementwise.astype(x, to)
 
     return method
@@ -324,9 +333,12 @@ def _trace(x: Tensor) -> Any:
 
 
 def _in_place(name: str, method: Method) -> Method:
-    return lambda x, *args, **options: store(
-        name, x, call_checked(name, method, x, *args, **options)
-    )
+    def update(x: Tensor, *args: Any, **options: Any) -> Tensor:
+        result = call_checked(name, method, x, *args, **options)
+        torch_overlaps.require_apart(name, x, [*args, *options.values()])
+        return store(name, x, result)
+
+    return update
 
 
 METHODS: dict[str, Method] = {

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from kiln._errors import KilnTypeError
-from kiln._language import checks, creation, elementwise, indexing, products, values
+from kiln._language import checks, creation, elementwise, indexing, powers, products, values
 from kiln._language.dialects import operands
 from kiln._language.dtypes import DType, as_dtype, finfo, float32, float64, int64
 from kiln._language.graph import current, is_numpy
@@ -133,6 +133,13 @@ def _is_exact(number: Any, dtype: DType) -> bool:
     return (2 * math.frexp(number)[0] / limits.eps).is_integer()
 
 
+def _times_reciprocal(x: Tensor, number: Any) -> Any:
+    """How PyTorch divides by a number on a GPU."""
+    working = float32 if is_half(x.dtype) else x.dtype
+    inverse = elementwise.reciprocal(values.tensor("divide", number, working))
+    return operands.converted(operands.converted(x, working) * inverse, x.dtype)
+
+
 def compute(name: str, *given: Any) -> Any:
     """An operator, or another function that promotes as they do."""
     given = tuple(operand(name, x) for x in given)
@@ -155,6 +162,9 @@ def compute(name: str, *given: Any) -> Any:
         refuse_types(name, *given)
     if name == "positive":
         return first
+    if name == "pow":
+        last = powers.known_root(last, (0.5, -0.5))
+        given = first, last
     ready = [operands.converted(x, dtype) for x in given]
     if name == "pow":
         refuse_autocast(name, *given)
@@ -164,6 +174,10 @@ def compute(name: str, *given: Any) -> Any:
             return elementwise.rsqrt(ready[0])
     if name in ("floor_divide", "remainder"):
         checks.require_divisor(name, ready[1], dtype)
+    if name == "remainder":
+        return operands.remainder(*ready)
+    if name == "divide" and is_number(last) and not operands.is_on_cpu():
+        return _times_reciprocal(ready[0], last)
     place = _unrounded(name, given) if is_half(dtype) and len(given) == 2 else None
     if place is not None and not _is_exact(given[place], dtype):
         ready[place] = given[place]

@@ -142,6 +142,17 @@ def _packed(sizes: tuple[Any, ...], named: Any = None) -> list[Any]:
     return [size.count if isinstance(size, SizeMethod) else size for size in values.listed(given)]
 
 
+def view_of_all(x: Tensor) -> Tensor:
+    """Another object, even when it is returned."""
+    return x._alias() if x._scope else x._viewed(x._as_view)
+
+
+def _detach(x: Tensor) -> Tensor:
+    detached = x._alias()
+    detached._is_detached = True
+    return detached
+
+
 def _reshape(x: Tensor, *sizes: Any, shape: Any = None) -> Any:
     return views.reshape(x, _packed(sizes, shape))
 
@@ -159,6 +170,8 @@ def _flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Any:
     first, last = (values.axis("flatten", dim, max(x.ndim, 1)) for dim in (start_dim, end_dim))
     if first > last:
         raise KilnValueError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
+    if first == last and x.ndim:
+        return x
     shape = x.shape
     return views.reshape(
         x, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])
@@ -169,7 +182,9 @@ def _transpose(x: Tensor, *pair: Any, dim0: Any = None, dim1: Any = None) -> Any
     pair = (*pair, *(dim for dim in (dim0, dim1) if dim is not None))
     if len(pair) != 2:  # NumPy's form, which PyTorch lacks
         return x.transpose(*pair)
-    return x.swapaxes(*pair) if x.ndim else x[...]
+    for dim in pair:
+        dims("transpose", x, dim)  # which checks it
+    return x.swapaxes(*pair) if x.ndim else view_of_all(x)
 
 
 def _t(x: Tensor) -> Any:
@@ -179,9 +194,8 @@ def _t(x: Tensor) -> Any:
 
 
 def _squeeze(x: Tensor, dim: Any = None) -> Any:
-    if dim is None or x.ndim == 0:
-        return views.squeeze(x)
-    return views.squeeze(x, [k for k in values.axes("squeeze", dim, x.ndim) if x.shape[k] == 1])
+    axes = values.axes("squeeze", dim, max(x.ndim, 1))
+    return view_of_all(views.squeeze(x, [k for k in axes if x.ndim and x.shape[k] == 1]))
 
 
 def _expand(x: Tensor, *sizes: Any, size: Any = None) -> Any:
@@ -190,6 +204,10 @@ def _expand(x: Tensor, *sizes: Any, size: Any = None) -> Any:
         if type(wanted[place]) is int and wanted[place] == -1:
             wanted[place] = x.shape[place]
     return views.broadcast_to(x, wanted)
+
+
+def _flip(x: Tensor, axes: list[Any]) -> Any:
+    return views.flip(x, dims("flip", x, axes) or ()).copy("K")
 
 
 def _contiguous(x: Tensor) -> Any:
@@ -216,6 +234,8 @@ def _split(x: Tensor, split_size: Any, dim: int = 0) -> Any:
 
 def _chunk(x: Tensor, chunks: int, dim: int = 0) -> Any:
     size = x.shape[values.axis("chunk", dim, x.ndim)]
+    if size == 0 and chunks > 0:
+        return _split(x, [0] * chunks, dim)
     return _split(x, (size + chunks - 1) // chunks if chunks > 0 else 0, dim)
 
 
@@ -227,7 +247,7 @@ def _repeat(x: Tensor, *counts: Any, repeats: Any = None, dim: Any = None) -> An
             f"repeat: PyTorch tiles, and needs a count for each axis of {x.shape}; "
             "kiln.repeat repeats each element"
         )
-    return arrange.tile(x, times)
+    return layouts.ordered(arrange.tile(x, times), "C")
 
 
 def _gather(x: Tensor, dim: int, index: Any) -> Any:
@@ -246,14 +266,14 @@ METHODS: dict[str, Callable[..., Any]] = {
     "chunk": _chunk,
     "clone": lambda x: x.copy("K"),
     "contiguous": _contiguous,
-    "detach": lambda x: x._alias(),
+    "detach": _detach,
     "diagonal": _diagonal,
     "dim": lambda x: x.ndim,
     "element_size": lambda x: x.itemsize,
     "expand": _expand,
     "expand_as": lambda x, other: _expand(x, other.shape),
     "flatten": _flatten,
-    "flip": lambda x, *axes, dims=None: views.flip(x, _packed(axes, dims)).copy("K"),
+    "flip": lambda x, *axes, dims=None: _flip(x, _packed(axes, dims)),
     "gather": _gather,
     "is_floating_point": lambda x: x.dtype.kind == "f",
     "movedim": lambda x, source, destination: views.moveaxis(x, source, destination),

@@ -1,0 +1,69 @@
+"""Writes whose source overlaps their target. NumPy copies such a source first; PyTorch does not.
+
+It raises where it can tell, and on a GPU its threads race, so there NumPy's meaning stands. On a
+CPU it otherwise reads what it has just written, in the order of its loops, and the call fails.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from kiln._language import checks, creation, indexing, views
+from kiln._language.dialects import operands
+from kiln._language.scalars import wrap_size
+from kiln._language.tensor import Tensor
+
+
+def _spans(x: Tensor) -> list[tuple[int, int]] | None:
+    """The least and greatest index that a view takes on each axis of its memory, if known."""
+    graph = x._graph
+    positions, _, elements = graph.builder.geometry(x._as_view)
+    if positions:
+        return None
+    first, *neighbours = ([wrap_size(graph, index) for index in each] for each in elements)
+    spans = []
+    for axis, extent in enumerate(Tensor(graph, x._storage).shape):
+        pairs = zip(neighbours, x.shape, strict=True)
+        moves = [(neighbour[axis] - first[axis]) * (size - 1) for neighbour, size in pairs]
+        least = first[axis] + sum(move for move in moves if move < 0)
+        greatest = first[axis] + sum(move for move in moves if move > 0)
+        if least < 0 or greatest >= extent:  # a reshape has joined axes
+            return None
+        spans.append((least, greatest))
+    return spans
+
+
+def _are_apart(a: Tensor, b: Tensor) -> bool:
+    ours, theirs = _spans(a), _spans(b)
+    if ours is None or theirs is None:
+        return False
+    return any(p[1] < q[0] or q[1] < p[0] for p, q in zip(ours, theirs, strict=True))
+
+
+def _check_elements(name: str, target: Tensor, source: Tensor) -> None:
+    memory = Tensor(target._graph, target._storage)
+    is_written = creation.zeros(memory.shape, bool)
+    indexing.assign(is_written._viewed(target._as_view), True)
+    places = views.reshape(creation.arange(memory.size), memory.shape, copy=True)
+    is_same = (places._viewed(target._as_view) == places._viewed(source._as_view)).all()
+    message = (
+        f"{name}: the source overlaps the target, so PyTorch's result depends on the order of "
+        "its loops; clone() the source"
+    )
+    checks.require(is_same | ~is_written._viewed(source._as_view), "runtime", message)
+
+
+def require_apart(name: str, target: Tensor, sources: Iterable[Any]) -> None:
+    for source in sources:
+        if not isinstance(source, Tensor) or source._storage is not target._storage:
+            continue
+        if target._scope or source._scope or not operands.is_on_cpu():
+            continue
+        if target._builder.same_view(target._as_view, source._as_view):
+            continue
+        is_known = not target._storage.is_order_guessed
+        if is_known and all(x._decide(x._row_major_fact()) for x in (target, source)):
+            continue  # PyTorch can tell
+        if not _are_apart(target, source):
+            _check_elements(name, target, source)
