@@ -158,7 +158,7 @@ def _is_same(got, want):
 
 
 def differences(library, programs, reference=None, dynamic=False):
-    """The programs that give another value, shape or type, or write something else.
+    """The programs that are refused, give another value, shape or type, or write something else.
 
     They all share one jit function. With another library as `reference`, only values count.
     """
@@ -168,8 +168,16 @@ def differences(library, programs, reference=None, dynamic=False):
     def run_all(given):
         return [_run(library, *each) for each in zip(programs, given, strict=True)]
 
+    try:
+        results = run_all(given)
+    except kiln.Error as error:
+        if len(programs) == 1:
+            return {programs[0]: error}
+        halves = programs[: len(programs) // 2], programs[len(programs) // 2 :]
+        first, second = (differences(library, half, reference, dynamic) for half in halves)
+        return first | second or {"all together": error}
     found = {}
-    for program, got, arguments in zip(programs, run_all(given), given, strict=True):
+    for program, got, arguments in zip(programs, results, given, strict=True):
         want = uncompiled(reference or library, program)
         if isinstance(want, Exception):
             found[program] = got, want

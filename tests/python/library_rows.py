@@ -68,6 +68,7 @@ NUMPY = rows("""
     x.size    x.nonzero()[0].sum()    x.dtype is np.dtype("float32")    x.dtype == kiln.float32
     {np.dtype("float32"): 1}.get(x.dtype)    x.dtype.type is np.float32    bf16.dtype.kind
     np.result_type(x, n) is np.dtype(float)    np.isscalar(f32_0)    isinstance(n.sum(), np.int64)
+    np.clip(bf16, 0.1, 2.3)    np.where(b, bf16, 2.3)    np.maximum(bf16, 2.3)    bf16 ** 0.3
     x == "a"    np.conj(b)    np.power(b, 2)    b[0] ** 2    divmod(n, 4)    divmod(7, y)
     np.add(n, n, dtype=np.float32)    np.add(x, 1, dtype=np.int8, casting="unsafe")
     np.divide(i8, 3, dtype="float32")    np.add(n, 1.5, out=n, casting="unsafe")

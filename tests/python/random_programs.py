@@ -123,7 +123,8 @@ class Run:
         errors = [self.errors[name] for name in line.operands]
         if line.kind == "write":
             # What is overwritten by exact values stays within its old bound.
-            require(not any(e.any() for e in errors[0 if "+=" in line.template else 1 :]))
+            reads_target = "+=" in line.template or "{0}[" in line.template.partition(" = ")[2]
+            require(not any(e.any() for e in errors[0 if reads_target else 1 :]))
             require(isinstance(operands[0], np.ndarray))
             self._execute(str(line), self.values)
             return

@@ -156,6 +156,11 @@ def test_random_programs_match_numpy(device, batch):
         check(seed, device)
 
 
+@pytest.mark.parametrize("seed", [1433, 6721, 7321])
+def test_a_symbolic_size_of_one_has_no_say_in_the_memory_order(seed):
+    check(seed, "cpu")
+
+
 def test_the_programs_draw_every_kind_of_aliasing():
     programs = [Program(seed, is_for_jit=True) for seed in range(120)]
     writes = [(p, line) for p in programs for line in p.lines if line.kind == "write"]

@@ -203,8 +203,9 @@ def test_each_tensor_keeps_its_own_library():
 
 def test_an_operator_between_two_other_libraries_is_refused():
     jax = pytest.importorskip("jax")
+    ones = jax.device_put(np.ones(2, "f"), jax.devices("cpu")[0])
     with pytest.raises(kiln.Error, match="two libraries.*kiln.add"):
-        kiln.jit(lambda t, j: t + j)(torch.ones(2), jax.device_put(np.ones(2, "f")))
+        kiln.jit(lambda t, j: t + j)(torch.ones(2), ones)
 
 
 class Degrees(np.ndarray):

@@ -15,9 +15,7 @@ from kiln._language.tensor import Tensor
 
 # CuPy takes none of NumPy's arrays as an operand, and only some of its functions.
 _ON_CUPY = [
-    row
-    for row in rows.EVERYWHERE + rows.WRITES
-    if not re.search(r"np\.|kiln\.a|None\b.|b \*\*", row)
+    row for row in rows.EVERYWHERE + rows.WRITES if not re.search(r"np\.|kiln\.a|b \*\*", row)
 ]
 
 TABLES = {
@@ -30,10 +28,12 @@ TABLES = {
 @pytest.fixture
 def quick_jax():
     """JAX compiles each operation that it runs, which is most of the table's time."""
-    config, option = pytest.importorskip("jax").config, "jax_disable_most_optimizations"
+    jax = pytest.importorskip("jax")
+    config, option = jax.config, "jax_disable_most_optimizations"
     before = config.read(option)
     config.update(option, True)
-    yield
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
     config.update(option, before)
 
 
@@ -67,7 +67,8 @@ def test_rows_on_cupys_arrays(real_gpu):
     arrays = library("cupy")
     valid = [row for row in _ON_CUPY if not isinstance(uncompiled(arrays, row), Exception)]
     assert len(valid) > len(_ON_CUPY) * 0.8
-    assert differences(arrays, valid) == {}
+    found = differences(arrays, valid)
+    assert not found, "\n".join(f"{row}: {outcome}" for row, outcome in found.items())
 
 
 def _mixed_operands():

@@ -8,7 +8,7 @@ from typing import Any
 from kiln._errors import KilnTypeError, KilnValueError
 from kiln._language import elementwise, layouts, values, views
 from kiln._language.creation import arange, full
-from kiln._language.graph import Size, operation
+from kiln._language.graph import operation
 from kiln._language.tensor import Tensor
 from kiln._language.values import Axes, Shape, builder, tensor, wrap
 
@@ -115,17 +115,10 @@ def _padded(x: Tensor, pad_width: Any, mode: str, constant_values: Any) -> Tenso
 def check_unread(x: Tensor, indices: Mapping[int, Tensor]) -> None:
     """A gather of empty rows looks up no index, so then they are checked here, by their axes."""
     others = [size for axis, size in enumerate(x._sizes) if axis not in indices]
-    if not any(map(_is_zero, others)):
+    if not any(x._has_size(size, 0) for size in others):
         return
     for axis, index in zip(indices, views.broadcast_arrays(*indices.values()), strict=True):
         builder().gather(builder().iota(x._sizes[axis]), [0], [index._id], 0)
-
-
-def _is_zero(size: Size) -> bool:
-    """The trace comes to depend on the answer. The size of a Spec is taken not to be."""
-    if isinstance(size, int):
-        return size == 0
-    return bool(builder().decide(builder().compute("equal", [size, 0])))
 
 
 @operation

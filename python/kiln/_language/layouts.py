@@ -32,7 +32,13 @@ def _is_plain(x: Stored) -> bool:
 
 def _distances(x: Stored, *, counts_repeats: bool) -> _Distances:
     pairs = zip(x._builder.distances(x._strides, x._as_view), x._sizes, strict=True)
-    return [abs(step) if step or (counts_repeats and size != 1) else None for step, size in pairs]
+    steps = [abs(step) if step or (counts_repeats and size != 1) else None for step, size in pairs]
+    known = [step for step in steps if step is not None]
+    if known == sorted(known, reverse=True):  # and so at any sizes, which need no guard
+        return steps
+    return [
+        None if x._has_size(size, 1) else step for step, size in zip(steps, x._sizes, strict=True)
+    ]
 
 
 def runs_backward(x: Stored) -> bool:

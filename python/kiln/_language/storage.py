@@ -210,6 +210,12 @@ class Stored(Traced):
         Fork(fact[1], self._storage.is_outside).settle(self._graph)
         return fact[0]
 
+    def _has_size(self, size: Size, value: int) -> bool:
+        """Of one of its sizes. The trace comes to depend on it; a Spec's is taken to be another."""
+        if isinstance(size, int):
+            return size == value
+        return bool(self._builder.decide(self._builder.compute("equal", [size, value])))
+
     def _row_major_fact(self) -> tuple[bool, _core.Scalar]:
         return self._builder.is_row_major(self._strides, self._as_view)
 

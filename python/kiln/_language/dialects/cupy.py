@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from kiln._errors import KilnTypeError
-from kiln._language import checks, indexing, values
+from kiln._language import checks, indexing, powers, values
 from kiln._language.dialect import Options
 from kiln._language.dialects import operands
 from kiln._language.dialects.language import Language
-from kiln._language.dialects.numpy import numpy_dtype
+from kiln._language.dialects.numpy import NUMPY, numpy_dtype
 from kiln._language.dtypes import DType
 from kiln._language.graph import is_numpy
 from kiln._language.tensor import Tensor
@@ -32,6 +32,9 @@ class CuPy(Language):
         x._storage.is_array = True
         return super().adopt(x)
 
+    def operate(self, name: str, *given: Any) -> Any:
+        return given[0].copy() if name in ("copy", "deepcopy") else super().operate(name, *given)
+
     def compute(self, name: str, *given: Any) -> Any:
         if any(is_numpy(x, "generic") for x in given) and _has_scalars_by_value():
             given = tuple(x.item() if is_numpy(x, "generic") else x for x in given)
@@ -41,14 +44,19 @@ class CuPy(Language):
             if isinstance(given[0], Tensor) and given[0].dtype.kind == "b":
                 raise KilnTypeError("pow: convert CuPy's bools with astype first")
             checks.require_natural_power(*given)
+            return powers.without_root(super().compute(name, *given), *given)
         return super().compute(name, *given)
 
-    def compare_with_object(self, name: str, x: Tensor) -> Any:
-        raise KilnTypeError(f"{name}: CuPy's arrays compare with numbers only; write x is None")
+    def compare_with_object(self, name: str, x: Tensor, other: str | None) -> Any:
+        if other is not None:
+            raise KilnTypeError(f"{name}: CuPy's arrays do not compare with text")
+        return NUMPY.compare_with_object(name, x, other)
 
     def update(self, name: str, target: Any, other: Any) -> Any:
         result = self.operate(name, target, other)
         if target._scope is not None and target._is_scalar():  # an element, in kiln.compute
+            return result
+        if name == "matmul" and not hasattr(self.real_class(target), "__imatmul__"):
             return result
         indexing.store_result(name, target, result)
         return target

@@ -60,14 +60,14 @@ class Language(Dialect):
         if name == "matmul":
             return products.matmul(*operands)
         if name in ("equal", "not_equal") and isinstance(operands[1], str | None):
-            return self.compare_with_object(name, operands[0])
+            return self.compare_with_object(name, *operands)
         return self.compute(name, *operands)
 
     def compute(self, name: str, *operands: Any) -> Any:
         """An elementwise operator."""
         return elementwise.apply(name, *operands)
 
-    def compare_with_object(self, name: str, x: Tensor) -> Any:
+    def compare_with_object(self, name: str, x: Tensor, other: str | None) -> Any:
         """`x == None`"""
         return NotImplemented
 

@@ -13,7 +13,7 @@ from kiln._language.callers import Caller
 from kiln._language.dialect import Options
 from kiln._language.dialects import operands
 from kiln._language.dialects.language import PROTOCOLS, Language
-from kiln._language.dtypes import DType, bfloat16, float32
+from kiln._language.dtypes import DType, as_dtype, bfloat16, float32
 from kiln._language.graph import current
 from kiln._language.numpy_functions import as_truth
 from kiln._language.tensor import Tensor
@@ -85,7 +85,7 @@ class NumPyLike(Language):
     def compute(self, name: str, *given: Any) -> Any:
         return _power(*given) if name == "pow" else super().compute(name, *given)
 
-    def compare_with_object(self, name: str, x: Tensor) -> Any:
+    def compare_with_object(self, name: str, x: Tensor, other: str | None) -> Any:
         return elementwise.where(elementwise.astype(x, bool), *[name == "not_equal"] * 2)
 
     def attribute(self, x: Any, name: str) -> Any:
@@ -115,6 +115,29 @@ def _factors(given: Sequence[Any]) -> list[Tensor]:
     return [values.tensor("matmul", x, float32 if x.dtype is bfloat16 else None) for x in factors]
 
 
+def _beside_bfloat16(name: str, given: Sequence[Any]) -> Sequence[Any]:
+    """The operands in the type where bfloat16 meets a Python float, which ml_dtypes has changed."""
+    tensors = [x for x in given if isinstance(x, Tensor)]
+    is_numpys = current().library == "numpy" and current().device and "ml_dtypes" in sys.modules
+    if not (is_numpys and tensors and all(x.dtype is bfloat16 for x in tensors)):
+        return given
+    if not any(values.is_weak(x) and isinstance(x, float) for x in given):
+        return given
+    numpy = sys.modules["numpy"]
+    samples = [
+        numpy.ones(1, bfloat16.dtype) if isinstance(x, Tensor) else 1.0 if values.is_weak(x) else x
+        for x in given
+    ]
+    if name == "where":
+        made = numpy.where(True, *samples)
+    else:  # a comparison does not show the type that it works in
+        made = getattr(numpy, "add" if name in operands.COMPARISONS else name, numpy.add)(*samples)
+    dtype = as_dtype((made[0] if isinstance(made, tuple) else made).dtype)
+    if dtype.kind != "f":
+        return given
+    return [operands.converted(x, dtype) if isinstance(x, Tensor) else x for x in given]
+
+
 class NumPy(NumPyLike):
     precedence = 0
 
@@ -124,11 +147,20 @@ class NumPy(NumPyLike):
             return _among_truths(name, given)
         if name == "multiply":
             operands.refuse_repeated_list(given, lambda x: x._is_scalar())
+        given = tuple(_beside_bfloat16(name, given))
         return super().operate(name, *(_factors(given) if name == "matmul" else given))
 
     def call_ufunc(self, ufunc: Any, method: str, inputs: Sequence[Any], options: Options) -> Any:
+        if method == "__call__" and options.get("dtype") is None:
+            inputs = _beside_bfloat16(ufunc.__name__, inputs)
         inputs = _factors(inputs) if ufunc.__name__ == "matmul" else inputs
         return super().call_ufunc(ufunc, method, inputs, options)
+
+    def call_numpy(self, name: str, args: Sequence[Any], options: Options) -> Any:
+        if name in ("clip", "where") and not options:
+            kept = int(name == "where")
+            args = [*args[:kept], *_beside_bfloat16(name, args[kept:])]
+        return super().call_numpy(name, args, options)
 
     def attribute(self, x: Any, name: str) -> Any:
         if _is_truth(x):
@@ -139,6 +171,8 @@ class NumPy(NumPyLike):
 
     def call_method(self, name: str, x: Tensor, /, *args: Any, **options: Any) -> Any:
         refuse_error_handlers(name)
+        if name == "clip" and not options:
+            return self.call_numpy(name, [x, *args], options)
         return super().call_method(name, x, *args, **options)
 
     def real_class(self, x: Tensor) -> type:
