@@ -189,12 +189,17 @@ class Results:
         return Output(self._place(tensor._id, lambda: tensor._id))
 
     def _settle_forks(self) -> None:
-        """The caller can tell a view from a copy if it can reach the memory in another way too."""
-        counts = collections.Counter[Fork]()
+        """The caller can tell a view from a copy if it can reach the memory in another way too.
+
+        With several axes, it may also tell by their order in memory.
+        """
+        counts, ordering = collections.Counter[Fork](), set[Fork]()
         for storage, sharers in self._sharers.items():
             counts.update(dict.fromkeys(storage.forks, len(sharers)))
+            if any(len(tensor._sizes) > 1 for tensor in sharers.values()):
+                ordering.update(fork for fork in storage.forks if fork.condition is not None)
         for fork, count in counts.items():
-            if count > 1 or fork.is_outside:
+            if count > 1 or fork.is_outside or fork in ordering:
                 fork.settle(self._graph)
 
     def _outside(self, storage: Storage) -> Result | None:

@@ -157,7 +157,7 @@ def test_random_programs_match_numpy(device, batch):
 
 
 @pytest.mark.parametrize("seed", [1433, 6721, 7321])
-def test_a_symbolic_size_of_one_has_no_say_in_the_memory_order(seed):
+def test_the_memory_order_follows_symbolic_sizes_of_one(seed):
     check(seed, "cpu")
 
 

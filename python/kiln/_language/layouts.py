@@ -32,13 +32,16 @@ def _is_plain(x: Stored) -> bool:
 
 def _distances(x: Stored, *, counts_repeats: bool) -> _Distances:
     pairs = zip(x._builder.distances(x._strides, x._as_view), x._sizes, strict=True)
-    steps = [abs(step) if step or (counts_repeats and size != 1) else None for step, size in pairs]
+    return [abs(step) if step or (counts_repeats and size != 1) else None for step, size in pairs]
+
+
+def _without_ones(x: Stored, steps: _Distances) -> _Distances:
+    """An axis of size 1 has no say, so the trace may come to depend on which sizes are 1."""
     known = [step for step in steps if step is not None]
-    if known == sorted(known, reverse=True):  # and so at any sizes, which need no guard
+    if known == sorted(known, reverse=True):  # and so at any sizes
         return steps
-    return [
-        None if x._has_size(size, 1) else step for step, size in zip(steps, x._sizes, strict=True)
-    ]
+    pairs = zip(steps, x._sizes, strict=True)
+    return [None if x._has_size(size, 1) else step for step, size in pairs]
 
 
 def runs_backward(x: Stored) -> bool:
@@ -71,16 +74,10 @@ def _loop_order(rank: int, operands: Sequence[Stored], core: int = 0) -> Order:
     return _sorted(reversed(range(rank)), voters, -1, most)[::-1]
 
 
-def _storage_order(rank: int, operands: Sequence[Stored]) -> Order:
-    """That of a copy, in which an axis of repeats goes innermost."""
-    if all(map(_is_plain, operands)):
-        return list(range(rank))
-    voters = [_distances(x, counts_repeats=True) for x in operands]
-    return _sorted(range(rank), voters, 1, len(voters))
-
-
 def order_of(x: Stored) -> Order:
-    return _storage_order(len(x._sizes), [x])
+    """That of a copy, in which an axis of repeats goes innermost."""
+    axes = range(len(x._sizes))
+    return list(axes) if _is_plain(x) else _sorted(axes, [_distances(x, counts_repeats=True)], 1, 1)
 
 
 def is_row_major(x: Stored, order: Order) -> bool:
@@ -134,8 +131,12 @@ def like(result: _T, x: object) -> _T:
 
 
 def like_parts(result: _T, parts: Sequence[Stored]) -> _T:
-    """For a concatenation."""
-    return _in_numpy(result, _storage_order(len(result._sizes), parts), parts)
+    """For a concatenation, where an axis of size 1 grows."""
+    order = list(range(len(result._sizes)))
+    if not all(map(_is_plain, parts)):
+        voters = [_without_ones(x, _distances(x, counts_repeats=True)) for x in parts]
+        order = _sorted(order, voters, 1, len(voters))
+    return _in_numpy(result, order, parts)
 
 
 def reduced(result: _T, operands: Sequence[Stored], axes: Sequence[int]) -> _T:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from kiln._errors import KilnTypeError, KilnValueError
+from kiln._errors import KilnOperandError, KilnTypeError, KilnValueError
 from kiln._language import conversions, creation, elementwise, indexing, values, views
 from kiln._language.tensor import Tensor
 
@@ -30,11 +30,12 @@ def prepared(
     name: str, args: Sequence[Any], options: dict[str, Any], out: Tensor
 ) -> tuple[Sequence[Any], dict[str, Any]]:
     """The arguments with which a function computes what it would for this `out=`."""
-    if not args or options.get("dtype") is not None:
-        return args, options
+    names_type = options.get("dtype") is not None
     if name in ("concatenate", "stack"):
+        if names_type:
+            raise KilnOperandError(f"{name}: give out= or dtype=, and not both")
         return args, {**options, "dtype": out.dtype}
-    if name in _WIDENED and len(args) <= 2:
+    if name in _WIDENED and len(args) in (1, 2) and not names_type:
         return [widened(name, args[0], out), *args[1:]], options
     return args, options
 
@@ -74,4 +75,4 @@ def store(name: str, result: Tensor, out: Tensor) -> Tensor:
             "write out[...] = result"
         )
     indexing.store_result(name, out, result)
-    return out
+    return out[()] if name == "dot" and out.ndim == 0 else out

@@ -99,6 +99,8 @@ class NumPyLike(Language):
 
     def call_numpy(self, name: str, args: Sequence[Any], options: Options) -> Any:
         refuse_error_handlers(name)
+        if args and _is_truth(args[0]):  # NumPy makes an array of a Python bool
+            args = [super().call_numpy("asarray", args[:1], {}), *args[1:]]
         result = super().call_numpy(name, args, options)
         if _is_truth(result) and Caller.of("__array_function__").tests_identity_of_bools():
             raise _truth_refusal("is True")
