@@ -211,3 +211,59 @@ def test_jagged_tensors(device):
         return results
 
     compare(use, lambda x: functional.layer_norm(x.sin() * 2, (4,)))
+
+
+SAVING = {
+    "a weight": (lambda x, w: functional.linear(x, w), 1),
+    "a slice": (lambda x, w: x * w[1], 1),
+    "a softmax": (lambda x, w: (x * 2).softmax(1), 2),
+    "a view of a result": (lambda x, w: (x @ w).sigmoid().view(-1), 2),
+    "what Kiln recomputes": (lambda x, w: (x + 1).exp(), 2),
+}
+
+
+@pytest.mark.parametrize("name", SAVING)
+def test_a_change_to_what_eager_saves_is_an_error(device, name):
+    function, place = SAVING[name]
+    for runner in (function, compiled(function)):
+        x, w = (torch.randn(3, 3, device=device, requires_grad=True) for _ in range(2))
+        y = runner(x, w)
+        (x, w, y)[place].detach().mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+
+def test_a_write_through_data_is_not_counted(device):
+    def use(clip):
+        x, w = (torch.randn(3, device=device, requires_grad=True) for _ in range(2))
+        y = x * w
+        clip(w)
+        return torch.autograd.grad(y.sum(), x), w._version
+
+    compare(use, lambda w: w.data[1:].clamp_(-0.1, 0.1))
+
+
+class Projected(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, w):
+        context.save_for_backward(w)
+        return x * 2
+
+    @staticmethod
+    def backward(context, gradient):
+        return (gradient @ context.saved_tensors[0]) / 3, None
+
+
+def test_a_custom_backward_obeys_the_autocast_that_it_is_started_under(device):
+    def use(project):
+        x, w = torch.randn(4, 4, device=device, requires_grad=True), torch.randn(4, 4).to(device)
+        total = project(x, w).sum()
+        with torch.autocast(device):
+            return torch.autograd.grad(total, x)
+
+    compare(use, lambda x, w: Projected.apply(x, w))
+
+
+def test_a_gradient_that_eager_refuses_does_not_fail_the_forward_pass(device):
+    x, mask = torch.ones(3, device=device, requires_grad=True), torch.ones(3, device=device) > 0
+    assert_same(compiled(lambda x, mask: x.logaddexp(mask))(x, mask), x.logaddexp(mask))

@@ -132,3 +132,25 @@ def test_what_cannot_fail_is_still_dropped(device):
     with counting() as grown:
         compiled(wasteful)(torch.ones(3, 3, device=device))
     assert grown["fallback_ops"] == {}
+
+
+@pytest.mark.parametrize(
+    "select", [lambda x, at: x.index_select(0, at), lambda x, at: functional.embedding(at, x)]
+)
+def test_an_index_is_checked_though_the_result_is_empty(select):
+    for runner in (select, compiled(select)):
+        with pytest.raises(RuntimeError, match="out of DATA bounds"):
+            runner(torch.ones(3, 0), torch.tensor([3]))
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once")
+def test_a_kernel_that_python_overrides_is_called(device):
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("sinh", lambda x: x * 3, device.upper())
+        function = compiled(lambda x: x.sinh() + 1, mode="reduce-overhead")
+        assert [function(torch.ones(1, device=device)).item() for _ in range(4)] == [4] * 4
+
+
+def test_a_deviation_whose_square_overflows():
+    x = torch.randn(9) * 1e30
+    assert_same(compiled(lambda x: x.std())(x), x.std())

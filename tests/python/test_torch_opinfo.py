@@ -33,8 +33,13 @@ def test_lowered(name, device):
     outcome = opinfo.check_entry(name, dtype, device, limit=4)
     assert (outcome.failures, outcome.untraced) == ([], 0)
     assert outcome.compared > 0
-    # One sample of it asks for a result on the CPU.
-    allowed = {"aten.full_like.default"} if (name, device) == ("full_like", "cuda") else set()
+    # Where there is a GPU, a sample of each asks for its result on the other device.
+    crossing = {
+        ("full_like", "cuda"): "aten.full_like.default",
+        ("to", "cpu"): "aten._to_copy.default",
+    }
+    crosses = torch.cuda.is_available() and (name, device) in crossing
+    allowed = {crossing[name, device]} if crosses else set()
     assert outcome.fallbacks == allowed
 
 

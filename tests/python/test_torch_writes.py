@@ -212,6 +212,99 @@ def test_a_failure_leaves_the_writes_before_it(is_compiled):
     assert not torch.is_autocast_enabled("cpu")
 
 
+calls_seen = []
+
+
+@torch.library.custom_op("kiln_test::positive", mutates_args=())
+def positive(x: torch.Tensor) -> torch.Tensor:
+    calls_seen.append(x)
+    if x.min() <= 0:
+        raise ArithmeticError("not positive")
+    return x.clone()
+
+
+positive.register_fake(torch.empty_like)
+
+
+def after_a_draw(x, y, at):
+    x.add_(torch.rand(2))
+    picked = y[at]
+    y.add_(torch.rand(2))
+    return picked
+
+
+def after_a_scatter(x, y, at):
+    x.index_add_(0, at * 0, y[:1] + 3)
+    y.add_(1)
+    return y[at]
+
+
+def between_scatters(x, y, at):
+    y.add_(1)
+    picked = y[at]
+    x.index_add_(0, at * 0, y[:1])
+    return picked
+
+
+def around_an_operator(x, y, at):
+    x.add_(1)
+    checked = positive(x - at)
+    y.add_(1)
+    return checked
+
+
+def before_an_operator(x, y, at):
+    x.add_(torch.rand(2))
+    return positive(x + 1) + torch.rand(2)[at]
+
+
+@pytest.mark.parametrize(
+    "update",
+    [after_a_draw, after_a_scatter, between_scatters, around_an_operator, before_an_operator],
+)
+def test_a_failure_leaves_the_writes_and_draws_before_it(update):
+    runs = []
+    with counting() as grown:
+        for runner in (update, compiled(update)):
+            torch.manual_seed(0)
+            calls_seen.clear()
+            x, y = torch.zeros(2), torch.zeros(2)
+            with pytest.raises((IndexError, ArithmeticError)):
+                runner(x, y, torch.tensor([2]))
+            runs.append((x, y, torch.rand(2), update is before_an_operator and len(calls_seen)))
+    assert_same(runs[1], runs[0])
+    assert grown["links"] == 1
+
+
+def test_a_failure_says_so_if_it_cannot_leave_the_writes_before_it():
+    def update(x, y, at):
+        y.add_(x.index_add_(0, at * 0, y[:1]))
+        return y[at]
+
+    with pytest.raises(ValueError, match="graph_break"):
+        compiled(update)(torch.ones(2), torch.ones(2), torch.tensor([2]))
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_what_is_made_under_inference_mode_is_an_inference_tensor(device, is_mixed):
+    def results(x):
+        outside = x + 1 if is_mixed else x
+        with torch.inference_mode():
+            return outside, x[1:], (x * 2).t()
+
+    x = ramp(device, 2, 2)
+    with counting() as grown:
+        assert [y.is_inference() for y in compiled(results)(x)] == [False, False, True]
+    assert grown["links"] == (not is_mixed)
+
+
+def test_an_interpolation_of_lists_is_one_operation(device):
+    def calls():
+        return [(ramp(device, 3, dtype=torch.float16) * -2e4, ramp(device, 3).half() * 2e4)]
+
+    assert links_of(lambda a, b: torch._foreach_lerp_([a], [b], 0.75), calls) == 1
+
+
 def test_the_log_says_why_a_graph_runs_as_it_is(device, monkeypatch, capsys):
     monkeypatch.setenv("KILN_LOG", "1")
     compiled(WITHOUT_INVERSE["windows"])(ramp(device, 4, 4))

@@ -64,7 +64,7 @@ class Alias:
     @property
     def is_part(self) -> bool:
         """Whether a write becomes a scatter, which copies the memory around the root too."""
-        lineage = self._lineage()
+        lineage = self.lineage()
         is_smaller = hint_of(self.tensor.numel()) != hint_of(self.root.numel())
         return is_smaller and lineage[-1].tensor is self.root
 
@@ -79,15 +79,15 @@ class Alias:
     def may_meet(self, other: Alias) -> bool:
         if self.root is not other.root:
             return False
-        if any(a._lies_beside(b) for a in self._lineage() for b in other._lineage()):
+        if any(a._lies_beside(b) for a in self.lineage() for b in other.lineage()):
             return False
         first, second = self._region(), other._region()
         return first is None or second is None or first.may_meet(second)
 
-    def _lineage(self) -> list[Alias]:
+    def lineage(self) -> list[Alias]:
         """Itself, and the views that are known to contain it."""
         is_inside = self.parent is not None and self.obstacle is None
-        return [self, *self.parent._lineage()] if self.parent and is_inside else [self]
+        return [self, *self.parent.lineage()] if self.parent and is_inside else [self]
 
     def _lies_beside(self, other: Alias) -> bool:
         """Whether they are different runs along one axis, which holds for symbolic sizes too."""

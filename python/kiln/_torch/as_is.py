@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils.checkpoint import checkpoint, noop_context_fn
@@ -21,6 +23,12 @@ class UntraceableError(Exception):
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
         self.reason = reason  # PyTorch adds to the message
+
+
+def never_compiled(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """`backward()` may be called in a compiled function. This costs a call less than `disable`."""
+    set_code_exec_strategy(hook.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return hook
 
 
 def autocast_types() -> tuple[tuple[str, torch.dtype], ...]:

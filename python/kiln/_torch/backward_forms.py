@@ -12,7 +12,9 @@ from torch.fx import GraphModule, Node, map_arg
 
 from kiln._locks import ProcessLock
 from kiln._torch.aliases import are_equal
+from kiln._torch.effects import is_forward
 from kiln._torch.inspection import fake_of
+from kiln._torch.marks import Border, Result, described, erase_marks, mark_of, output_of
 
 aten = torch.ops.aten
 
@@ -29,12 +31,8 @@ class Start(NamedTuple):
 
     unused: frozenset[object] = frozenset()  # the results that got no gradient, as described
     casts: tuple[tuple[str, torch.dtype], ...] = ()  # autocast's type for each kind of device
-
-
-def result_of(node: Node) -> Any:
-    """The description of the result whose gradient this input is, if it is one."""
-    description = node.meta.get("desc")
-    return description.output if type(description).__name__ == "TangentAOTInput" else None
+    cuts: frozenset[Result] = frozenset()  # those whose gradients autograd brings whole
+    wanted: tuple[Result, ...] = ()  # in a stage, the cuts whose gradients it is to compute
 
 
 def _is_formula(node: Node) -> bool:
@@ -61,21 +59,47 @@ def _other_term(node: Node, absent: set[Node]) -> Node | None:
     return other if is_alike else None
 
 
-def _skip_unused(graph: torch.fx.Graph, unused: frozenset[object]) -> None:
-    """Eager does not run the formulas that no gradient reaches.
+def _cut(graph: torch.fx.Graph, start: Start) -> set[Node]:
+    """Ends each gradient at the first cut that it reaches. Gives the cuts that none leaves."""
+    brought = {described(output_of(x)): x for x in graph.find_nodes(op="placeholder")}
+    marks = [(mark, x) for x in graph.nodes if (mark := mark_of(x)) in start.cuts]
+    if start.wanted:
+        arriving = {mark: node.args[0] for mark, node in marks}
+        graph.output_node().args = ([arriving.get(result) for result in start.wanted],)
+        graph.output_node().meta.pop("desc", None)
+    for mark, node in marks:
+        node.args = (brought.get(mark, node.args[0]),)
+    if start.wanted:  # the effects are left to the last stage
+        graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
+    return {node for mark, node in marks if mark not in brought and not node._erased}
+
+
+def _skip_unused(graph: torch.fx.Graph, unused: frozenset[object], ended: set[Node]) -> None:
+    """Eager does not run the formulas and custom functions that no gradient reaches.
 
     On zeros they would give zeros in place of None, and NaN where a derivative is infinite.
     """
-    gradients = {node for node in graph.find_nodes(op="placeholder") if result_of(node)}
-    absent = {node for node in gradients if result_of(node) in unused}
+    gradients = {node for node in graph.find_nodes(op="placeholder") if output_of(node)}
+    absent = {node for node in gradients if output_of(node) in unused}
+    is_reached: dict[int, bool] = {}  # for each custom function
     for node in list(graph.nodes):
         sources = [source for source in node.all_input_nodes if source in gradients]
         missing = [source for source in sources if source in absent]
+        mark = mark_of(node)
+        if isinstance(mark, Border) and not mark.is_exit:
+            is_reached[mark.function] = is_reached.get(mark.function) or not missing
         if node.op == "output":
             node.args = map_arg(node.args, lambda x: None if x in absent else x)
+        elif node in ended or (
+            isinstance(mark, Border) and not is_reached.get(mark.function, True)
+        ):
+            gradients.add(node)
+            absent.add(node)
         elif sources and isinstance(fake_of(node), torch.Tensor | list | tuple):
             gradients.add(node)
-            if missing == sources and (_is_formula(node) or node.target is operator.getitem):
+            if missing == sources and (
+                mark or _is_formula(node) or node.target is operator.getitem
+            ):
                 absent.add(node)
             elif missing and (other := _other_term(node, absent)) is not None:
                 node.replace_all_uses_with(other)
@@ -98,6 +122,13 @@ def _narrowed(graph: torch.fx.Graph, casts: dict[str, torch.dtype]) -> dict[Node
     return {x: to for x, to in found.items() if x.target in _NARROWED[fake_of(x).device.type]}
 
 
+def custom_products(joint: torch.fx.Graph) -> set[tuple[str, torch.dtype]]:
+    """The devices and types of the products in custom backward functions."""
+    products = [x for x in joint.nodes if x.target in _NARROWED["cuda"]]
+    fakes = [fake_of(x) for x in products if not (is_forward(x) or _is_formula(x))]
+    return {(x.device.type, x.dtype) for x in fakes if x.is_floating_point() and x.itemsize < 8}
+
+
 def _autocast(graph: torch.fx.Graph, casts: dict[str, torch.dtype]) -> None:
     """Autograd gives each gradient its tensor's type again."""
     for node, dtype in _narrowed(graph, casts).items():
@@ -112,31 +143,68 @@ def _autocast(graph: torch.fx.Graph, casts: dict[str, torch.dtype]) -> None:
         graph.erase_node(node)
 
 
+def _drop_checked(graph: torch.fx.Graph) -> slice:
+    inputs = graph.find_nodes(op="placeholder")
+    places = [at for at, node in enumerate(inputs) if node.meta.get("kiln_is_only_checked")]
+    for at in places:
+        graph.erase_node(inputs[at])
+    return slice(places[0], places[-1] + 1) if places else slice(0)
+
+
+def _drop_idle_gradients(graph: torch.fx.Graph) -> list[object]:
+    """Gives the outputs whose gradients are still inputs, and None for each token after them."""
+    inputs = graph.find_nodes(op="placeholder")
+    inputs = inputs[next(at for at, node in enumerate(inputs) if output_of(node)) :]
+    for node in inputs:
+        if not node.users:
+            graph.erase_node(node)
+    return [output_of(node) for node in inputs if node.users]
+
+
 class BackwardForms:
     """Compiles a backward graph for each way in which it is started, when it first is."""
 
-    def __init__(self, compiler: Callable[..., Any], graph: GraphModule, _examples: object) -> None:
+    def __init__(
+        self, compiler: Callable[..., Any], graph: GraphModule, *_examples: object
+    ) -> None:
         self._boxed_call = True
         self._compiler = compiler
         self._graph = graph
+        self._checked = slice(0)  # the inputs that only autograd looks at
         self._lock = ProcessLock()
         self._forms: dict[Start, Callable[[list[Any]], Any]] = {}
+        self._gradients: dict[Start, list[object]] = {}  # the outputs whose gradients a stage takes
 
     def __call__(self, inputs: list[Any]) -> Any:
         start = getattr(torch._C._current_autograd_node(), "kiln_start", None) or Start()
-        if start not in self._forms:
-            with self._lock(), torch._C._DisableAutocast():
-                self._compile(start)
-        return self._forms[start](inputs)
+        form = self._forms.get(start) or self._compile(start)
+        del inputs[self._checked]
+        return form(inputs)
 
-    def _compile(self, start: Start) -> None:
-        casts = dict(start.casts)
-        needed = start if _narrowed(self._graph.graph, casts) else Start(start.unused)
-        if needed not in self._forms:
-            form = copy.deepcopy(self._graph)
-            if start.unused:
-                _skip_unused(form.graph, start.unused)
-            _autocast(form.graph, casts)
-            form.recompile()
-            self._forms[needed] = self._compiler(form, ())
-        self._forms[start] = self._forms[needed]
+    def run_stage(
+        self, start: Start, saved: list[Any], gradient_of: Callable[..., Any]
+    ) -> list[torch.Tensor | None]:
+        form = self._forms.get(start) or self._compile(start)
+        outputs = self._gradients[self._essence(start)]
+        del saved[self._checked]
+        return [*form([*saved, *(output and gradient_of(output) for output in outputs)])]
+
+    def _essence(self, start: Start) -> Start:
+        has_casts = start.casts and _narrowed(self._graph.graph, dict(start.casts))
+        return start if has_casts else start._replace(casts=())
+
+    def _compile(self, start: Start) -> Callable[[list[Any]], Any]:
+        with self._lock(), torch._C._DisableAutocast():
+            needed = self._essence(start)
+            if needed not in self._forms:
+                form = copy.deepcopy(self._graph)
+                self._checked = _drop_checked(form.graph)
+                if start.unused or start.cuts:
+                    _skip_unused(form.graph, start.unused, _cut(form.graph, start))
+                erase_marks(form.graph)
+                if start.wanted:
+                    self._gradients[needed] = _drop_idle_gradients(form.graph)
+                _autocast(form.graph, dict(start.casts))
+                form.recompile()
+                self._forms[needed] = self._compiler(form, ())
+            return self._forms.setdefault(start, self._forms[needed])

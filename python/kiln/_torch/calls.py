@@ -72,6 +72,9 @@ class Operands:
         """Says that `tensor` is found at `place`, ahead of those that are listed."""
         self._places["tensor", tensor] = place
 
+    def tensor(self, tensor: int) -> int:
+        return self._place(("tensor", tensor), lambda: tensor)
+
     def size(self, size: Size) -> int:
         return self._place(size, lambda: self._builder.cast(size, "index"))
 
@@ -83,7 +86,7 @@ class Operands:
             place = self._place(value.scalar, lambda: value.scalar)
             return _core.Pick(place, value.kind is bool, [])
         owner = value.root if isinstance(value, Tensor) else value
-        place = self._place(("tensor", owner.id), lambda: owner.id)
+        place = self.tensor(owner.id)
         if owner is value:
             return _core.Pick(place, False, [])
         view = value.fake
@@ -113,6 +116,8 @@ class Calls:
         """
         operands = Operands(self._builder, self.symbols, first=1)
         picks = [operands.pick(argument) for argument in callee.arguments]
+        for tensor in writes:
+            operands.tensor(tensor)
         declared: list[Any] = []
         expected: list[tuple[_core.Kind, list[int]]] = []
         for result in results:

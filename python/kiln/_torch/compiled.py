@@ -48,6 +48,15 @@ def _make_context_current(device: torch.device) -> None:
         _thread.has_context = True
 
 
+def _drop_idle_detaches(graph: torch.fx.Graph) -> None:
+    """Under a dispatch mode, such as the witness, PyTorch detaches what each factory makes."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        (source,) = node.args
+        if source.op == "call_function" and len(source.users) == 1:
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+
+
 @dataclasses.dataclass
 class Request:
     """One call of the backend, which leads to one graph, or to a forward and a backward one."""
@@ -68,6 +77,7 @@ class CompiledGraph:
         self._request = request
         self._role = role
         self._graph = graph
+        _drop_idle_detaches(graph.graph)
         update_in_place(graph.graph)
         self._placement = Placement(graph.graph)
         merge_repeats(graph.graph, self._placement)

@@ -21,15 +21,17 @@ from kiln._torch.miniatures import ask_eager
 from kiln._torch.rules import RULES
 
 # They check their indices, or the values of an operand.
-_CHECKING = (
+_ASSERTING = (
     *("_assert_async", "_embedding_bag", "embedding", "gather", "index", "masked_scatter", "put"),
     *("scatter", "take", "max_unpool", "repeat_interleave", "bincount", "histc", "searchsorted"),
     *("nll_loss", "multi_margin_loss", "multilabel_margin_loss", "_ctc_loss", "segment_reduce"),
-    *("binary_cross_entropy.", "cholesky", "linalg_", "_linalg_"),
+    "binary_cross_entropy.",
 )
+_CHECKING = (*_ASSERTING, "cholesky", "linalg_", "_linalg_")
 _TOTAL = ("linalg_vector_norm", "linalg_cross")
 _CONTROL_FLOW = ("cond", "map_impl", "scan", "while_loop")  # their bodies may do anything
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder", "pow")
+_KERNEL_KEYS = ("CPU", "CUDA", "CompositeExplicitAutograd")
 
 _is_impure = Node.is_impure
 
@@ -57,20 +59,63 @@ def may_raise(node: Node) -> bool:
         return True
     if target.__name__.startswith(_CHECKING) and target._opname not in _TOTAL:
         return True
+    return _is_refused(node)
+
+
+def may_interrupt(node: Node) -> bool:
+    """Whether it may raise so that the program can go on, which a GPU's assertion rules out."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return not node.target.name().startswith(("flex_attention", "triton"))
+    if not may_raise(node):
+        return False
+    is_on_gpu = any(getattr(fake_of(x), "is_cuda", False) for x in node.all_input_nodes)
+    asserts = node.target.__name__.startswith(_ASSERTING) and not is_custom(node.target)
+    return not (is_on_gpu and asserts)
+
+
+def _is_refused(node: Node) -> bool:
+    target = node.target
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
+        return False
     can_ask = target in RULES or torch.Tag.pointwise in target.tags
     return can_ask and ask_eager(target, *map_arg((node.args, node.kwargs), fake_of)).refuses
 
 
-def fails_without_effect(graph: torch.fx.Graph) -> bool:
-    """Whether it may raise, and then has drawn and written nothing: its writes come last."""
-    calls = [x for x in graph.nodes if isinstance(x.target, torch._ops.OperatorBase)]
-    checking = [node for node in calls if may_raise(node)]
-    return bool(checking) and not any(
-        node.target.namespace not in ("aten", "prims")
-        or draws(node)
-        or (node.target._schema.is_mutable and node < checking[-1])
-        for node in calls
-    )
+def is_custom(op: Any) -> bool:
+    """Whether it may run code that is not PyTorch's."""
+    return isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prim", "prims")
+
+
+def is_overridden(op: Any) -> bool:
+    """Whether `torch.library` has replaced its kernel, which no rule or replay would run."""
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
+        return False
+    name = op.name().replace("::", "/")
+    return any(f"{name}/{key}" in torch.library._impls for key in _KERNEL_KEYS)
+
+
+class Generators:
+    """Those that a graph draws from."""
+
+    def __init__(self, graph: torch.fx.Graph) -> None:
+        drawn = filter(torch.is_tensor, tree_leaves([fake_of(x) for x in graph.nodes if draws(x)]))
+        devices = {x.device for x in drawn if x.device.type in ("cpu", "cuda")}
+        self._is_on_gpu = any(device.type != "cpu" for device in devices)
+        self._all = [
+            torch.default_generator if x.type == "cpu" else torch.cuda.default_generators[x.index]
+            for x in devices
+        ]
+
+    def are_captured(self) -> bool:
+        """Then their states cannot be read."""
+        return self._is_on_gpu and torch.cuda.is_current_stream_capturing()
+
+    def states(self) -> list[torch.Tensor]:
+        return [] if not self._all or self.are_captured() else [x.get_state() for x in self._all]
+
+    def restore(self, states: Sequence[torch.Tensor]) -> None:
+        for generator, state in zip(self._all, states, strict=False):
+            generator.set_state(state)
 
 
 def is_forward(node: Node) -> bool:
@@ -101,6 +146,8 @@ def forward_effects_as_results(joint: torch.fx.Graph, result_count: int) -> Iter
         if not is_forward(node):
             if draws(node):
                 raise UntraceableError(f"the backward pass draws with {node.target}")
+            if _is_refused(node):  # the partitioner might move it into the forward graph
+                raise UntraceableError(f"eager refuses {node.target} in the backward pass")
         elif node.target is torch.ops.aten.copy_.default:
             needed.add(node)
         elif node not in needed and (draws(node) or may_raise(node)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from kiln._torch import inspection
 from kiln._torch.calls import Callee, Calls, adapt
 from kiln._torch.custom_layouts import callable_for
+from kiln._torch.effects import may_interrupt
 from kiln._torch.inspection import Placement, fake_of
 from kiln._torch.native import identity
 from kiln._torch.symbols import SYMBOLIC, is_symbolic, kind_of
@@ -100,6 +102,7 @@ class Fallbacks:
             self._catch_up([x for x in self._postponed if any(user > node for user in x.users)])
         args, kwargs = self.real((node.args, node.kwargs))
         writes = self._written(node) if schema is not None else []
+        writes = list(dict.fromkeys((*writes, *self._written_after(node))))
         paths = _new_symbols(node)
         result = fake_of(node)
         is_new_number = (
@@ -110,6 +113,19 @@ class Fallbacks:
         callee = adapt(name, target, args, kwargs, [()], node)
         whole = self._run_for_sizes(callee, paths, result, writes)
         return self._call(node, "unpack", identity, [whole], {}, [])
+
+    def _written_after(self, node: Node) -> list[int]:
+        """The inputs that must be unchanged if the call fails. It claims to write them.
+
+        Calls keep their order, so the last of those that may fail does it for all.
+        """
+        if not may_interrupt(node) or not (updates := inspection.input_updates(node.graph)):
+            return []
+        later = itertools.takewhile(lambda x: x is not node, reversed(node.graph.nodes))
+        if any(self._placement.rule_for(x) is None and may_interrupt(x) for x in later):
+            return []
+        targets = [self._values.get(target) for target in updates]
+        return [target.root.id for target in targets if type(target) is Tensor]
 
     def _written(self, node: Node) -> list[int]:
         """The tensors that the call writes, and those that must be real for it to alias them."""

@@ -9,6 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from kiln._torch.overlap import Separation
+from kiln._torch.recovery import Recovery
 from kiln._torch.transforms import have_tangents
 
 Call = Callable[..., Any]
@@ -23,16 +24,35 @@ def without_tangents(compiled: Call, plain: Call, held: tuple[object, ...]) -> C
     return call
 
 
+def keeping_versions(compiled: Call, held: tuple[Any, ...], places: Collection[int]) -> Call:
+    """Autograd does not count a write through `.data`."""
+
+    def call(*arguments: Any) -> Any:
+        inputs = arguments + held
+        counted = tuple(inputs[at] for at in places if not inputs[at].is_inference())
+        with torch.autograd._unsafe_preserve_version_counter(counted):
+            return compiled(*arguments)
+
+    return call
+
+
+def inferring(compiled: Call) -> Call:
+    def call(*arguments: object) -> Any:
+        with torch._C._InferenceMode(True):
+            return compiled(*arguments)
+
+    return call
+
+
 class Writer:
-    """The calls of a graph that writes some of its inputs, which end with the `held` ones."""
+    """The calls of a graph that draws or writes inputs. Its inputs end with the `held` ones."""
 
     def __init__(self, examples: Sequence[Any], held: tuple[Any, ...], written: Collection[int]):
         self._held = held
         self._separation = Separation((*examples, *held), written)
         self._needs_inference_mode = any((*examples, *held)[at].is_inference() for at in written)
 
-    def gated(self, compiled: Call, plain: Call, *, can_repeat: bool) -> Call:
-        """`can_repeat` says that a call that fails has had no effect."""
+    def gated(self, compiled: Call, plain: Call, recovery: Recovery | None) -> Call:
         held, are_apart = self._held, self._separation.holds
 
         def call(*arguments: object) -> Any:
@@ -43,11 +63,14 @@ class Writer:
                 or (self._needs_inference_mode and not torch.is_inference_mode_enabled())
             ):
                 return plain(*arguments)
+            if recovery is None:
+                return compiled(*arguments)
+            states = recovery.generators.states()
             try:
                 return compiled(*arguments)
-            except (IndexError, RuntimeError) as error:
-                if can_repeat and not isinstance(error, torch.OutOfMemoryError):
-                    plain(*arguments)  # fails too, after the writes that eager makes first
+            except Exception as error:
+                if not isinstance(error, torch.OutOfMemoryError | MemoryError):
+                    recovery.repeat(plain, arguments, states)
                 raise
 
         return call

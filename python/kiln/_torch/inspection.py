@@ -128,6 +128,12 @@ def _is_kept_for_its_errors(node: Node) -> bool:
     return not node.users and schema is not None and bool(schema.returns) and not may_alias(node)
 
 
+def writes_first(node: Node, target: object) -> bool:
+    """Whether it is the in-place form of an operation of ATen's, on that target."""
+    is_aten = getattr(node.target, "namespace", None) == "aten"
+    return is_aten and bool(node.target._schema.is_mutable) and node.args[0] is target
+
+
 def _opname(node: Node) -> str:
     return getattr(node.target, "_opname", "")
 
@@ -198,8 +204,15 @@ class Placement:
         return beside_gpu and fake.dim() == 0 and fake.dtype != torch.uint64
 
     def is_read(self, node: Node) -> bool:
-        """Whether a kernel may read it. What only passes from ATen to ATen is left as it comes."""
-        return any(self.rule_for(user) is not None for user in node.users)
+        """Whether a kernel may read it. What only passes from ATen to ATen is left as it comes.
+
+        An input that ATen writes on the CPU counts too, so that no check changes places with that.
+        """
+        is_ordered = node.op == "placeholder" and self.device.type == "cpu"
+        return any(
+            self.rule_for(user) is not None or (is_ordered and writes_first(user, node))
+            for user in node.users
+        )
 
     def holds(self, node: Node) -> bool:
         return self.can_hold(fake_of(node)) and self.is_read(node)

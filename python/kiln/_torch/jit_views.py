@@ -41,9 +41,10 @@ def _sliced(
         owners[k], key[k] = axis, slice(first[k], last + 1, move[k])
     axes = [owners[k] for k in sorted(owners)]
     part = base[(*key, ...)].permute([axes.index(axis) for axis in sorted(axes)])
-    return part[(*(slice(None) if a in axes else None for a in range(len(shape))), ...)].expand(
-        shape
-    )
+    part = part[(*(slice(None) if a in axes else None for a in range(len(shape))), ...)]
+    # A write through an expansion, even one by nothing, would leave the graph to eager.
+    repeats = any(size != 1 for axis, size in enumerate(shape) if axis not in axes)
+    return part.expand(shape) if repeats else part
 
 
 def _reshaped(

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from kiln._torch import effects
 from kiln._torch.as_is import UntraceableError
 from kiln._torch.repeats import merge_all_repeats
-from kiln._torch.saved_inputs import save_old_contents
+from kiln._torch.saved_inputs import save_for_checking, save_old_contents, saved_by_eager
 
 aten = torch.ops.aten
 
@@ -54,11 +54,13 @@ def _checkpoint_random_numbers(graph: torch.fx.Graph) -> None:
 def partition(
     joint: torch.fx.GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any
 ) -> tuple[torch.fx.GraphModule, torch.fx.GraphModule]:
-    _recompute_log_probabilities(joint.graph)
     _make_detaches_aliases(joint.graph)
     merge_all_repeats(joint.graph)
+    checked = saved_by_eager(joint.graph)
+    _recompute_log_probabilities(joint.graph)
     if torch._functorch.config.activation_memory_budget < 1:
         _checkpoint_random_numbers(joint.graph)
+        checked.clear()  # the budget is for what is saved
     with (
         # Otherwise, on a GPU, checkpointed random numbers get generators and seeds of their own.
         torch._functorch.config.patch(graphsafe_rng_functionalization=False, cse=False),
@@ -71,4 +73,5 @@ def partition(
         raise UntraceableError("the backward graph would draw again")
     effects.drop_results(forward, num_fwd_outputs, added)
     save_old_contents(forward, backward, num_fwd_outputs)
+    save_for_checking(forward, backward, num_fwd_outputs, checked)
     return forward, backward

@@ -74,7 +74,10 @@ def _spread(
 ) -> int | list[int]:
     axes = axes_of(x, dims)
     lost = to.scalar(1 if correction is None else correction, torch.float64)
-    spread = to.builder.variance(x.id, axes, keepdim, lost, root)
+    # There eager's variance is a double, so its root may be finite where a float's would not be.
+    is_wide = root and to.first.is_cpu and x.dtype in (torch.float32, torch.bfloat16)
+    values = to.tensor(x, torch.float64) if is_wide else x.id
+    spread = to.builder.variance(values, axes, keepdim, lost, root)
     if isinstance(to.result, torch.Tensor):
         return spread
     return [spread, to.builder.reduce("mean", x.id, axes, keepdim)]

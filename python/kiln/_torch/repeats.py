@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from kiln._torch.effects import draws
 from kiln._torch.inspection import Placement, fake_of, may_alias
+from kiln._torch.marks import mark_of
 from kiln._torch.symbols import hint_of
 
 # What is shared lives longer. This bounds what that adds to the peak, and beyond it a launch is a
@@ -62,6 +63,8 @@ def merge_all_repeats(joint: torch.fx.Graph) -> None:
             node.target.namespace not in ("aten", "prims")
         ):
             continue  # a custom operator may draw without saying so
+        if mark_of(node) or mark_of(first):
+            continue
         node.replace_all_uses_with(first)
         joint.erase_node(node)
 

@@ -1,4 +1,4 @@
-"""Keeps for the backward graph the old contents of the inputs that the forward graph writes.
+"""What the backward graph keeps of the tensors that others can write: inputs and results.
 
 PyTorch's partitioner takes inputs for constants. It saves a buffer in place of what was computed
 from it, even of its clone, although the forward graph ends by overwriting that buffer.
@@ -6,12 +6,19 @@ from it, even of its clone, although the forward graph ends by overwriting that 
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection
+from typing import Any
+
 import torch
+from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
+from kiln._torch.effects import is_forward
 from kiln._torch.inspection import fake_of, input_updates, is_view
 
 aten = torch.ops.aten
+
+Boxed = Callable[[list[Any]], Any]
 
 
 def _owner(node: Node) -> Node:
@@ -29,6 +36,85 @@ def _clone(node: Node) -> Node:
     with fake.fake_mode:
         clone.meta["val"] = aten.clone.default(fake)
     return clone
+
+
+def saved_by_eager(joint: torch.fx.Graph) -> set[str]:
+    """The names of the nodes whose memory autograd's formulas read, outside checkpoints."""
+    forward = {x for x in joint.nodes if is_forward(x) or x.name.startswith("primals")}
+    return {
+        _owner(node).name
+        for node in forward
+        if "recompute" not in node.meta
+        and any(
+            user.meta.get("partitioner_tag") == "is_backward" and torch.is_tensor(fake_of(user))
+            for user in node.users
+        )
+    }
+
+
+def save_for_checking(
+    forward: GraphModule, backward: GraphModule, result_count: int, names: Collection[str]
+) -> None:
+    """Saves inputs and results as they are, so that autograd refuses if they were modified.
+
+    Those are the named ones, and those of which a view is saved: Kiln's views count no versions.
+    """
+    output = forward.graph.output_node()
+    results, saved = output.args[0][:result_count], output.args[0][result_count:]
+    read = {*names, *(_owner(node).name for node in saved)}
+    read -= {node.name for node in input_updates(forward.graph)}
+    added = [
+        node
+        for node in dict.fromkeys((*results, *forward.graph.find_nodes(op="placeholder")))
+        if isinstance(node, Node) and torch.is_tensor(fake_of(node))
+        if _owner(node).name in read and node not in saved
+    ]
+    if not added:
+        return
+    inputs = backward.graph.find_nodes(op="placeholder")
+    with backward.graph.inserting_before(next(x for x in inputs if torch.is_tensor(fake_of(x)))):
+        for node in added:
+            checked = backward.graph.placeholder(f"checked_{node.name}")
+            checked.meta |= {"val": fake_of(node), "kiln_is_only_checked": True}
+    output.args = ((*results, *added, *saved),)
+    if descriptions := output.meta.get("desc"):
+        output.meta["desc"] = [
+            *descriptions[:result_count],
+            *[None] * len(added),
+            *descriptions[result_count:],
+        ]
+    forward.recompile()
+    backward.recompile()
+
+
+def sharing_versions(forward: Boxed, graph: torch.fx.Graph) -> Boxed:
+    """Gives a view that is both returned and saved one version counter.
+
+    Kiln makes it once for each, and AOTAutograd hides that it is a view with yet another tensor.
+    """
+    facts, nodes = TracingContext.get().fw_metadata, graph.output_node().args[0]
+    first = len(facts.tokens) + facts.num_mutated_inp_runtime_indices
+    hidden = [first + at for at in facts.unsafe_view_out_indices]
+    returned = {node: at for at, node in enumerate(nodes[: facts.num_forward])}
+    repeats = [
+        (at, returned[node])
+        for at, node in enumerate(nodes)
+        if at >= facts.num_forward and node in returned and _owner(node) is not node
+    ]
+    if not hidden and not repeats:
+        return forward
+    facts.num_unsafe_view_outputs = 0
+
+    def call(inputs: list[Any]) -> Any:
+        outputs = [*forward(inputs)]
+        for place in hidden:
+            outputs[place] = outputs[place].detach()
+        for place, original in repeats:
+            outputs[place] = outputs[original]
+        return outputs
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
 
 
 def save_old_contents(forward: GraphModule, backward: GraphModule, result_count: int) -> None:

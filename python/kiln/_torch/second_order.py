@@ -7,6 +7,7 @@ of the call, and autograd differentiates that.
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -16,8 +17,9 @@ import torch
 
 from kiln._errors import KilnValueError
 from kiln._torch.as_is import autocast_types
-from kiln._torch.effects import draws
-from kiln._torch.inspection import fake_of, named_arguments
+from kiln._torch.effects import Generators
+from kiln._torch.inspection import named_arguments
+from kiln._torch.marks import Gradients, whole
 from kiln._torch.symbols import hint_of
 
 # An input that nothing else holds is kept until the backward pass if it is no larger. Labels and
@@ -30,8 +32,8 @@ _version_of = operator.attrgetter("_version")
 class NoSecondOrderError(KilnValueError, RuntimeError):
     def __init__(self, reason: str) -> None:
         super().__init__(
-            f"create_graph=True needs to run a compiled graph again, but {reason}. "
-            "From now on that graph runs uncompiled, so the step can be repeated"
+            f"this backward pass must run a compiled graph again, as create_graph=True does, but "
+            f"{reason}. From now on that graph runs uncompiled, so the step can be repeated"
         )
 
 
@@ -55,9 +57,23 @@ def _influences(node: torch.fx.Node, results: Collection[torch.fx.Node]) -> bool
     return bool(waiting)
 
 
-def _generator_of(device: torch.device) -> torch.Generator:
-    is_cpu = device.type == "cpu"
-    return torch.default_generator if is_cpu else torch.cuda.default_generators[device.index]
+def _replace(slot: int, gradient: torch.Tensor | None, gradients: Gradients) -> Gradients:
+    return (*gradients[:slot], gradient, *gradients[slot + 1 :])
+
+
+def gradients_between(
+    given: Sequence[tuple[torch.Tensor, torch.Tensor]],
+    wanted: Sequence[torch.Tensor],
+    cuts: Sequence[tuple[torch.Tensor, torch.Tensor | None]],
+) -> Gradients:
+    """Each of the `cuts` passes on the gradient beside it, whatever reaches it."""
+    with contextlib.ExitStack() as hooks:
+        for tensor, gradient in cuts:
+            hook = functools.partial(_replace, tensor.output_nr, gradient)
+            hooks.enter_context(tensor.grad_fn.register_prehook(hook))
+        roots, seeds = zip(*given, strict=True)
+        options = {"retain_graph": True, "create_graph": torch.is_grad_enabled()}
+        return tuple(torch.autograd.grad(roots, wanted, seeds, allow_unused=True, **options))
 
 
 class Rerun:
@@ -79,30 +95,26 @@ class Rerun:
             marks = inputs[at].meta.get("tensor_dict", {})
             if isinstance(fakes[at], torch.nn.Parameter) or marks.get("_dynamo_static_input_type"):
                 continue
-            size = hint_of(fakes[at].numel() * fakes[at].element_size())
+            size = None if fakes[at].is_nested else hint_of(fakes[at].numel() * fakes[at].itemsize)
             is_small = size is not None and size <= _MAX_KEPT_BYTES
             # Holding a tensor with a history could close a cycle that nothing collects.
             is_kept = is_small and not fakes[at].requires_grad
             self._holders.append((at, torch.Tensor.detach if is_kept else weakref.ref))
-        drawn = [fake_of(node) for node in joint.nodes if draws(node)]
-        tensors = filter(torch.is_tensor, torch.utils._pytree.tree_leaves(drawn))
-        devices = {x.device for x in tensors if x.device.type in ("cpu", "cuda")}
-        self._generators = list(map(_generator_of, devices))
-        self._is_on_gpu = any(device.type != "cpu" for device in devices)
+        self._generators = Generators(joint)
         self._loses_input = any(
-            getattr(node.meta.get("desc"), "idx", None) in self._written
-            and (fakes[node.meta["desc"].idx].requires_grad or _influences(node, results))
+            getattr(whole(node.meta.get("desc")), "idx", None) in self._written
+            and (fakes[whole(node.meta["desc"]).idx].requires_grad or _influences(node, results))
             for node in joint.find_nodes(op="placeholder")
         )
 
     def keep(self, arguments: Sequence[Any]) -> Kept | None:
         """Comes before the call."""
-        if self._loses_input or (self._is_on_gpu and torch.cuda.is_current_stream_capturing()):
+        if self._loses_input or self._generators.are_captured():
             return None
         kept = [*arguments]
         for at, hold in self._holders:
             kept[at] = hold(kept[at])
-        return Kept(kept, self._versions(arguments), [x.get_state() for x in self._generators])
+        return Kept(kept, self._versions(arguments), self._generators.states())
 
     def _versions(self, arguments: Sequence[Any]) -> list[int]:
         try:
@@ -125,9 +137,8 @@ class Rerun:
             tensor = arguments[at]
             arguments[at] = tensor.clone() if at in self._written else torch.ops.aten.alias(tensor)
         with contextlib.ExitStack() as stack:
-            for generator, state in zip(self._generators, kept.generators, strict=True):
-                stack.callback(generator.set_state, generator.get_state())
-                generator.set_state(state)
+            stack.callback(self._generators.restore, self._generators.states())
+            self._generators.restore(kept.generators)
             for device in {*dict(self._casts), *dict(autocast_types())}:
                 dtype = dict(self._casts).get(device)
                 stack.enter_context(torch.autocast(device, dtype, enabled=dtype is not None))

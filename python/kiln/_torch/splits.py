@@ -27,9 +27,13 @@ def _source(node: Node) -> str:
     return str(node.meta.get("stack_trace", ""))
 
 
+def _line(node: Node) -> str:
+    return _source(node).rpartition('  File "')[2].partition("\n")[2].strip()
+
+
 def _was_written_as(name: str, node: Node, scaled: Node) -> bool:
     """The same nodes may be the user's own, which only the line of source tells."""
-    line = _source(node).rpartition('  File "')[2].partition("\n")[2].strip()
+    line = _line(node)
     if name in line:
         return True
     return bool(line) and scaled.target is torch.mul and not re.search(r"\bmul\b", line)
@@ -90,11 +94,40 @@ def _join(node: Node) -> None:
             node.graph.erase_node(part)
 
 
+def _sources(items: object) -> Node | None:
+    """The call whose whole list of results these are, for one user."""
+    if not isinstance(items, list | tuple) or not items:
+        return None
+    call = items[0].args[0] if getattr(items[0], "target", None) is operator.getitem else None
+    taken = [getattr(item, "args", None) for item in items]
+    is_whole = taken == [(call, at) for at in range(len(items))]
+    return call if is_whole and all(len(item.users) == 1 for item in items) else None
+
+
+def _join_lerp(node: Node) -> None:
+    if node.target is not torch._foreach_add_ or len(node.args) != 2 or node.kwargs:
+        return
+    scaled = _sources(node.args[1])
+    if scaled is None or scaled.target is not torch._foreach_mul or len(scaled.args) != 2:
+        return
+    (steps, weight), difference = scaled.args, _sources(scaled.args[0])
+    if difference is None or difference.target is not torch._foreach_sub:
+        return
+    is_one_call = _source(difference) == _source(node) and "_foreach_mul" not in _line(node)
+    if not (is_one_call and _line(node) and isinstance(weight, int | float)):
+        return
+    parts = (*node.args[1], scaled, *steps, difference)
+    node.target, node.args = torch._foreach_lerp_, (node.args[0], difference.args[0], weight)
+    for part in parts:
+        node.graph.erase_node(part)
+
+
 def join_splits(graph: GraphModule) -> None:
     for module in graph.modules():
         if isinstance(module, GraphModule):
             count = len(module.graph.nodes)
             for node in list(module.graph.nodes):
                 _join(node)
+                _join_lerp(node)
             if len(module.graph.nodes) != count:
                 module.recompile()

@@ -20,11 +20,13 @@ from kiln._torch.changing_floats import exact_floats
 from kiln._torch.compiled import CompiledGraph, Request, logs
 from kiln._torch.decompositions import decompositions
 from kiln._torch.descriptions import corrected_descriptions
-from kiln._torch.effects import fails_without_effect, keeping_effects
-from kiln._torch.gate import Writer, without_tangents
+from kiln._torch.effects import is_overridden, keeping_effects
+from kiln._torch.gate import Writer, inferring, keeping_versions, without_tangents
 from kiln._torch.overlap import Separation
 from kiln._torch.partition import partition
+from kiln._torch.recovery import Recovery
 from kiln._torch.returned_views import return_views_of_inputs
+from kiln._torch.saved_inputs import sharing_versions
 from kiln._torch.shortcut import Shortcut
 from kiln._torch.splits import join_splits
 from kiln._torch.training import Training
@@ -75,19 +77,19 @@ class _Tracing:
         self, graph: torch.fx.GraphModule, examples: Sequence[object], request: Request
     ) -> None:
         self._graph, self._examples, self._request = graph, examples, request
+        self._compile_backward = functools.partial(_compile, request, "backward")
         self._held = tuple(inputs_of(graph)[1])
         self._witness = Witness()
         self._training: Training | None = None
-        self._can_repeat = False
+        self._recovery: Recovery | None = None
 
     def run(self) -> Call:
         _check_inputs((*self._examples, *self._held))
         shortcut = Shortcut(functools.partial(self._compile_first, "inference"), self._examples)
-        backward = functools.partial(_compile, self._request, "backward")
         compile_graph = aot_autograd(
             inference_compiler=shortcut,
             fw_compiler=functools.partial(self._compile_first, "forward"),
-            bw_compiler=functools.partial(BackwardForms, backward),
+            bw_compiler=functools.partial(BackwardForms, self._compile_backward),
             decompositions=decompositions(),
             partition_fn=self._partition,
             keep_inference_input_mutations=True,
@@ -114,7 +116,9 @@ class _Tracing:
         self._check(joint.graph)
         inputs = self._graph.graph.find_nodes(op="placeholder")
         self._training = Training(joint.graph, num_fwd_outputs, inputs, self._witness.written)
-        return partition(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
+        forward, backward = partition(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
+        self._training.forms = BackwardForms(self._compile_backward, backward)
+        return forward, backward
 
     def _compile_first(self, role: str, traced: torch.fx.GraphModule, fakes: Sequence[Any]) -> Any:
         if role == "inference":
@@ -123,11 +127,18 @@ class _Tracing:
             # Kiln writes into no saved tensor, and the licence would forbid `retain_graph`.
             context.fw_metadata.bw_donated_idxs.clear()
         compiled = _compile(self._request, role, traced, fakes)
-        self._can_repeat = bool(self._witness.written) and fails_without_effect(traced.graph)
+        if self._training is not None and not self._training.has_subclasses:
+            compiled = sharing_versions(compiled, traced.graph)
+        if Recovery.is_needed(traced.graph, len(self._witness.written)):
+            is_late = self._witness.writes_after_custom
+            self._recovery = Recovery(traced.graph, writes_after_custom=is_late)
         return compiled
 
     def _check(self, traced: torch.fx.Graph) -> None:
         self._witness.raise_objection()  # to a custom backward function
+        for node in traced.nodes:  # the formulas of gradients are new
+            if is_overridden(node.target):
+                raise UntraceableError(f"{node.target} has a kernel in Python")
         inputs, written = (*self._examples, *self._held), self._witness.written
         # AOTAutograd merges inputs that may overlap, at offsets that a later call need not have.
         kinds = {type(x.meta.get("desc")).__name__ for x in traced.find_nodes(op="placeholder")}
@@ -136,12 +147,16 @@ class _Tracing:
 
     def _gated(self, compiled: Call) -> Call:
         plain = as_is(self._graph)
-        if self._training is not None and self._training.can_watch:
+        if self._witness.gives_inference_tensors:
+            compiled = inferring(compiled)
+        if self._witness.uncounted:
+            compiled = keeping_versions(compiled, self._held, self._witness.uncounted)
+        if self._training is not None:
             compiled = self._training.watched(compiled, plain)
-        if not self._witness.written:
+        if not self._witness.written and self._recovery is None:
             return without_tangents(compiled, plain, self._held)
         writer = Writer(self._examples, self._held, self._witness.written)
-        return writer.gated(compiled, plain, can_repeat=self._can_repeat)
+        return writer.gated(compiled, plain, self._recovery)
 
 
 def compile_or_leave(

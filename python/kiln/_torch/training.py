@@ -2,41 +2,27 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.utils._pytree import tree_leaves
 
-from kiln._torch.as_is import autocast_types
-from kiln._torch.backward_forms import Start, result_of
-from kiln._torch.second_order import Kept, NoSecondOrderError, Rerun
+from kiln._torch.as_is import autocast_types, never_compiled
+from kiln._torch.backward_forms import BackwardForms, Start, custom_products
+from kiln._torch.marks import Gradients, Result, described, output_of, whole
+from kiln._torch.second_order import NoSecondOrderError, Rerun, gradients_between
+from kiln._torch.taps import Onlookers, Taps, hooks_of
 
 Call = Callable[..., Any]
-Gradients = Sequence[torch.Tensor | None]
-
-
-def _never_compiled(hook: Call) -> Call:
-    """`backward()` may be called in a compiled function. This costs a call less than `disable`."""
-    set_code_exec_strategy(hook.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
-    return hook
-
-
-def _kind(description: object) -> str:
-    return type(description).__name__
-
-
-def _find(description: Any, results: Sequence[Any]) -> torch.Tensor | None:
-    """The tensor that one of AOTAutograd's descriptions means, unless it is a written input."""
-    if _kind(description) == "IntermediateBaseAOTOutput":
-        return getattr(_find(description.base_of, results), "_base", None)
-    return results[description.idx] if _kind(description) == "PlainAOTOutput" else None
 
 
 class Training:
+    """What the calls of one graph share."""
+
+    forms: BackwardForms
+
     def __init__(
         self,
         joint: torch.fx.Graph,
@@ -44,74 +30,162 @@ class Training:
         inputs: Sequence[torch.fx.Node],
         written: Collection[int],
     ) -> None:
-        output = joint.output_node()
+        output, placeholders = joint.output_node(), joint.find_nodes(op="placeholder")
         nodes = tree_leaves(output.args)[:result_count]
-        described = dict(zip(output.meta["desc"], nodes, strict=False))
+        parts = [(whole(x), node) for x, node in zip(output.meta["desc"], nodes, strict=False)]
         # In the order of the gradients that autograd brings.
-        self._results = [each for each in described if "Token" not in _kind(each)]
-        differentiable = [x for x in map(result_of, joint.find_nodes(op="placeholder")) if x]
-        self._differentiable = [
-            (self._results.index(x), x) for x in differentiable if x in described
-        ]
-        self._returned = [x for x in differentiable if "Mutation" not in _kind(x)]
-        self._rerun = Rerun(joint, {described.get(x) for x in differentiable}, inputs, written)
-        self._is_second_order = False
-        everything = (*described, *(x.meta.get("desc") for x in joint.find_nodes(op="placeholder")))
-        self.can_watch = bool(self._returned) and not any(
-            "Subclass" in _kind(x) for x in everything
-        )
+        outputs = [x for x in dict(parts) if "Token" not in type(x).__name__]
+        differentiable = [x for x in map(output_of, placeholders) if x]
+        self.slots = {x: outputs.index(x) for x in differentiable if x in outputs}
+        self.returned = [x for x in map(described, differentiable) if x and x.place >= 0]
+        self.rerun = Rerun(joint, {node for x, node in parts if x in self.slots}, inputs, written)
+        self.taps = Taps(joint)
+        untapped = set(self.returned) - self.taps.earlier.keys()
+        self.siblings = untapped - self.taps.cuts if len(untapped) > 1 else set()
+        everything = (*output.meta["desc"], *(x.meta.get("desc") for x in placeholders))
+        self.has_subclasses = any(whole(x) is not x for x in everything)
+        self._custom_products = custom_products(joint)
+        self.runs_as_is = False
+
+    def needs_eager(self) -> bool:
+        """Whether the running pass is one that the traced backward graph does not describe."""
+        if torch.is_grad_enabled():
+            return True
+        # Autocast would change the types of all that follows in the custom function.
+        casts = dict(autocast_types()) if self._custom_products else {}
+        return any(casts.get(device, dtype) != dtype for device, dtype in self._custom_products)
 
     def watched(self, compiled: Call, plain: Call) -> Call:
         def call(*arguments: object) -> Any:
-            if self._is_second_order:
+            if self.runs_as_is:
                 return plain(*arguments)
-            kept = [self._rerun.keep(arguments)]
-            results = compiled(*arguments)
-            node = getattr(_find(self._returned[0], results), "grad_fn", None)
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
-                node.register_prehook(functools.partial(self._start, plain, kept))
+            step = _Step(self, plain, arguments)
+            return step.follow(compiled(*arguments), arguments)
+
+        return call if self.returned else compiled
+
+
+class _Step:
+    """One call, until its backward pass. Autograd's nodes hold it, so it holds none of them."""
+
+    _staged_pass: int | None = None
+    _started_pass: int | None = None
+    _decided_pass: int | None = None
+    _again: tuple[list[Any], Any] | None = None
+
+    def __init__(self, graph: Training, plain: Call, arguments: Sequence[object]) -> None:
+        self._graph, self._plain = graph, plain
+        self._kept = graph.rerun.keep(arguments)
+
+    def follow(self, results: Sequence[Any], arguments: Sequence[Any]) -> Sequence[Any]:
+        node = getattr(self._graph.returned[0].among(results), "grad_fn", None)
+        if not isinstance(node, torch.autograd.function.BackwardCFunction):
             return results
+        node.register_prehook(self._start)
+        for result in self._graph.siblings:
+            hooks_of(result.among(results))
+        if not self._graph.taps.cuts:
+            return results
+        self._onlookers = Onlookers()
 
-        return call
+        @never_compiled
+        def stage(result: Result, gradient: torch.Tensor) -> Gradients:
+            return self._run_stage(node, result, gradient) if self._is_staged() else ()
 
-    @_never_compiled
-    def _start(self, plain: Call, kept: list[Kept | None], gradients: Gradients) -> None:
+        return self._graph.taps.attach(results, arguments, stage, self._onlookers)
+
+    def _is_staged(self) -> bool:
+        current = torch._C._current_graph_task_id()
+        if self._decided_pass != current:
+            self._decided_pass = current
+            self._staged_pass = current if self._onlookers.are_possible() else None
+        return self._staged_pass is not None
+
+    def _cuts(self) -> frozenset[Result]:
+        is_staged = self._staged_pass == torch._C._current_graph_task_id()
+        return self._graph.taps.cuts if is_staged else frozenset()
+
+    def _run_stage(self, node: Any, result: Result, gradient: torch.Tensor) -> Gradients:
+        graph, earlier = self._graph, self._graph.taps.earlier[result]
+        if torch.is_grad_enabled():
+            torch.autograd.Variable._execution_engine.queue_callback(self._refuse_onlookers)
+        if graph.needs_eager() or graph.has_subclasses:
+            results = self._run_again()[1]
+            return self._between({result: gradient}, [x.among(results) for x in earlier])
+        unused = frozenset(x for x in graph.slots if described(x) != result)
+        start = Start(unused, autocast_types(), self._cuts(), tuple(earlier))
+
+        def gradient_of(output: object) -> torch.Tensor:
+            if output not in unused:
+                return gradient
+            like = node._input_metadata[graph.slots[output]]
+            return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+
+        return graph.forms.run_stage(start, _saved_by(node), gradient_of)
+
+    def _refuse_onlookers(self) -> None:
+        """A second derivative would pass through the results of the second run."""
+        if self._onlookers.are_certain() or self._started_pass != self._staged_pass:
+            raise NoSecondOrderError("the gradient of one of its results is watched or asked for")
+
+    def _run_again(self) -> tuple[list[Any], Any]:
+        was_left, self._graph.runs_as_is = self._graph.runs_as_is, True
+        if self._again is None:
+            with torch.enable_grad():
+                self._again = self._graph.rerun.run(self._plain, self._kept)
+        self._graph.runs_as_is = was_left or self._graph.needs_eager()
+        return self._again
+
+    def _between(self, given: Mapping[Result, torch.Tensor], wanted: list[Any]) -> Gradients:
+        results = self._run_again()[1]
+        cuts = [(x.among(results), given.get(x)) for x in self._cuts()]
+        return gradients_between([(x.among(results), y) for x, y in given.items()], wanted, cuts)
+
+    @never_compiled
+    def _start(self, gradients: Gradients) -> None:
         if (
             torch.compiler.is_dynamo_compiling()
             or (node := torch._C._current_autograd_node()) is None
         ):
             return  # compiled autograd takes the backward graph as it was traced
-        unused = frozenset([x for at, x in self._differentiable if gradients[at] is None])
-        node.kiln_start = Start(unused, autocast_types())
-        if torch.is_grad_enabled():
-            self._is_second_order = True
-            inputs, results = self._rerun.run(plain, kept[0])
+        self._started_pass = self._staged_pass
+        unused = frozenset([x for x, at in self._graph.slots.items() if gradients[at] is None])
+        is_replaced = self._graph.needs_eager() or (self._graph.has_subclasses and self._cuts())
+        node.kiln_start = Start(
+            unused, autocast_types(), frozenset() if is_replaced else self._cuts()
+        )
+        if is_replaced:
+            self._run_again()
 
-            @_never_compiled
+            @never_compiled
             def replace(computed: Gradients, _: Gradients) -> Gradients:
                 hook.remove()
-                return self._differentiate(inputs, results, gradients, computed)
+                return self._differentiate(gradients, computed)
 
             hook = node.register_hook(replace)
         elif not torch._C._autograd._get_current_graph_task_keep_graph():
-            kept[0] = None
+            self._kept = self._again = None
 
-    def _differentiate(
-        self, inputs: list[Any], results: Any, gradients: Gradients, computed: Gradients
-    ) -> Gradients:
+    def _differentiate(self, gradients: Gradients, computed: Gradients) -> Gradients:
         """Stands in for what the compiled backward graph has `computed`."""
-        given = [(x, gradients[at]) for at, x in self._differentiable if gradients[at] is not None]
-        roots = [_find(description, results) for description, _ in given]
-        if len(computed) != len(inputs) or any(root is None for root in roots):
+        inputs, slots = self._run_again()[0], self._graph.slots
+        given: dict[Any, Any] = {
+            described(x): gradients[at] for x, at in slots.items() if gradients[at] is not None
+        }
+        if len(computed) != len(inputs) or any(x is None or x.place < 0 for x in given):
             raise NoSecondOrderError("it holds or overwrites tensors that have gradients")
         wanted = [at for at, gradient in enumerate(computed) if gradient is not None]
         if not wanted or not given:
             return computed
-        found = torch.autograd.grad(
-            roots,
-            [inputs[at] for at in wanted],
-            [gradient for _, gradient in given],
-            create_graph=True,
-            allow_unused=True,
-        )
+        found = self._between(given, [inputs[at] for at in wanted])
+        self._again = None  # a later pass may free what it saved
         return tuple(map(dict(zip(wanted, found, strict=True)).get, range(len(computed))))
+
+
+def _saved_by(node: Any) -> list[Any]:
+    """The inputs of the backward graph that come before the gradients."""
+    # A checkpoint around the call lets each group of readers unpack a tensor only once.
+    group = torch.utils.checkpoint.GraphExecGroup
+    with contextlib.nullcontext() if group._get_current_group() else group():
+        tensors = [*node.saved_tensors, *node._tensors_no_vc_check]
+    return [*node.symints, *tensors, *node.opaque_objects]

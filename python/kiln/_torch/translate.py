@@ -53,6 +53,12 @@ _COMPARISONS = {
 }
 
 
+def _has_indices(node: Node) -> bool:
+    given = [x for each, x in inspection.named_arguments(node) if each.name in ("index", "indices")]
+    sources = [fake_of(x) for x in torch.utils._pytree.tree_leaves(given) if isinstance(x, Node)]
+    return any(isinstance(x, torch.Tensor) and not is_empty(x) for x in sources)
+
+
 @dataclasses.dataclass(frozen=True)
 class Translation:
     module: _core.Module
@@ -263,6 +269,8 @@ class Translator:
         if rule.is_view and self._placement.is_exposed(node):
             require(args[0].original is None, "a view of a view that ATen made")
         if fakes and all(fake is not None and is_empty(fake) for fake in fakes):
+            # Whether eager checks the indices even so depends on the operation and the device.
+            require(not _has_indices(node), "an empty result")
             made = [None] * len(fakes)
         else:
             lowering = Lowering(self._builder, self._symbols, result, self._replays)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kiln._torch.aliases import Aliases, tensors_in
 from kiln._torch.as_is import UntraceableError
-from kiln._torch.effects import is_draw
+from kiln._torch.effects import is_custom, is_draw, is_overridden
+from kiln._torch.marks import plant_marks
 from kiln._torch.substitutes import substitute_for
 from kiln._torch.writes import Write
 
@@ -83,6 +84,9 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.written: set[int] = set()  # places among `inputs_of` the graph
+        self.uncounted: set[int] = set()  # those of them that are written only through `.data`
+        self.writes_after_custom = False  # whether an input is, by or after a custom operator
+        self.gives_inference_tensors = False
         self.objection: UntraceableError | None = None
         self._start()
 
@@ -90,11 +94,17 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
         self._aliases = Aliases()
         self._made: dict[int, torch.Tensor] = {}  # these two of the node that is running
         self._repetition = _Repetition()
-        self._written: dict[int, torch.Tensor] = {}  # these five by the identities of roots
+        self._written: dict[int, torch.Tensor] = {}  # these eight by the identities of roots
         self._rewritten: dict[int, torch.Tensor] = {}
         self._replaced: dict[int, torch.Tensor] = {}
         self._reindexed: dict[int, torch.Tensor] = {}
         self._addressed: dict[int, torch.Tensor] = {}
+        self._counted: dict[int, torch.Tensor] = {}
+        self._late: dict[int, torch.Tensor] = {}
+        self._inferred: dict[int, torch.Tensor] = {}
+        self._data: dict[int, torch.Tensor] = {}  # what `.data` gave
+        self._has_seen_custom = False
+        self._inference_depth = 0
 
     @contextlib.contextmanager
     def watching(self, graph: GraphModule) -> Iterator[None]:
@@ -129,16 +139,46 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
             self._made, self._repetition = {}, repetition
             with self:
                 result = function(*args, **kwargs)
+            if name == "_get_data_attr":
+                self._data[id(result)] = result
+            self._follow_inference_mode(name, args, kwargs, result)
             for view in tensors_in(result) if name in _HIDDEN_VIEWS else ():
                 self._aliases.add_hidden_view(view, name, tensors_in((args, kwargs))[0])
             return result
 
         return watched
 
+    def _follow_inference_mode(self, name: str, args: Any, kwargs: Any, result: object) -> None:
+        """It is traced as `no_grad`, which makes ordinary tensors."""
+        if name == "_enter_inference_mode":
+            self._inference_depth += 1
+            if not args[0]:
+                self._object("it leaves inference_mode")
+        elif name == "_exit_inference_mode":
+            self._inference_depth -= 1
+        elif self._inference_depth:
+            given = {id(self._aliases[x].root) for x in tensors_in((args, kwargs))}
+            made = [self._aliases[x].root for x in tensors_in(result)]
+            self._inferred |= {id(root): root for root in made if id(root) not in given}
+        elif name != "clone" and any(map(self._is_inferred, tensors_in((args, kwargs)))):
+            self._object("a tensor that is made under inference_mode is used outside it")
+
+    def _is_inferred(self, tensor: torch.Tensor) -> bool:
+        return id(self._aliases[tensor].root) in self._inferred
+
     def _finisher(self) -> Callable[..., None]:
-        def finish(inputs: list[object], results: object) -> None:
+        def finish(inputs: list[object], results: Sequence[object]) -> None:
             roots = {id(x): place for place, x in enumerate(inputs)}
             self.written |= {roots[root] for root in self._written if root in roots}
+            self.uncounted = self.written - {roots.get(root) for root in self._counted}
+            self.writes_after_custom = bool(self._late.keys() & roots)
+            made = [x for x in tensors_in(results) if id(self._aliases[x].root) not in roots]
+            self.gives_inference_tensors = any(map(self._is_inferred, made))
+            if self.gives_inference_tensors and (
+                not all(map(self._is_inferred, made))
+                or any(x.grad_fn for x in tensors_in((inputs, results)))
+            ):
+                self._object("only some of its results are made under inference_mode")
             if self._rewritten.keys() & roots:
                 self._object("a checkpoint writes an input, which it does again when it recomputes")
             if self._reindexed.keys() & roots:
@@ -151,6 +191,7 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
                     self._object("a view that was taken under no_grad is returned")
             self._start()
             self.raise_objection()
+            plant_marks(inputs, results)
 
         return finish
 
@@ -170,6 +211,9 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
             return op(*args, **kwargs)
         if self._repetition.draws_anew and is_draw(op, args, kwargs):
             self._object(f"a checkpoint that does not preserve the generator draws with {op}")
+        if is_overridden(op):
+            self._object(f"{op} has a kernel in Python")
+        self._has_seen_custom |= is_custom(op)
         is_view, is_write = _kind_of(op)
         if not is_view and not is_write:
             result = op(*args, **kwargs)
@@ -178,7 +222,7 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
             return result
         if any(kind is not FunctionalTensor for kind in types):  # a subclass says what it means
             for target in Write(op, args, kwargs).targets if is_write else ():
-                self._written[id(target)] = target
+                self._note_write(target, target)
             return op(*args, **kwargs)
         if op._can_decompose():  # under inference_mode, where autograd has not done so
             with self:
@@ -193,6 +237,13 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
             self._addressed[id(root)] = root
         return result
 
+    def _note_write(self, target: torch.Tensor, root: torch.Tensor) -> None:
+        self._written[id(root)] = root
+        if self._has_seen_custom:
+            self._late[id(root)] = root
+        if not any(id(view.tensor) in self._data for view in self._aliases[target].lineage()):
+            self._counted[id(root)] = root
+
     def _write(self, op: torch._ops.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         write = Write(op, args, kwargs)
         roots = {id(root): root for root in (self._aliases[x].root for x in write.targets)}
@@ -203,7 +254,8 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
         if torch.Tag.inplace_view in op.tags:
             self._reindexed |= {id(target): target for target in write.targets}
         else:
-            self._written |= roots
+            for target in write.targets:
+                self._note_write(target, self._aliases[target].root)
             if self._repetition.runs_again and torch.is_grad_enabled():
                 self._rewritten |= roots
             if not all(self._aliases[target].is_part for target in write.targets):

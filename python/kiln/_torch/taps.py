@@ -1,0 +1,124 @@
+"""Shows autograd that one result of a graph was computed from another.
+
+To autograd a graph is one operation, so a result's hooks would miss the gradient that reaches it
+inside. Each later result therefore passes through a tap, which has edges to the earlier ones. These
+carry nothing unless somebody may be looking. Then the backward pass runs in stages, one for a tap.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from kiln._torch.as_is import UntraceableError, never_compiled
+from kiln._torch.marks import Gradients, Result, described, mark_of, nearest_results, output_of
+
+Stage = Callable[[Result, Any], Gradients]
+
+
+class _Tap(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        context: Any, stage: Stage, result: Result, tensor: torch.Tensor, *earlier: Any
+    ) -> Any:
+        context.set_materialize_grads(False)
+        context.stage, context.result = stage, result
+        context.shapes = [source.shape for source in earlier]
+        return tensor.detach()
+
+    @staticmethod
+    @never_compiled
+    def backward(context: Any, gradient: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # compiled autograd, which cannot add None
+            return None, None, gradient, *[gradient.new_zeros(shape) for shape in context.shapes]
+        earlier = () if gradient is None else context.stage(context.result, gradient)
+        return None, None, gradient, *(earlier or [None] * len(context.shapes))
+
+
+# The public `apply` adds the checks for functorch's transforms, which Dynamo does not run under.
+_tap = super(torch.autograd.Function, _Tap).apply
+
+
+def _with_hints(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    """They tell the next graph which sizes change."""
+    for name, hint in vars(old).items():
+        if name.startswith("_dynamo"):
+            setattr(new, name, hint)
+    return new
+
+
+class _Hooks(collections.OrderedDict[int, Callable[..., Any]]):
+    """Autograd calls the hooks of all results of an operation, with None for the unused ones."""
+
+    def __setitem__(self, key: int, hook: Callable[..., Any]) -> None:
+        super().__setitem__(key, functools.wraps(hook)(lambda x: None if x is None else hook(x)))
+
+
+def hooks_of(result: torch.Tensor) -> dict[int, Any]:
+    """Where `register_hook` will put them."""
+    if result._backward_hooks is None:
+        result._backward_hooks = _Hooks()
+        result.grad_fn._register_hook_dict(result)
+    return result._backward_hooks  # type: ignore[no-any-return]
+
+
+class Onlookers:
+    """Who may want the gradients of the earlier results of one call."""
+
+    def __init__(self) -> None:
+        self._hooks: list[dict[int, object]] = []  # they outlive their tensors
+        self._tensors: list[weakref.ref[torch.Tensor]] = []
+
+    def add(self, tensor: torch.Tensor) -> None:
+        self._hooks.append(hooks_of(tensor))
+        self._tensors.append(weakref.ref(tensor))
+
+    def are_certain(self) -> bool:
+        return any(self._hooks) or any(getattr(x(), "retains_grad", False) for x in self._tensors)
+
+    def are_possible(self) -> bool:
+        """The engine tells that a pass is for chosen tensors, but not for which."""
+        is_chosen = not torch.autograd._is_checkpoint_valid()
+        return self.are_certain() or (is_chosen and any(x() is not None for x in self._tensors))
+
+
+class Taps:
+    def __init__(self, joint: torch.fx.Graph) -> None:
+        owners = {described(output_of(node)) for node in joint.find_nodes(op="placeholder")}
+        marks: dict[Result, list[torch.fx.Node]] = {}  # later results first
+        for node in joint.nodes:
+            mark = mark_of(node)
+            if isinstance(mark, Result) and (
+                mark in owners or not (mark.is_base or mark.place < 0)
+            ):
+                marks.setdefault(mark, []).append(node)
+        # AOTAutograd takes the other results as views after the graph, which autograd sees.
+        earlier = {x: nearest_results(marks[x], marks) for x in reversed(marks) if x in owners}
+        self.earlier = {result: sources for result, sources in earlier.items() if sources}
+        if any(result.place < 0 for result in self.earlier):
+            raise UntraceableError("a result that has a gradient is also written into an input")
+        views = marks.keys() - owners
+        if any(views.intersection(nearest_results(marks[view], marks)) for view in views):
+            raise UntraceableError("a result that has a gradient is a view of another view")
+        self.cuts = frozenset(x for sources in self.earlier.values() for x in sources)
+
+    def attach(
+        self, returned: Sequence[Any], inputs: Sequence[Any], stage: Stage, onlookers: Onlookers
+    ) -> list[Any]:
+        results, places = [*returned, *reversed(inputs)], range(len(returned))
+        for result, sources in self.earlier.items():
+            old = result.among(results)
+            new = _tap(stage, result, old, *[source.among(results) for source in sources])
+            for place, tensor in zip(places, results, strict=False):
+                if tensor is old:
+                    results[place] = _with_hints(new, old)
+                elif getattr(tensor, "_base", None) is old and tensor.grad_fn is not None:
+                    results[place] = _with_hints(tensor._view_func(new), tensor)
+        for result in self.cuts:
+            onlookers.add(result.among(results))
+        return results[: len(returned)]
