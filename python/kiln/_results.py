@@ -9,6 +9,7 @@ import functools
 import itertools
 import numbers
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -52,8 +53,29 @@ class Constant:
 Number = Constant | Output
 
 
+class _Repeats(threading.local):
+    """Makes one object of a view that is returned several times. A call takes these in turn."""
+
+    def first(self, items: tuple[object]) -> object:
+        (self._view,) = items
+        return self._view
+
+    def again(self, items: tuple[object]) -> object:
+        return self._view
+
+    def last(self, items: tuple[object]) -> object:
+        return vars(self).pop("_view")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Derived:
+    """What each call makes from another array."""
+
+    turn: Callable[..., object] | None = dataclasses.field(default=None, compare=False, repr=False)
+
+
 @dataclasses.dataclass(frozen=True)
-class View:
+class View(_Derived):
     """An array over the memory of another. The last three are as `Builder.geometry` gives them."""
 
     base: Result
@@ -64,7 +86,7 @@ class View:
 
 
 @dataclasses.dataclass(frozen=True)
-class Retyped:
+class Retyped(_Derived):
     """The bits of another array, as elements of this type."""
 
     base: Result
@@ -121,6 +143,19 @@ def _refuse_overlaps(arrays: Sequence[Any]) -> None:
             )
 
 
+def _with_turns(results: list[Result], leaves: Sequence[object]) -> list[Result]:
+    places = collections.defaultdict(list)
+    for place, (result, leaf) in enumerate(zip(results, leaves, strict=True)):
+        if isinstance(result, View | Retyped):
+            places[id(leaf)].append((place, result))
+    for group in (group for group in places.values() if len(group) > 1):
+        repeats = _Repeats()
+        turns = [repeats.first, *[repeats.again] * (len(group) - 2), repeats.last]
+        for (place, result), turn in zip(group, turns, strict=True):
+            results[place] = dataclasses.replace(result, turn=turn)
+    return results
+
+
 class Results:
     """With `shares_memory` they alias as the function's did. Else each is new and row-major."""
 
@@ -142,10 +177,11 @@ class Results:
             made = [s.capture for s in self._sharers if s.capture and not self._outside(s)]
             _refuse_overlaps(list({id(each): each.array for each in made}.values()))
         result_of = self._alias if self._shares_memory else self._copy
-        return [
+        results = [
             result_of(tensors[id(leaf)]) if id(leaf) in tensors else self._other(path, leaf)
             for path, leaf in leaves
         ]
+        return _with_turns(results, [leaf for _, leaf in leaves])
 
     def _is_computed(self, leaf: object) -> bool:
         """Whether it is a tensor, or a real array that each call must make anew."""
@@ -280,6 +316,8 @@ def _steps_of_tuple(items: Sequence[Result]) -> list[Step]:
 def steps_of(result: Result) -> list[Step]:
     """The steps that push it at each call."""
     match result:
+        case View(turn=turn) | Retyped(turn=turn) if turn:
+            return [*steps_of(dataclasses.replace(result, turn=None)), (Build.APPLY, 1, turn)]
         case Output(index, "bool"):
             return [(Build.RESULT, index, None), (Build.APPLY, 1, all)]
         case Output(index, form):

@@ -100,6 +100,19 @@ def test_outputs_and_special_values():
     check(programs, arguments)
 
 
+def test_a_view_that_is_returned_again_is_one_object():
+    @kiln.jit
+    def views(x):
+        tail, bits = x[1:], x.view("int32")
+        return tail, {"bits": bits, "tail": tail}, [bits, tail, x[1:]]
+
+    for x in (sample(4), sample(4), sample(6)):
+        tail, named, listed = views(x)
+        assert tail is named["tail"] is listed[1] is not listed[2]
+        assert named["bits"] is listed[0]
+        assert tail.base is x
+
+
 def test_a_symbolic_half_is_a_square_root():
     compiled = kiln.jit(lambda x, p: 1 / x**p)
     with np.errstate(all="ignore"):
