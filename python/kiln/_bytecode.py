@@ -10,6 +10,7 @@ import linecache
 import re
 import sys
 import sysconfig
+import traceback
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -67,7 +68,6 @@ class Scan:
 
     chains: list[Chain]
     block_starts: list[int]  # of its own code
-    codes: list[types.CodeType]
     attributes: list[tuple[Block, str]] = dataclasses.field(default_factory=list)
     # The modules, with a dot for each level of a relative import.
     imports: list[tuple[Block, str]] = dataclasses.field(default_factory=list)
@@ -229,7 +229,6 @@ def _add_inner(found: Scan, code: types.CodeType, inner_code: types.CodeType) ->
     found.attributes += inner.attributes
     found.imports += inner.imports
     found.identity_tests += inner.identity_tests
-    found.codes += inner.codes
     found.needs_own_globals |= inner.needs_own_globals
     found.assigned_cells |= inner.assigned_cells.intersection(code.co_freevars)
 
@@ -240,7 +239,7 @@ def scan(code: types.CodeType) -> Scan:
     blocks = _blocks(code, instructions)
     chains = list(_chains(instructions, blocks))
     ending_at = {end: (start, chain) for start, end, chain in chains if chain.is_used}
-    found = Scan([chain for _, _, chain in chains], sorted({start for _, start in blocks}), [code])
+    found = Scan([chain for _, _, chain in chains], sorted({start for _, start in blocks}))
     for index, instruction in enumerate(instructions):
         opname, name, block = instruction.opname, instruction.argval, blocks[index]
         if opname.endswith(("_ATTR", "LOAD_METHOD", "IMPORT_FROM")):
@@ -263,6 +262,14 @@ def scan(code: types.CodeType) -> Scan:
         if isinstance(constant, types.CodeType):
             _add_inner(found, code, constant)
     return found
+
+
+def codes_within(code: types.CodeType) -> Iterator[types.CodeType]:
+    """It, and that of the functions and classes inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from codes_within(constant)
 
 
 def is_library(module_name: object) -> bool:
@@ -289,6 +296,13 @@ def line_of(place: Place) -> str:
     code, offset = place
     line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
     return "" if line is None else source_line(code.co_filename, line)
+
+
+def users_stack_level() -> int:
+    """The `stacklevel` with which its caller's warning names the user's line."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    libraries = itertools.takewhile(lambda each: is_library(each.f_globals.get("__name__")), frames)
+    return 1 + len(list(libraries))
 
 
 def users_place() -> Place:

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import logging
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, overload
@@ -118,7 +119,12 @@ class Jit(_core.Dispatcher):
     def _inline(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         return _invoke.inline(self._function, args, kwargs)
 
-    def _miss(
+    def _miss(self, *call: Any) -> _core.Entry | None:
+        # Under torch.compile, Dynamo would go on to compile the code that traces and links.
+        disable = getattr(sys.modules.get("torch._dynamo"), "disable", None)
+        return (disable(self._find_entry) if disable else self._find_entry)(*call)
+
+    def _find_entry(
         self,
         args: tuple[object, ...],
         kwargs: dict[str, object],

@@ -175,7 +175,7 @@ def test_nesting():
     with refused("64"):
         kiln.jit(lambda tree: 1)(inside[-1])
     with refused("64"):
-        kiln.jit(lambda: inside[-1])()
+        kiln.jit(lambda: functools.reduce(lambda inner, _: [inner], range(70), 1))()
 
 
 @capped(seconds=20)

@@ -93,7 +93,7 @@ def test_a_cpu_dump(tmp_path):
     files = {path.name: path for path in tmp_path.rglob("*") if path.is_file()}
     assert {path.parent.name for path in files.values()} == {"out"}
     assert sorted(files) == [
-        *("fused.txt", "host.ll", "host.o", "host.s", "kernels.txt", "lowered.txt"),
+        *(".kiln-dump", "fused.txt", "host.ll", "host.o", "host.s", "kernels.txt", "lowered.txt"),
         *("module_0.kir", "module_1.kir", "plan.txt"),
     ]
     assert kiln.Module.parse(files["module_1.kir"].read_text()) == modules[1]

@@ -148,11 +148,13 @@ def test_a_plug_in_with_exported_code_may_be_closed(tmp_path):
     runtime = ["-I", PACKAGE / "include", PACKAGE / "lib/libkiln_runtime.a", "-lm"]
     run("cc", "-shared", "-fPIC", "plug.c", "ops.o", *runtime, "-o", "plug.so", cwd=tmp_path)
     code = """
-import _ctypes, ctypes, os
+import _ctypes, ctypes, os, time
 for _ in range(5):
     plug_in = ctypes.CDLL("./plug.so")
     assert plug_in.run() == 0
     _ctypes.dlclose(plug_in._handle)
+for _ in range(100):  # the thread that gives idle memory back ends by itself
+    time.sleep(0.1 * (len(os.listdir("/proc/self/task")) > 3))
 print(len(os.listdir("/proc/self/task")))
 """
     assert run(sys.executable, "-c", code, cwd=tmp_path, KILN_NUM_THREADS="3") == "3\n"

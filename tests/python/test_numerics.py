@@ -75,7 +75,7 @@ def test_integer_powers_and_constant_operands(device, dtype):
         return [x // 4, x % 4, x // 7, x % 7, x // 0, x << 3, x >> 100, x**13]
 
     x, y = all_pairs(special_values(dtype))
-    power, *results = run(device, lambda x, y: [x**y, *by_constants(x)], dtype, x, y)
+    power, *results = run(device, lambda x, y: [kiln.pow(x, y), *by_constants(x)], dtype, x, y)
     with np.errstate(all="ignore"):
         for position, (got, want) in enumerate(zip(results, by_constants(x), strict=True)):
             assert_same(got, want, position, x)

@@ -124,6 +124,13 @@ def test_a_tensors_own_attributes_and_identity_are_refused():
         lookup(marked)
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo")
+def test_another_backend_of_torch_compile_may_call_it():
+    double = kiln.jit(lambda x: x * 2)
+    compiled = torch.compile(lambda x: double(x + 1) + 1, backend="eager")
+    assert [compiled(torch.ones(size)).tolist() for size in (1, 2)] == [[5], [5, 5]]
+
+
 def test_a_new_tensor_follows_the_default_type():
     function = kiln.jit(lambda x: x + torch.ones(1))
     try:

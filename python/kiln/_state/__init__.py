@@ -104,8 +104,8 @@ class Surroundings:
             return f"it changes {', '.join(dict.fromkeys(each.path for each in changed[:8]))}"
         if self._tensors is not None and self._tensors.effect:
             return f"it {self._tensors.effect}"
-        if self.reach.is_whole and self._coverage.ran is not None:
-            self._used = self._find(self._coverage.ran)
+        if self.reach.is_whole and (ran := self._coverage.blocks()) is not None:
+            self._used = self._find(ran)
             self._used.compares_arrays = self.reach.compares_arrays  # `first_places` was used
         else:
             self._used = self.reach

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import contextlib
-import sys
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 from kiln._bytecode import Block, Chain, scan, source_line
 from kiln._errors import KilnTypeError
 from kiln._language.graph import Traced
 from kiln._stand_ins import replaces
+from kiln._state import instructions
 from kiln._state.reach import Reach
 from kiln._tree import Tree
 
-# Watching slows a trace by about half, and pays only where it can spare each call some guards.
+# Watching slows a trace, and pays only where it can spare each call some guards.
 _FEW_READINGS = 24
 
 _ADVICE = {"type": "write isinstance(x, ...) or x.__class__", "id": "compare with `is`"}
@@ -46,46 +46,40 @@ def _check_exposure(chain: Chain, builtin: str, frame: FrameType) -> None:
 class Coverage:
     def __init__(self, reach: Reach) -> None:
         is_worthwhile = reach.unknown or len(reach.readings.all) > _FEW_READINGS
-        self.ran: set[Block] | None = set() if is_worthwhile else None  # None if it is not known
         self._codes = reach.codes
-        self._exposures = reach.exposures
+        # The offsets that ran, by the id of their code. None if they are not known.
+        self._offsets = {key: set[int]() for key in self._codes} if is_worthwhile else None
+        self._exposures = collections.defaultdict[int, list[tuple[Chain, str]]](list)
+        for chain, builtin in reach.exposures:
+            self._exposures[chain.offsets.start].append((chain, builtin))
+
+    def blocks(self) -> set[Block] | None:
+        """Those that ran, if that is known."""
+        if self._offsets is None:
+            return None
+        ran = set()
+        for key, offsets in self._offsets.items():
+            starts = scan(code := self._codes[key]).block_starts
+            ran |= {(code, starts[bisect.bisect(starts, each) - 1]) for each in offsets}
+            ran |= {(code, 0)} if offsets else set()  # whose first instructions are not reported
+        return ran
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        outer, enter = sys.gettrace(), self._enter
-        if outer is not None:  # a debugger or a coverage tool, which is to see the function
-            self.ran = None
-        if self.ran is None and not self._exposures:
+        if instructions.would_displace_a_debugger():
+            self._offsets = None
+        if self._offsets is None and not self._exposures:
             yield
             return
-        # Python 3.12 reports instructions only if some frame has asked before the tracer is set.
-        sys._getframe().f_trace_opcodes = True
-        sys.settrace(enter)
-        try:
-            yield
-        finally:
-            if sys.gettrace() is enter:
-                sys.settrace(outer)
-            else:
-                self.ran = None
+        with instructions.reported(self._codes, self._note) as is_reporting:
+            try:
+                yield
+            finally:
+                self._offsets = self._offsets if is_reporting() else None
 
-    def _enter(self, frame: FrameType, event: str, argument: object) -> Any:
-        if (code := frame.f_code) not in self._codes:
-            return None
-        starts, seen = scan(code).block_starts, set[int]()
-        exposures = [each for each in self._exposures if each[0].block[0] == code]
-
-        def step(frame: FrameType, event: str, argument: object) -> Any:
-            offset = frame.f_lasti
-            if event == "opcode":
-                seen.add(offset)
-                for chain, builtin in exposures:
-                    if offset == chain.offsets.start:
-                        _check_exposure(chain, builtin, frame)
-            elif event == "return" and self.ran is not None:
-                self.ran |= {(code, starts[bisect.bisect(starts, each) - 1]) for each in (0, *seen)}
-                self.ran = self.ran if seen else None
-            return step
-
-        frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = step, False, True
-        return step
+    def _note(self, frame: FrameType, offset: int) -> None:
+        if self._offsets is not None:
+            self._offsets[id(frame.f_code)].add(offset)
+        for chain, builtin in self._exposures.get(offset, ()):
+            if chain.block[0] == frame.f_code:
+                _check_exposure(chain, builtin, frame)

@@ -8,6 +8,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 from kiln import _core
+from kiln._bytecode import users_stack_level
 from kiln._core import Check, Read
 from kiln._errors import KilnTypeError
 from kiln._state.memory import Span, identities, span_of
@@ -145,5 +146,5 @@ class Dependence:
                 f"{max(sizes, key=sizes.__getitem__)}, since their library may have computed from "
                 "them while the function was traced; pass them as arguments",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=users_stack_level(),
             )

@@ -25,6 +25,7 @@ from kiln._bytecode import (
     METADATA,
     Block,
     Chain,
+    codes_within,
     is_library,
     is_users_function,
     scan,
@@ -89,7 +90,7 @@ class Reach:
         self.unknown: list[str] = []  # the paths of what is not on the list
         self.arrays: dict[Reading, list[Use]] = {}
         self.contents: dict[Reading, Any] = {}  # of the containers, as a dict or a tuple
-        self.codes: set[types.CodeType] = set()
+        self.codes: dict[int, types.CodeType] = {}  # by their ids, since distinct ones may be equal
         self.exposures: list[tuple[Chain, str]] = []  # of `type` and `id`, with that name
         self.assigns_cells = False
         self.compares_arrays = False  # by identity
@@ -161,7 +162,7 @@ class Reach:
         if not self._has_run((code, 0)):
             return
         scanned = scan(code)
-        self.codes.update(scanned.codes)
+        self.codes |= {id(each): each for each in codes_within(code)}
         self.assigns_cells |= bool(scanned.assigned_cells)
         variables = self._defaults(function) | bound
         ends: dict[Chain, Reading | None] = {}

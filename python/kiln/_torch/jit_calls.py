@@ -228,5 +228,3 @@ def teach_dynamo() -> None:
     """Dynamo's public hooks take Python functions only, and a `Jit` is a native callable."""
     for traces_numpy in (False, True):
         VariableBuilder._type_dispatch_impl(traces_numpy)[Jit] = _wrap
-    # After a graph break, Dynamo would go on to compile the code that traces and links.
-    Jit._miss = torch.compiler.disable(Jit._miss)  # type: ignore[method-assign]
