@@ -108,6 +108,11 @@ def trace(
             error.args = (f"{error}{_users_line(error)}",)
         raise
     except TypeError as error:
+        if "SymbolicInt" in str(error) or "SymbolicFloat" in str(error):
+            raise KilnTypeError(
+                f"{error}. A size or number that changes between calls is symbolic while tracing; "
+                f"write int(n) or float(p) for its value{_users_line(error)}"
+            ) from error
         # Python itself refuses x.size(0), so only the source tells what was meant.
         if "not callable" in str(error) and ".size(" in (line := _users_line(error)):
             advice = spellings.instead_of_method("size")

@@ -303,6 +303,17 @@ def test_numbers_that_change_may_be_keys_and_go_to_libraries(use):
     )
 
 
+def test_a_library_that_rejects_a_symbolic_number_is_explained():
+    def function(x, p, convert):
+        import decimal
+
+        return x * float(decimal.Decimal(convert(p)))
+
+    with refused(TypeError, r"write int\(n\) or float\(p\)"):
+        kiln.jit(function)(np.ones(1), 0.5, abs)
+    assert kiln.jit(function)(np.ones(1), 0.5, float) == 0.5
+
+
 def test_a_container_of_the_surroundings_is_returned_itself():
     settings, holder = {"sizes": [1]}, types.SimpleNamespace()
     function = kiln.jit(lambda x: (x + 1, settings, [settings["sizes"], holder]))

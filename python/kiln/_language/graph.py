@@ -125,9 +125,6 @@ class Graph:
             self.weakly_typed.add(number)
         return number
 
-    def is_array(self, value: object) -> bool:
-        return not is_numpy(value, "generic") and self._describe(value, "a result") is not None
-
     def capture(self, array: object) -> Capture | None:
         """None if it is not an array."""
         if known := self.captures.find(array):
