@@ -111,6 +111,11 @@ GUARDED = {
         "h(1) * h(0)",
         "h.cache_clear(); h(0); h(1)",
     ),
+    "a class that a library made": (
+        "D = dataclasses.make_dataclass('D', [], namespace={'g': lambda s: G}); G = 1",
+        "D().g()",
+        "G = 2",
+    ),
     "a format": ("o.a = 1", "int('{0.a}'.format(o))", "o.a = 2"),
     "a namespace's text": ("n = types.SimpleNamespace(a=1)", "len(str(n))", "n.a = 22"),
     "a getter": ("o.a = 1; import operator; g = operator.attrgetter('a')", "g(o)", "o.a = 2"),

@@ -81,6 +81,8 @@ UNKNOWN_ATTRIBUTES = _words("""
     __subclasses__ cache_clear cache_info dump setflags tofile writeable
 """)
 
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # in a class's `__flags__`
+
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     types.BuiltinMethodType: ("__self__", "__name__"),
@@ -142,13 +144,28 @@ def is_layer(kind: type) -> bool:
     return str(kind.__module__).startswith("torch.nn.modules.")
 
 
+def _is_written_in_c(kind: type) -> bool:
+    return not kind.__flags__ & _HEAP_TYPE or bool(kind.__flags__ & _IMMUTABLE_TYPE)
+
+
+def _is_librarys(kind: type) -> bool:
+    """A class that a library makes for the user, as `make_dataclass` does, may bear its name."""
+    module = kind.__module__
+    if module in ("abc", "builtins", "types") and not _is_written_in_c(kind):
+        return getattr(sys.modules[module], kind.__name__, None) is kind
+    return is_library(module)
+
+
 def _kind_of_class(kind: type) -> Kind:
-    if is_library(kind.__module__):
+    if _is_librarys(kind):
         is_dtype = type(kind).__name__ == "_ScalarMeta"  # as jnp.float32 is
         return Kind.CONSTANT if _is_pure(kind) or is_layer(kind) or is_dtype else Kind.UNKNOWN
-    is_written_in_c = not kind.__flags__ & 1 << 9 or kind.__flags__ & 1 << 8  # static or immutable
     bases = (_kind_of_class(base) for base in kind.__bases__)
-    if is_written_in_c or Kind.UNKNOWN in bases or _kind_of_class(type(kind)) is Kind.UNKNOWN:
+    if (
+        _is_written_in_c(kind)
+        or Kind.UNKNOWN in bases
+        or _kind_of_class(type(kind)) is Kind.UNKNOWN
+    ):
         return Kind.UNKNOWN
     return Kind.CLASS
 
@@ -156,7 +173,7 @@ def _kind_of_class(kind: type) -> Kind:
 def _is_plain_enum(kind: type) -> bool:
     if not isinstance(kind, enum.EnumType):
         return False
-    own = [base for base in kind.__mro__ if not is_library(base.__module__)]
+    own = [base for base in kind.__mro__ if not _is_librarys(base)]
     members = (member for base in own for member in vars(base).values())
     values = (member.value for member in kind.__members__.values())  # type: ignore[var-annotated]
     return all(kind_of(value) is Kind.CONSTANT for value in values) and not any(
@@ -199,7 +216,7 @@ def _holds_only_fields(kind: type) -> bool:
     """Whether no library class among its bases keeps state where attributes do not show it."""
     plain = ("abc.ABC", "argparse.Namespace", "argparse._AttributeHolder", "types.SimpleNamespace")
     return all(
-        not is_library(base.__module__)
+        not _is_librarys(base)
         or is_layer(base)
         or _name_of(base) in plain
         or _name_of(base) in _IMMUTABLE
@@ -246,7 +263,7 @@ def kind_of(value: Any) -> Kind:
         return Kind.CONSTANT
     if kind is types.BuiltinFunctionType and isinstance(value.__self__, types.ModuleType | None):
         return _kind_of_library_object(value)
-    if not is_library(kind.__module__):
+    if not _is_librarys(kind):
         is_plain = _kind_of_class(kind) is Kind.CLASS and _holds_only_fields(kind)
         return Kind.OBJECT if is_plain else Kind.UNKNOWN
     if parts_of(value):
