@@ -267,3 +267,26 @@ def test_a_custom_backward_obeys_the_autocast_that_it_is_started_under(device):
 def test_a_gradient_that_eager_refuses_does_not_fail_the_forward_pass(device):
     x, mask = torch.ones(3, device=device, requires_grad=True), torch.ones(3, device=device) > 0
     assert_same(compiled(lambda x, mask: x.logaddexp(mask))(x, mask), x.logaddexp(mask))
+
+
+@pytest.mark.parametrize("parts", [lambda y: (y[:2], y[1:3]), lambda y: (y.detach(), y)])
+def test_results_that_share_memory_count_their_writes_together(device, parts):
+    first, second = compiled(lambda x: parts(x + 1))(torch.ones(4, device=device))
+    product = first * torch.ones_like(first, requires_grad=True)
+    second.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
+def test_a_later_call_overwrites_what_an_earlier_one_saved(device):
+    def use(step):
+        x, state = torch.ones(3, device=device, requires_grad=True), torch.ones(3, device=device)
+        return torch.autograd.grad((step(x, state) + step(x, state)).sum(), x)
+
+    def quietly(x, state):
+        state.data.add_(1)
+        return x * state
+
+    compare(use, quietly)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        use(compiled(lambda x, state: x * state.add_(1)))

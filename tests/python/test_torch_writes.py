@@ -311,3 +311,11 @@ def test_the_log_says_why_a_graph_runs_as_it_is(device, monkeypatch, capsys):
     assert "runs as it is, since aten.add_.Tensor writes through a view by unfold" in (
         capsys.readouterr().err
     )
+
+
+def test_unpooling_keeps_the_channels_last(device):
+    def calls():
+        x = ramp(device, 2, 2, 2, 2).contiguous(memory_format=torch.channels_last)
+        return [(x, x.long() - 1)]
+
+    assert links_of(lambda x, at: functional.max_unpool2d(x, at, 2) + 1, calls) == 1

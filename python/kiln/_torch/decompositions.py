@@ -161,6 +161,14 @@ def _random_slopes(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return aten.rrelu_with_noise_functional(x.contiguous(), *args, **kwargs)
 
 
+def _unpooled(x: torch.Tensor, *args: Any) -> Any:
+    """Eager keeps the channels last on the CPU, and PyTorch's description does not."""
+    layout = torch._prims_common.suggest_memory_format(x)
+    if not x.is_cpu or layout != torch.channels_last or is_contiguous_or_false(x):
+        return NotImplemented
+    return aten.max_unpool2d(x.contiguous(), *args).contiguous(memory_format=layout)
+
+
 def _on_distinct_elements(op: torch._ops.OpOverload) -> Any:
     """PyTorch describes a scatter into an expanded tensor as expanded, which it cannot be."""
 
@@ -180,5 +188,6 @@ def decompositions() -> dict[torch._ops.OpOverload, Callable[..., Any]]:
     for name, single in _FOR_EACH.items():
         table |= dict.fromkeys(overloads(f"_foreach_{name}"), _one_by_one(single))
     table = {op: _where_it_is_right(op, rewrite) for op, rewrite in table.items()}
+    table[aten.max_unpool2d.default] = _unpooled
     table[aten.rrelu_with_noise_functional.default] = _random_slopes
     return table | {op: _on_distinct_elements(op) for op in overloads(_SCATTERS)}

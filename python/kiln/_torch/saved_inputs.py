@@ -6,6 +6,7 @@ from it, even of its clone, although the forward graph ends by overwriting that 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.fx import GraphModule, Node
 
 from kiln._torch.effects import is_forward
 from kiln._torch.inspection import fake_of, input_updates, is_view
+from kiln._torch.values import is_plain
 
 aten = torch.ops.aten
 
@@ -52,6 +54,16 @@ def saved_by_eager(joint: torch.fx.Graph) -> set[str]:
     }
 
 
+def written_and_saved(joint: torch.fx.Graph) -> set[object]:
+    """The places of the written inputs that eager saves, before the write or after it."""
+    names = saved_by_eager(joint)
+    return {
+        getattr(target.meta.get("desc"), "idx", None)
+        for target, contents in input_updates(joint).items()
+        if names & {target.name, _owner(contents).name}
+    }
+
+
 def save_for_checking(
     forward: GraphModule, backward: GraphModule, result_count: int, names: Collection[str]
 ) -> None:
@@ -62,7 +74,12 @@ def save_for_checking(
     output = forward.graph.output_node()
     results, saved = output.args[0][:result_count], output.args[0][result_count:]
     read = {*names, *(_owner(node).name for node in saved)}
-    read -= {node.name for node in input_updates(forward.graph)}
+    for target, contents in input_updates(forward.graph).items():
+        # Eager does not count the writes beside an operation's results, such as a batch norm's.
+        is_saved = _owner(contents).name in names and contents.target is not operator.getitem
+        # AOTAutograd makes the other writes after it has saved.
+        is_stored = any(user.target is aten.copy_.default for user in target.users)
+        read = read | {target.name} if is_saved and is_stored else read - {target.name}
     added = [
         node
         for node in dict.fromkeys((*results, *forward.graph.find_nodes(op="placeholder")))
@@ -85,6 +102,33 @@ def save_for_checking(
         ]
     forward.recompile()
     backward.recompile()
+
+
+def joining_aliases(compiled: Boxed, graph: torch.fx.Graph) -> Boxed:
+    """Gives results that share memory one version counter. AOTAutograd does so only for some."""
+    nodes = graph.output_node().args[0][: TracingContext.get().fw_metadata.num_forward]
+    places = [at for at, x in enumerate(nodes) if isinstance(x, Node) and is_plain(fake_of(x))]
+    anchors: dict[object, int] = {}
+    joins = []
+    for at in sorted(places, key=lambda at: is_view(nodes[at])):
+        owner = _owner(nodes[at])
+        anchor = anchors.setdefault((owner, fake_of(nodes[at]).dtype), at)
+        if anchor != at and owner.op != "placeholder":
+            joins.append((at, anchor))
+    if not joins:
+        return compiled
+
+    def call(inputs: list[Any]) -> Any:
+        outputs = [*compiled(inputs)]
+        for place, anchor in joins:
+            view, first = outputs[place], outputs[anchor]
+            if view.untyped_storage() is first.untyped_storage():
+                layout = view.shape, view.stride(), view.storage_offset()
+                outputs[place] = first.as_strided(*layout).detach()
+        return outputs
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
 
 
 def sharing_versions(forward: Boxed, graph: torch.fx.Graph) -> Boxed:

@@ -26,7 +26,7 @@ from kiln._torch.overlap import Separation
 from kiln._torch.partition import partition
 from kiln._torch.recovery import Recovery
 from kiln._torch.returned_views import return_views_of_inputs
-from kiln._torch.saved_inputs import sharing_versions
+from kiln._torch.saved_inputs import joining_aliases, sharing_versions, written_and_saved
 from kiln._torch.shortcut import Shortcut
 from kiln._torch.splits import join_splits
 from kiln._torch.training import Training
@@ -114,6 +114,8 @@ class _Tracing:
         self, joint: torch.fx.GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any
     ) -> Any:
         self._check(joint.graph)
+        if self._witness.uncounted and self._witness.uncounted & written_and_saved(joint.graph):
+            raise UntraceableError("a gradient reads an input that is written through .data")
         inputs = self._graph.graph.find_nodes(op="placeholder")
         self._training = Training(joint.graph, num_fwd_outputs, inputs, self._witness.written)
         forward, backward = partition(joint, *args, num_fwd_outputs=num_fwd_outputs, **kwargs)
@@ -126,7 +128,7 @@ class _Tracing:
         elif (context := TracingContext.try_get()) and context.fw_metadata.bw_donated_idxs:
             # Kiln writes into no saved tensor, and the licence would forbid `retain_graph`.
             context.fw_metadata.bw_donated_idxs.clear()
-        compiled = _compile(self._request, role, traced, fakes)
+        compiled = joining_aliases(_compile(self._request, role, traced, fakes), traced.graph)
         if self._training is not None and not self._training.has_subclasses:
             compiled = sharing_versions(compiled, traced.graph)
         if Recovery.is_needed(traced.graph, len(self._witness.written)):
