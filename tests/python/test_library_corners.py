@@ -24,7 +24,11 @@ def scale(m):
     m.mul_(m[:, 1:2])
 
 
-@pytest.mark.parametrize("function", [shift, centre, scale])
+def shift_rows(m):
+    m[1:] += m[:-1]
+
+
+@pytest.mark.parametrize("function", [shift, centre, scale, shift_rows])
 def test_a_write_whose_order_matters_fails_the_call(function):
     with pytest.raises(kiln.Error, match="overlaps the target"):
         kiln.jit(function)(grid())
@@ -86,3 +90,22 @@ def test_a_division_by_a_number_has_eagers_bits_on_a_gpu(real_gpu, dtype):
     compiled, x = kiln.jit(divide), torch.arange(1000, device="cuda").to(getattr(torch, dtype))
     for number in (7.0, 11.0):
         torch.testing.assert_close(compiled(x, number), divide(x, number), rtol=0, atol=0)
+
+
+def asks_first(x):
+    return x.astype("float64") if hasattr(x, "astype") else getattr(x, "copy", x.clone)()
+
+
+def tries_first(x):
+    try:
+        return x.astype("float64")
+    except AttributeError:
+        return x.half()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [asks_first, tries_first, torch.norm, torch.nn.functional.relu, lambda x: torch.exp(input=x)],
+)
+def test_code_takes_the_branch_for_pytorch_and_its_functions_defaults(function):
+    torch.testing.assert_close(kiln.jit(lambda x: function(x))(grid()), function(grid()))

@@ -131,6 +131,14 @@ def test_another_backend_of_torch_compile_may_call_it():
     assert [compiled(torch.ones(size)).tolist() for size in (1, 2)] == [[5], [5, 5]]
 
 
+def test_a_setting_that_the_function_asks_for_is_guarded():
+    function = kiln.jit(lambda x: x * (2 if torch.is_grad_enabled() else 3))
+    for mode, want in [(torch.enable_grad, 2), (torch.no_grad, 3)]:
+        with mode():
+            assert [function(torch.ones(1)).item() for _ in range(2)] == [want] * 2
+    assert function.reasons == ["is_grad_enabled() changed"]
+
+
 def test_a_new_tensor_follows_the_default_type():
     function = kiln.jit(lambda x: x + torch.ones(1))
     try:

@@ -100,6 +100,20 @@ class Caller:
             for operand, test in itertools.pairwise(self._code)
         )
 
+    def may_do_without_attribute(self) -> bool:
+        """Whether it is `hasattr` or its like, or stands where an `except` may follow."""
+        if self._operation not in ("LOAD_ATTR", "LOAD_METHOD"):
+            return True
+        handlers = (
+            after
+            for each, after in itertools.pairwise(self._code)
+            if each.opname == "PUSH_EXC_INFO"
+        )
+        guarded = dis.Bytecode(self._frame.f_code).exception_entries  # type: ignore[attr-defined]
+        return any(each.start <= self._frame.f_lasti < each.end for each in guarded) and any(
+            each.opname != "WITH_EXCEPT_START" for each in handlers
+        )
+
     def asks_for_class(self) -> bool:
         """Whether it does so itself, and not through some native code that it has called."""
         return (

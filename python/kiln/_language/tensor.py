@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from kiln._errors import KilnOperandError, KilnTypeError
+from kiln._errors import KilnAttributeError, KilnOperandError, KilnTypeError
 from kiln._language.callers import Caller
 from kiln._language.dialect import Dialect, Speaker, among
 from kiln._language.dtypes import DType, as_dtype
@@ -135,6 +135,11 @@ class Tensor(Stored, Speaker):
             return self.__dlpack__
         if name.startswith("_"):
             raise AttributeError(name)
+        # A spelling of NumPy's that the library lacks must not turn code from its own branch.
+        if self._graph.in_user_code and not hasattr(real := self._dialect.class_of(self), name):
+            asker = Caller(sys._getframe(1))
+            if real is not Tensor and asker.package != "kiln" and asker.may_do_without_attribute():
+                raise KilnAttributeError(f"{real.__name__!r} object has no attribute {name!r}")
         found = in_dialect([self], lambda dialect: dialect.attribute(self, name))
         if not isinstance(found, functools.partial):
             return found

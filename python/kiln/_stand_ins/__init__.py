@@ -121,7 +121,7 @@ class _Globals(dict[str, Any]):
         own = function.__globals__
         # The interpreter reads these without asking.
         super().__init__({name: own[name] for name in _MODULE_ATTRIBUTES if name in own})
-        self._scope = collections.ChainMap(own, function.__builtins__)  # type: ignore[attr-defined]
+        self._scope = collections.ChainMap(own, function.__builtins__)
         self._chains, self._with_arrays = chains, with_arrays
 
     def __missing__(self, name: str) -> Any:

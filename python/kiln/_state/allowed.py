@@ -41,6 +41,7 @@ _PURE_MODULES = _words("""
     ml_dtypes. numpy numpy._core. numpy.dtypes numpy.exceptions numpy.fft. numpy.linalg.
     numpy.lib._index_tricks_impl numpy.lib.stride_tricks numpy.polynomial. scipy.linalg.
     scipy.special. torch.functional torch.nn.functional torch.utils._contextlib
+    torch._C._fft torch._C._linalg torch._C._nn torch._C._special
 """)
 _EXCEPTIONS = {
     "builtins": _words("__import__ breakpoint compile eval exec globals input open print"),
@@ -59,6 +60,12 @@ _EXCEPTIONS = {
 _PURE_NAMES = _words("""
     argparse.Namespace cupy.ndarray jax.Array torch.Tensor torch.is_tensor
     torch.nn.parameter.Parameter
+""")
+
+# Functions of no argument that only report a setting. Each call asks them again.
+_GETTERS = _words("""
+    torch.get_default_dtype torch.is_grad_enabled torch.is_inference_mode_enabled
+    torch.cuda.is_available torch._jit_internal.is_scripting torch.compiler.is_compiling
 """)
 
 # Classes whose instances never change.
@@ -107,7 +114,7 @@ CONTAINERS: tuple[type, ...] = (
 
 
 def _name_of(value: Any) -> str:
-    return f"{value.__module__}.{value.__name__}"
+    return f"{getattr(value, '__module__', None)}.{value.__name__}"
 
 
 def _is_listed(module: object, name: str) -> bool:
@@ -121,6 +128,7 @@ def _is_listed(module: object, name: str) -> bool:
     return (
         qualified in _PURE_NAMES
         or qualified in _IMMUTABLE
+        or qualified in _GETTERS
         or any(package in _PURE_MODULES for package in packages)
     )
 
@@ -137,6 +145,10 @@ def _is_pure(value: Any) -> bool:
         # A decorator's wrapper takes the module and the name of what it wraps.
         return _is_listed(value.__globals__.get("__name__"), value.__code__.co_name)
     return _is_listed(getattr(value, "__module__", None), name)
+
+
+def is_getter(function: object) -> bool:
+    return hasattr(function, "__name__") and _name_of(function) in _GETTERS
 
 
 def is_layer(kind: type) -> bool:

@@ -37,6 +37,7 @@ from kiln._state.allowed import (
     UNKNOWN_ATTRIBUTES,
     Kind,
     cached_by,
+    is_getter,
     is_layer,
     kind_of,
     parts_of,
@@ -378,6 +379,8 @@ class Reach:
             self._visit_constant(each)
         if not callable(value):
             return
+        if is_getter(value):
+            self.readings.call(f"{value.__name__}()", None, value)
         module = str(getattr(value, "__module__", None))
         self.uses_torch |= module.startswith("torch")
         self.compares_arrays |= value is builtins.id or value is operator.is_

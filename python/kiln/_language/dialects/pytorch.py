@@ -112,6 +112,9 @@ def _call(name: str, function: Callable[..., Any], args: Sequence[Any], options:
     return call_checked(name, function, *args, **named)
 
 
+_DEFAULTS = {"out": None, "dtype": None, "inplace": False}
+
+
 class PyTorch(Language):
     name = "PyTorch"
 
@@ -215,7 +218,10 @@ class PyTorch(Language):
             return self.get_item(values.tensor("index", args[0]), args[1])
         is_method = function is getattr(torch.Tensor, name, None)
         known = METHODS if is_method else METHODS | FUNCTIONS
-        is_plain = is_method or function is getattr(torch, name, None)
+        is_plain = is_method or function in (getattr(torch, name, None), torch.nn.functional.relu)
+        # PyTorch's functions that are written in Python pass on their defaults.
+        options = {k: v for k, v in options.items() if _DEFAULTS.get(k, ...) is not v}
+        args = args or ([options.pop("input")] if "input" in options else [])
         if name == "__setitem__" or (is_method and name.endswith("_") and name in known):
             raise _write_refusal(name)
         if not (is_plain and args and name in known) or name.endswith("_"):

@@ -1,7 +1,7 @@
 """Writes whose source overlaps their target. NumPy copies such a source first; PyTorch does not.
 
-It raises where it can tell, and on a GPU its threads race, so there NumPy's meaning stands. On a
-CPU it otherwise reads what it has just written, in the order of its loops, and the call fails.
+It raises where both are contiguous. Otherwise on a CPU it reads what it has just written, in the
+order of its loops, and the call fails too. On a GPU its threads race, and NumPy's meaning stands.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from kiln._errors import KilnTypeError
 from kiln._language import checks, creation, indexing, views
 from kiln._language.dialects import operands
 from kiln._language.scalars import wrap_size
@@ -58,12 +59,15 @@ def require_apart(name: str, target: Tensor, sources: Iterable[Any]) -> None:
     for source in sources:
         if not isinstance(source, Tensor) or source._storage is not target._storage:
             continue
-        if target._scope or source._scope or not operands.is_on_cpu():
+        if target._scope or source._scope:
             continue
-        if target._builder.same_view(target._as_view, source._as_view):
+        if target._builder.same_view(target._as_view, source._as_view) or _are_apart(
+            target, source
+        ):
             continue
-        is_known = not target._storage.is_order_guessed
-        if is_known and all(x._decide(x._row_major_fact()) for x in (target, source)):
-            continue  # PyTorch can tell
-        if not _are_apart(target, source):
+        if operands.is_on_cpu():
             _check_elements(name, target, source)
+        elif not target._storage.is_order_guessed and all(
+            _spans(x) is not None and x._decide(x._row_major_fact()) for x in (target, source)
+        ):
+            raise KilnTypeError(f"{name}: the source overlaps the target; clone() the source")
