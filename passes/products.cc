@@ -346,8 +346,7 @@ void IsolateProducts(Graph& graph, const Target& target) {
     const auto* nest = std::get_if<Nest>(&node);
     if (nest != nullptr && !nest->overwrites) stages.insert(nest->target);
     const Expr sum = nest != nullptr ? SumOfProductsIn(nest->value) : Expr();
-    if (sum && nest->target != graph.sink &&
-        nest->kept.size() + nest->reduced.size() <= kMaxRank) {
+    if (sum && nest->target != graph.sink && nest->kept.size() + nest->reduced.size() <= kMaxRank) {
       Isolator(graph, target, stages, copies, nodes, *nest, sum).Run();
     } else {
       nodes.push_back(std::move(node));

@@ -68,6 +68,8 @@ def test_rows_on_cupys_arrays(real_gpu):
     valid = [row for row in _ON_CUPY if not isinstance(uncompiled(arrays, row), Exception)]
     assert len(valid) > len(_ON_CUPY) * 0.8
     found = differences(arrays, valid)
+    # The order of CuPy's results in memory is not known, so what depends on it is refused.
+    assert "view or a copy" in str(found.pop("v = x.T * 2; v.reshape(-1)[0] = 7; v"))
     assert not found, "\n".join(f"{row}: {outcome}" for row, outcome in found.items())
 
 

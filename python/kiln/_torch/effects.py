@@ -108,7 +108,7 @@ class Generators:
 
     def are_captured(self) -> bool:
         """Then their states cannot be read."""
-        return self._is_on_gpu and torch.cuda.is_current_stream_capturing()
+        return self._is_on_gpu and bool(torch._C._cuda_isCurrentStreamCapturing())
 
     def states(self) -> list[torch.Tensor]:
         return [] if not self._all or self.are_captured() else [x.get_state() for x in self._all]
