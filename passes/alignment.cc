@@ -307,6 +307,8 @@ Expr AssumeAligned(Kernel& kernel, const Target& target) {
   Expr condition = always;
   ExprMap done;
   for (Expr atom : multiples) {
+    // Its one multiple is 0. Such an extent would lose its axis, and the loads along it their mask.
+    if (atom->facts.min >= 0 && atom->facts.max < lanes) continue;
     condition = And(condition, Equal(Mod(atom, lanes), 0));
     done[atom] = FloorDiv(atom, lanes) * lanes;
   }
