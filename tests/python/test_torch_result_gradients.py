@@ -191,3 +191,21 @@ def test_an_unused_result_beside_a_tensor_subclass_brings_no_gradient(device):
     compiled(lambda x, w: (x.sin(), w.cos()))(x, w)[0].sum().backward()
     assert w.grad is None
     torch.testing.assert_close(x.grad.a, x.a.cos())
+
+
+def repeats(x, w):
+    first = (x * w).sin()
+    second = first.cos() * x
+    return first, first.contiguous(), second, second.mul_(2), second.exp(), first
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_tensor_that_is_returned_twice_gets_each_gradient(device, is_watched):
+    def gradients(function):
+        leaves = [torch.arange(1.0, 4, device=device).requires_grad_() for _ in range(2)]
+        results = function(*leaves)
+        assert results[0] is results[1] is results[5] and results[2] is results[3]
+        seeds = [torch.full_like(x, place + 1) for place, x in enumerate(results)]
+        return grad(results, [*leaves, results[1], results[3]] if is_watched else leaves, seeds)
+
+    torch.testing.assert_close(gradients(compiled(repeats)), gradients(repeats))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,16 @@ def keeping_versions(compiled: Call, held: tuple[Any, ...], places: Collection[i
         counted = tuple(inputs[at] for at in places if not inputs[at].is_inference())
         with torch.autograd._unsafe_preserve_version_counter(counted):
             return compiled(*arguments)
+
+    return call
+
+
+def with_repeats(compiled: Call, repeats: Mapping[int, int]) -> Call:
+    """Puts back the results that are the same tensor as an earlier one."""
+
+    def call(*arguments: object) -> Any:
+        results = compiled(*arguments)
+        return [results[repeats.get(place, place)] for place in range(len(results))]
 
     return call
 

@@ -88,6 +88,20 @@ def _history(tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
             yield step
 
 
+def repeated_results(inputs: Sequence[object], results: Sequence[object]) -> dict[int, int]:
+    """For each result with a gradient that is an earlier one, the place of that.
+
+    AOTAutograd would give each a gradient of its own, of which a mark stands for one.
+    """
+    given, first = set(map(id, inputs)), dict[int, int]()
+    return {
+        place: first[id(x)]
+        for place, x in enumerate(results)
+        if getattr(x, "grad_fn", None) and id(x) not in given
+        if first.setdefault(id(x), place) != place
+    }
+
+
 def plant_marks(inputs: Sequence[Any], results: Sequence[object]) -> None:
     """Comes at the end of the traced forward pass."""
     found: dict[int, tuple[Result, torch.Tensor]] = {}

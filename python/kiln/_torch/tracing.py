@@ -21,7 +21,7 @@ from kiln._torch.compiled import CompiledGraph, Request, logs
 from kiln._torch.decompositions import decompositions
 from kiln._torch.descriptions import corrected_descriptions
 from kiln._torch.effects import is_overridden, keeping_effects
-from kiln._torch.gate import Writer, inferring, keeping_versions, without_tangents
+from kiln._torch.gate import Writer, inferring, keeping_versions, with_repeats, without_tangents
 from kiln._torch.overlap import Separation
 from kiln._torch.partition import partition
 from kiln._torch.recovery import Recovery
@@ -155,6 +155,8 @@ class _Tracing:
             compiled = keeping_versions(compiled, self._held, self._witness.uncounted)
         if self._training is not None:
             compiled = self._training.watched(compiled, plain)
+        if self._witness.repeats:
+            compiled = with_repeats(compiled, self._witness.repeats)
         if not self._witness.written and self._recovery is None:
             return without_tangents(compiled, plain, self._held)
         writer = Writer(self._examples, self._held, self._witness.written)

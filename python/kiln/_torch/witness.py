@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kiln._torch.aliases import Aliases, tensors_in
 from kiln._torch.as_is import UntraceableError
 from kiln._torch.effects import is_custom, is_draw, is_overridden
-from kiln._torch.marks import plant_marks
+from kiln._torch.marks import plant_marks, repeated_results
 from kiln._torch.substitutes import substitute_for
 from kiln._torch.writes import Write
 
@@ -88,6 +88,7 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
         self.writes_after_custom = False  # whether an input is, by or after a custom operator
         self.gives_inference_tensors = False
         self.objection: UntraceableError | None = None
+        self.repeats: dict[int, int] = {}  # the results that the trace leaves out
         self._start()
 
     def _start(self) -> None:
@@ -113,16 +114,22 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
         originals = {node: (node.op, node.target) for node in calls}
         for node, repetition in calls.items():
             node.op, node.target = "call_function", self._watched(node.target, repetition)
-        (results,) = graph.graph.output_node().args
-        with graph.graph.inserting_before(graph.graph.output_node()):
+        output = graph.graph.output_node()
+        (results,) = output.args
+        with graph.graph.inserting_before(output):
             end = graph.graph.call_function(self._finisher(), (inputs_of(graph)[0], results))
+            places = range(len(results))
+            finished = [graph.graph.call_function(operator.getitem, (end, at)) for at in places]
+        output.args = (tuple(finished),)
         owners = {graph, *(node.graph.owning_module for node in originals)}
         for owner in owners:
             owner.recompile()
         try:
             yield
         finally:
-            graph.graph.erase_node(end)
+            output.args = (results,)
+            for node in (*finished, end):
+                graph.graph.erase_node(node)
             for node, original in originals.items():
                 node.op, node.target = original
             for owner in owners:
@@ -166,8 +173,8 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
     def _is_inferred(self, tensor: torch.Tensor) -> bool:
         return id(self._aliases[tensor].root) in self._inferred
 
-    def _finisher(self) -> Callable[..., None]:
-        def finish(inputs: list[object], results: Sequence[object]) -> None:
+    def _finisher(self) -> Callable[..., list[object]]:
+        def finish(inputs: list[object], results: Sequence[object]) -> list[object]:
             roots = {id(x): place for place, x in enumerate(inputs)}
             self.written |= {roots[root] for root in self._written if root in roots}
             self.uncounted = self.written - {roots.get(root) for root in self._counted}
@@ -191,7 +198,10 @@ class Witness(TorchDispatchMode):  # type: ignore[misc]
                     self._object("a view that was taken under no_grad is returned")
             self._start()
             self.raise_objection()
-            plant_marks(inputs, results)
+            self.repeats = repeated_results(inputs, results)
+            distinct = [None if at in self.repeats else x for at, x in enumerate(results)]
+            plant_marks(inputs, distinct)
+            return distinct
 
         return finish
 
