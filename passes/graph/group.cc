@@ -138,6 +138,13 @@ bool SuitsOneTemplate(const Group& group) {
          ChainedReductions(group.members) == 1;
 }
 
+// Whether `a` is a scatter that runs one position after another, which the lanes of a scan in `b`
+// would not: of those with equal indices, all but one would be lost.
+bool ScattersBesideScan(const Group& a, const Group& b) {
+  return a.ordered && std::ranges::any_of(a.members, IsScatter<Member>) &&
+         ReductionsOf(a.members).empty() && !ReductionsOf(b.members).empty();
+}
+
 // Whether `a` scatters into memory that `b` uses, where any iteration may meet any other.
 bool ScattersInto(const Graph& graph, const Group& a, const Group& b) {
   return std::ranges::any_of(a.members, [&](const Member& scatter) {
@@ -208,6 +215,7 @@ Group MakeGroup(const ComputeNode& compute, size_t position) {
 std::optional<Group> Merge(const Graph& graph, const Group& a, const Group& b, Saving saving) {
   if (!FitsOneKernel(graph, a, b) || ScattersInto(graph, a, b) || ScattersInto(graph, b, a))
     return std::nullopt;
+  if (ScattersBesideScan(a, b) || ScattersBesideScan(b, a)) return std::nullopt;
   // The anchor keeps its axes. One that reduces must; otherwise the larger has more to rewrite.
   const bool a_is_anchor = a.reduces() != b.reduces() ? a.reduces() : a.nodes >= b.nodes;
   const Group& anchor = a_is_anchor ? a : b;
