@@ -65,7 +65,7 @@ struct Passes {
     runner.Run("elide_copies", ElideCopies, graph);
     runner.Run("inline_views", InlineViews, graph);
     runner.Run("isolate_products", IsolateProducts, graph, target);
-    runner.Run("inline_cheap_stages", InlineCheapStages, graph);
+    runner.Run("inline_cheap_stages", InlineCheapStages, graph, target);
     runner.Run("stage_overlapping_writes", StageOverlappingWrites, graph);
     runner.Run("pass_views_to_calls", PassViewsToCalls, graph);
     if (target.is_gpu()) runner.Run("sort_scatters", SortScatters, graph);

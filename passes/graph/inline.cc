@@ -185,7 +185,8 @@ bool IsView(const Inliner::Producer& producer) {
 
 class CostModel {
  public:
-  explicit CostModel(const Graph& graph) : graph_(graph), uses_(graph.function->tensors.size()) {
+  CostModel(const Graph& graph, const Target& target)
+      : graph_(graph), on_gpu_(target.is_gpu()), uses_(graph.function->tensors.size()) {
     for (const GraphNode& node : graph.nodes) {
       if (const auto* compute = std::get_if<ComputeNode>(&node)) {
         for (Expr load : WorkOf({&compute->value, 1}).loads)
@@ -205,6 +206,7 @@ class CostModel {
     if (uses.evaluations <= elements) return true;
     const int cost = producer.work.cost;
     if (uses.count > 1) {
+      if (!on_gpu_ && GathersLanes(producer)) return false;
       // Stored once and loaded by each user, against each user loading all of its inputs.
       return cost <= kFreeCost && BytesRead(producer) <= 1.5 * Bytes(tensor, elements);
     }
@@ -222,6 +224,23 @@ class CostModel {
   static bool VariesAlongLastAxis(Expr load, const ComputeNode& user) {
     const size_t rank = user.kept.size() + user.reduced.size();
     return rank > 0 && (load->axes >> (rank - 1)) != 0;
+  }
+
+  // Whether neighbours in its memory load from places that are looked up or computed in floats. A
+  // CPU fetches those one lane at a time.
+  bool GathersLanes(const Inliner::Producer& producer) const {
+    const Indices& strides = graph_.tensor(producer.compute->target).strides;
+    uint32_t lanes = 0;
+    for (size_t d = 0; d < producer.compute->indices.size(); ++d) {
+      const uint32_t axis = producer.compute->indices[d]->axes;
+      if (axis != 0 && (strides.empty() || Likely(strides[d]) == 1)) lanes = axis;
+    }
+    return std::ranges::any_of(producer.work.loads, [&](Expr load) {
+      const auto is_shared = [&](Expr node) { return (node->axes & lanes) == 0; };
+      return std::ranges::any_of(PostOrder(IndicesOf(load), is_shared), [](Expr node) {
+        return node->op == Op::kLoad || IsFloat(node->dtype);
+      });
+    });
   }
 
   void Count(TensorId tensor, double evaluations) {
@@ -246,6 +265,7 @@ class CostModel {
   }
 
   const Graph& graph_;
+  const bool on_gpu_;
   std::vector<Uses> uses_;
 };
 
@@ -256,8 +276,8 @@ void InlineViews(Graph& graph) {
       [](const Inliner::Producer& producer, const ComputeNode&, Expr) { return IsView(producer); });
 }
 
-void InlineCheapStages(Graph& graph) {
-  const CostModel model(graph);
+void InlineCheapStages(Graph& graph, const Target& target) {
+  const CostModel model(graph, target);
   Inliner(graph).Run([&](const Inliner::Producer& producer, const ComputeNode& user, Expr load) {
     return model.Worthwhile(producer, user, load);
   });

@@ -1,6 +1,7 @@
 // Moves the expressions of stages into their users, and drops the stages that are then unused.
 #pragma once
 
+#include "ir/lowered/target.h"
 #include "passes/graph/graph.h"
 
 namespace kiln {
@@ -17,6 +18,6 @@ void InlineViews(Graph& graph);
 //      @2: float32[64, 64] = @1[i0, i1] + @1[i1, i0]
 //
 //   => @2: float32[64, 64] = neg(@0[i0, i1]) + neg(@0[i1, i0])
-void InlineCheapStages(Graph& graph);
+void InlineCheapStages(Graph& graph, const Target& target);
 
 }  // namespace kiln

@@ -148,10 +148,11 @@ Expr InlineMath::I0e(Expr x) const {
 }
 
 Expr InlineMath::I1e(Expr x) const {
-  return CopySign(ScaledBessel(x, Abs(x) * Real(0.5),
-                               Table(coefficients::kI1Small, coefficients::kI1SmallDouble),
-                               Table(coefficients::kI1Large, coefficients::kI1LargeDouble)),
-                  x);
+  const Expr size = ScaledBessel(x, Abs(x) * Real(0.5),
+                                 Table(coefficients::kI1Small, coefficients::kI1SmallDouble),
+                                 Table(coefficients::kI1Large, coefficients::kI1LargeDouble));
+  // As in PyTorch and SciPy, -0.0 gives 0.0.
+  return Select(Less(x, Real(0)), -size, size);
 }
 
 }  // namespace kiln

@@ -6,6 +6,7 @@
 #include "passes/analysis/estimate.h"
 #include "passes/analysis/strides.h"
 #include "passes/kernel/arrange_axes.h"
+#include "passes/kernel/interior.h"
 #include "passes/kernel/interleave.h"
 #include "passes/kernel/sorts.h"
 #include "passes/kernel/vectorize.h"
@@ -24,6 +25,8 @@ constexpr double kMinGpuElements = 1 << 16;
 constexpr int kMaxUnrolledCost = 1024;
 // The axis that takes over must fill a few vectors.
 constexpr int64_t kMinInnerExtent = 32;
+// On a CPU, one vector and a tail already beat lanes that run along a kept axis of 2 or 3.
+constexpr int64_t kMinCpuInnerExtent = 12;
 
 // The kernel with these symbolic extents at their hints.
 std::optional<Unrolled> WithFixed(const Kernel& kernel, std::span<const Expr> extents) {
@@ -113,9 +116,10 @@ bool IsAtFullSpeed(const Problem& problem) {
 }
 
 bool Pays(const Kernel& unrolled, const Target& target) {
-  if (Likely(unrolled.kept.back()) < kMinInnerExtent || DenseShare(unrolled, target) < kAlmostAll) {
-    return false;
-  }
+  const int64_t least = target.is_gpu() ? kMinInnerExtent : kMinCpuInnerExtent;
+  if (Likely(unrolled.kept.back()) < least) return false;
+  const std::optional<Interior> interior = target.is_gpu() ? std::nullopt : InteriorOf(unrolled);
+  if (DenseShare(interior ? interior->kernel : unrolled, target) < kAlmostAll) return false;
   if (!target.is_gpu() || LikelyVectorization(unrolled, target).lanes > 1) return true;
   // A GPU's cache gathers the scraps that neighbouring threads load, but not those that they store.
   const Expr inner = unrolled.KeptAxes().back();

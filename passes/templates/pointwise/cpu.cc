@@ -1,10 +1,12 @@
 // The pointwise template on a CPU.
+#include <optional>
 #include <span>
 
 #include "absl/strings/str_cat.h"
 #include "ir/expr/build.h"
 #include "passes/analysis/estimate.h"
 #include "passes/analysis/strides.h"
+#include "passes/kernel/interior.h"
 #include "passes/lower/accesses.h"
 #include "passes/lower/cpu_tasks.h"
 #include "passes/lower/prefetch.h"
@@ -16,6 +18,9 @@ namespace {
 
 // As many runs of memory as a core follows at once.
 constexpr int64_t kMaxStreams = 32;
+// Up to so many elements at both ends of a line together, they go faster one by one than as
+// vectors.
+constexpr int64_t kMostScalarEnds = 8;
 
 // The last axis, or two if it would fill no vector.
 int InnerRank(const Kernel& kernel, const Target& target) {
@@ -42,6 +47,21 @@ int FastestOuterAxis(const Problem& problem, size_t inner_rank) {
   return last;
 }
 
+// Runs `loop` over what the segment has before `begin` and from `end` on.
+void EmitEnds(LoopBuilder& builder, const InnerLoop& loop, const Segment& part, Expr begin,
+              Expr end, int lanes) {
+  ExprPool& pool = builder.pool();
+  builder.For(pool.Index(2), [&](Expr side) {
+    const Expr count = Select(Equal(side, 0), begin, part.count - end);
+    builder.For(CeilDiv(count, lanes), [&](Expr turn) {
+      const Expr position = (turn * lanes) + pool.Lane(lanes);
+      AxisBinding binding = part.outer.WithFlat(part.axes, part.start + (side * end) + position,
+                                                lanes > 1 ? Less(position, count) : Expr());
+      EmitAccesses(builder, loop, {&binding, 1});
+    });
+  });
+}
+
 }  // namespace
 
 Choices<Cpu> Cpu::Choose(const Problem& problem, Coverage /*coverage*/) {
@@ -56,18 +76,31 @@ Choices<Cpu> Cpu::Choose(const Problem& problem, Coverage /*coverage*/) {
 }
 
 Lowered Cpu::Lower(const Kernel& kernel, const Target& /*target*/) const {
-  const InnerLoop loop = PointwiseLoop(kernel);
+  const std::optional<Interior> interior = inner_rank == 1 ? InteriorOf(kernel) : std::nullopt;
+  const InnerLoop loop = PointwiseLoop(interior ? interior->kernel : kernel);
   const Indices axes = kernel.KeptAxes();
   const Indices inner(axes.end() - inner_rank, axes.end());
   Indices outer(axes.begin(), axes.end() - inner_rank);
   if (!outer.empty()) std::swap(outer[fastest_outer], outer.back());
   const auto emit = [&](LoopBuilder& builder, Segment part) {
-    Prefetcher prefetcher(kernel, builder);
-    HoistInvariants(builder, part.outer, loop.Roots(), inner);
-    VectorLoop(builder, part.count, part.extent, vector, [&](Expr position, Expr mask) {
-      AxisBinding binding = part.outer.WithFlat(inner, part.start + position, mask);
-      prefetcher.Ahead(binding, axes.back(), kPrefetchDistance);
-      EmitAccesses(builder, loop, {&binding, 1});
+    if (interior) {
+      const Expr begin = Min(Max(interior->begin - part.start, 0), part.count);
+      const Expr end = Min(Max(interior->end - part.start, begin), part.count);
+      const bool are_short =
+          Likely(part.extent - (interior->end - interior->begin)) <= kMostScalarEnds;
+      EmitEnds(builder, PointwiseLoop(kernel), part, begin, end, are_short ? 1 : vector);
+      part.start = part.start + begin;
+      part.extent = part.count = Max(end - begin, 0);
+    }
+    // What an empty interior would hoist may have lost the guard that it needs.
+    builder.If(interior ? Less(0, part.count) : kernel.pool->Bool(true), [&] {
+      Prefetcher prefetcher(interior ? interior->kernel : kernel, builder);
+      HoistInvariants(builder, part.outer, loop.Roots(), inner);
+      VectorLoop(builder, part.count, part.extent, vector, [&](Expr position, Expr mask) {
+        AxisBinding binding = part.outer.WithFlat(inner, part.start + position, mask);
+        prefetcher.Ahead(binding, axes.back(), kPrefetchDistance);
+        EmitAccesses(builder, loop, {&binding, 1});
+      });
     });
   };
   return LowerInSegments(kernel, outer, inner, segment, segments_per_task, emit);

@@ -20,8 +20,10 @@ struct Cpu {
   int vector;   // lanes
   int segment;  // of the last kept axis
   Expr segments_per_task;
+  Expr parts;  // if set, so many tasks count in private bins
 
   static Choices<Cpu> Choose(const Problem& problem, Coverage coverage);
+  std::optional<SplitKernel> Split(const Kernel& kernel) const;
   Lowered Lower(const Kernel& kernel, const Target& target) const;
   std::string Describe() const;
 };

@@ -157,3 +157,28 @@ def test_atomics_compile_for_nvidia(real_nvrtc):
 
 def test_atomics_compile_for_amd(real_hiprtc):
     _compile_all_atomics("hip:gfx942")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_many_counts_go_into_private_bins(dynamic):
+    def count(y, i, x):
+        np.add.at(y, i, x)
+
+    compiled = kiln.jit(count, dynamic=dynamic)
+    for bins, length in [(70, 400_003), (9, 50)][: 1 + dynamic]:
+        i, x = indices(bins, length), indices(5, length).astype(np.int32)
+        for step in (1, 3):
+            ours, theirs = (np.arange(bins * step, dtype=np.int32) for _ in range(2))
+            compiled(ours[::step], i, x)
+            count(theirs[::step], i, x)
+            np.testing.assert_array_equal(ours, theirs)
+        i[-1] = bins
+        with pytest.raises(IndexError):
+            compiled(ours[:bins], i, x)
+
+
+def test_indices_from_a_running_sum(device):
+    def function(y, starts, x):
+        np.add.at(y, np.cumsum(starts), x)
+
+    check(function, device, ramp(301), indices(4, 300) > 1, ramp(300))

@@ -382,3 +382,16 @@ def test_a_cpu_prefetches_only_large_arrays(template, rows, is_large, tmp_path):
     assert f"template: {template}" in (tmp_path / "kernels.txt").read_text()
     assert ("\tprefetcht0" in (tmp_path / "host.s").read_text()) == is_large
     np.testing.assert_array_equal(program["f"](x), function(x))
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_padded_lines_have_an_interior(mode, dynamic):
+    def function(x):
+        return np.pad(x, ((0, 0), (3, 2)), mode)[:, :-1] + 1, np.pad(x, ((1, 0), (20, 9)), mode)
+
+    compiled = kiln.jit(function, dynamic=dynamic)
+    for shape in [(150, 131), (2, 70_001), (3, 22)][: 2 + dynamic]:
+        x = (normal(*shape) * 30).astype(np.int8)
+        for ours, theirs in zip(compiled(x), function(x), strict=True):
+            np.testing.assert_array_equal(ours, theirs)

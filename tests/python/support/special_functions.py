@@ -69,8 +69,10 @@ NAMES = list(_REFERENCES)
 def exact(name, x):
     values = accuracy.by_mpmath(_REFERENCES[name])(x)
     # mpmath's zero has no sign.
-    if name in ("erfinv", "i1e"):
+    if name == "erfinv":
         return np.copysign(values, x)
+    if name == "i1e":  # PyTorch and SciPy give 0.0 for -0.0
+        return np.copysign(values, x + 0)
     return np.where(x == 0, np.copysign(values, -x), values) if name == "digamma" else values
 
 
