@@ -76,6 +76,7 @@ _OBJECTS = {
     "is_stream_capturing": "cuda.graphs._cuda_isCurrentStreamCapturing",
     "no_python_dispatcher": "_dispatch.python.no_python_dispatcher",
     "pop_mode_temporarily": "utils._python_dispatch._pop_mode_temporarily",
+    "set_deterministic": "_C._set_deterministic_algorithms",
     "set_grad_enabled": "_C._set_grad_enabled",
     # Autograd and functorch
     "autograd_engine": "autograd.Variable._execution_engine",

@@ -59,7 +59,8 @@ STEPS = """
     torch.arange(A.size(D), device=A.device); A * A.size(D); A + A.numel(); F.one_hot(I, 3)
     F.max_pool1d(A, 3, N, 1); F.max_pool2d(A, 2, 1, 1, return_indices=True)[1]
     A.cummax(D)[0]; A.cummin(D)[1]; A.int().cumprod(D); A.masked_scatter(M, A.flip(D))
-    A.long().index_add(D, I, A.long().index_select(D, I))
+    A.long().index_add(D, I, A.long().index_select(D, I)); A.index_put((A[..., 0] > 0,), A[0])
+    A.float().histc(5, -2, 3); A.nonzero_static(size=4)
     A.index_reduce(D, I, A.flip(D).index_select(D, I), 'amax')
 """
 INEXACT = """

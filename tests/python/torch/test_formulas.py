@@ -7,6 +7,7 @@ import pytest
 from tests.python.support.torch_support import (
     check,
     compiled,
+    counting,
     torch,
     torch_device,
     with_gradients,
@@ -162,3 +163,38 @@ def test_tiny_products_fuse_on_a_cpu():
 
     torch.compiler.reset()
     check(products, lambda: [(torch.randn(9, 3, 4), torch.randn(9, 4, 5), torch.randn(5))])
+
+
+def test_signs_of_zero(device):
+    def functions(x):
+        odd = torch.erfinv, special.i1, special.i1e, special.modified_bessel_i1
+        return [function(x).signbit() for function in odd]
+
+    check(functions, lambda: [(torch.tensor([0.0, -0.0] * 9, device=device),)])
+
+
+@pytest.mark.parametrize("batch", [0, 3, 200])
+def test_bilinear_and_its_gradients(device, batch):
+    torch.compiler.reset()
+    shapes = (batch, 5), (batch, 6), (7, 5, 6), (7,)
+    arguments = [torch.randn(shape, device=device).double().requires_grad_() for shape in shapes]
+    with counting() as grown:
+        got = with_gradients(compiled(lambda *x: F.bilinear(*x)))(*arguments)
+    torch.testing.assert_close(got, with_gradients(F.bilinear)(*arguments))
+    assert set(grown["fallback_ops"]) <= ({"aten.bmm.default"} if batch > 3 else set())
+
+
+@pytest.mark.parametrize("power", [1.0, 2.0])
+def test_an_embedding_with_a_greatest_norm(device, power):
+    def calls():
+        table = torch.randn(30, 4, device=device) * torch.rand(30, 1, device=device)
+        return [(torch.randint(20, (4, 9), device=device), table)]
+
+    check(lambda ids, table: F.embedding(ids, table, max_norm=0.9, norm_type=power), calls)
+
+
+def test_chunks_are_joined_in_one_kernel():
+    def calls():
+        return [(torch.randn(5, 3), torch.randn(7))]
+
+    assert check(lambda a, b: torch._chunk_cat([a * 2, b], 0, 2), calls)["kernels"] == 1

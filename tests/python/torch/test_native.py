@@ -45,7 +45,9 @@ NATIVE = {
     "a device": lambda x: torch.randperm(5, device=x.device) + torch.rand(5).to(x.device),
     "a memory format": lambda x: torch.rand_like(x.t(), memory_format=torch.contiguous_format),
     "a string": lambda x: torch.linalg.qr(x, "r").R,
-    "optional tensors": lambda x: aten.index_put(x, [None, x[0] > 0], x[:, :1]),
+    "optional tensors": lambda x: aten.index_put(
+        x[None], [None, x[0] > 0, x[0].argmax()], x[:1, 0]
+    ),
     "unused results": lambda x: x.mode().indices + 1,
     "a list of results": lambda x: torch.fft.fft(x).split(3)[1].conj_physical(),
     "one tensor twice": lambda x: torch.isin(x, x, assume_unique=True),
@@ -119,7 +121,7 @@ def test_what_only_python_can_call(device):
 
     def count(totals, at):
         totals.index_put_((totals >= 0,), at[:1], accumulate=True)
-        return torch.histc(totals.float(), 3, 0, 2.5)
+        return torch.special.zeta(totals + 2.0, 1.5)
 
     at, function = torch.tensor([1, 1, 2], device=device), compiled(count)
     ours, theirs = (torch.zeros(4, dtype=torch.int64, device=device) for _ in range(2))

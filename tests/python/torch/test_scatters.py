@@ -144,6 +144,92 @@ def test_the_deterministic_mode_uses_no_atomics(device, tmp_path):
     assert not any("unordered" in text for text in dumps)
 
 
+@pytest.fixture
+def deterministic():
+    """Switches the mode, and leaves it off."""
+    torch.compiler.reset()
+    yield torch.use_deterministic_algorithms
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("traced_with", [False, True])
+def test_a_backward_graph_follows_the_deterministic_mode(
+    device, traced_with, deterministic, tmp_path
+):
+    def function(x, rows):
+        return x.index_select(0, rows)
+
+    x, rows = whole(device, 3, 4).requires_grad_(), torch.randint(3, (500,), device=device)
+    seed = whole(device, 500, 4)
+    deterministic(traced_with)
+    result = compiled(function, options={"dump": tmp_path})(x, rows)
+    for mode in (False, True):
+        deterministic(mode)
+        got = torch.autograd.grad(result, x, seed, retain_graph=True)
+        assert_same(got, torch.autograd.grad(function(x, rows), x, seed))
+        (dump,) = tmp_path.glob("backward*/*.kir")
+        assert ("unordered" in dump.read_text()) != mode
+
+
+def test_the_deterministic_mode_is_switched_inside_a_graph(deterministic):
+    def function(x, at):
+        torch.use_deterministic_algorithms(True)
+        return x.put(at, x[:2])
+
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="deterministic"):
+            compiled(function)(torch.ones(3), torch.tensor([0, 1]))
+        assert torch.are_deterministic_algorithms_enabled()
+        deterministic(False)
+
+
+def test_the_deterministic_mode_fills_new_memory(device, deterministic):
+    def function(x):
+        return [torch.empty_like(x, dtype=t) for t in (torch.float32, torch.int16, torch.bool)]
+
+    deterministic(True)
+    check(function, lambda: [(whole(device, 5),)])
+
+
+def test_indices_that_a_scan_gives(device):
+    def function(y, starts, x):
+        return y.index_add(0, starts.cumsum(0), x), y.index_add(0, starts.long(), x.cumsum(0))
+
+    def calls():
+        return [(whole(device, 200), whole(device, 199) > 5, whole(device, 199))]
+
+    check(function, calls)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_writes_through_a_mask(device, dynamic):
+    def function(x, row):
+        rows, columns = x[:, 0] > 0, x[0] > 0
+        return (
+            x.index_put((rows,), row),
+            x.index_put((rows,), row[None], accumulate=True),
+            torch.ops.aten.index_put(x, [None, columns], x[:, :1]),
+            x.index_put((x > 0,), row[0], accumulate=True),
+        )
+
+    check(function, lambda: [(whole(device, 9, 6), whole(device, 6))], dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_value_for_each_true_element_of_a_mask(dynamic):
+    def function(x, mask, rows):
+        y = x * 2
+        y[mask] = rows
+        return y
+
+    torch.compiler.reset()
+    x, mask, rows = whole("cpu", 5, 6, 7), torch.arange(30).view(5, 6) % 4 == 1, whole("cpu", 8, 7)
+    check(function, lambda: [(x, mask, rows)], dynamic=dynamic)
+    for wrong in (~mask, torch.zeros_like(mask)):
+        with pytest.raises(RuntimeError, match="shape mismatch"):
+            compiled(function, dynamic=dynamic)(x, wrong, rows)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_scans(device, dynamic):
     def function(x):

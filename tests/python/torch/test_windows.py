@@ -122,6 +122,43 @@ def test_max_pooling_saves_one_byte_for_each_window(device):
     assert [(t.dtype, t.shape) for t in saved] == [(torch.uint8, (2, 3, 4, 4))]
 
 
+@pytest.mark.parametrize(
+    ("window", "width", "last", "in_aten"),
+    [(2, 56, False, False), (2, 14, True, False), (2, 14, False, True), (3, 56, True, True)],
+)
+def test_a_cpu_leaves_to_aten_the_gradients_that_it_would_gather_slowly(
+    window, width, last, in_aten
+):
+    torch.compiler.reset()
+    calls = [(images("cpu", 2, 64, 14, width, last=last),)]
+    names = ["max_pool2d_with_indices_backward"] * in_aten
+    check_training(lambda x: F.max_pool2d(x, window, 2), calls, falls_back=names)
+
+
+def test_the_gradient_of_a_maximum_inside_a_graph(device):
+    function = torch.func.grad(lambda x: F.max_pool2d(x, 3, 2, 1).square().sum())
+    check(function, lambda: [(torch.randn(2, 3, 7, 8, device=device),)])
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_lines_with_an_interior_on_a_cpu(dynamic):
+    def function(x):
+        return (
+            F.pad(x, (2, 1, 1, 0), mode="reflect"),
+            F.pad(x, (9, 8, 0, 0), mode="replicate"),
+            F.pad(x.bfloat16(), (1, -2)).exp2().float() + 1,
+            F.avg_pool2d(x, 3, 1, 1, count_include_pad=False),
+            F.interpolate(x, scale_factor=2, mode="bilinear"),
+        )
+
+    def calls():
+        shapes = [(2, 6, 37, 53), (3, 4, 5, 4), (3, 2, 2, 20_011)][: 3 if dynamic else 1]
+        return [(torch.randint(-9, 9, shape).float(),) for shape in shapes]
+
+    torch.compiler.reset()
+    check(function, calls, dynamic=dynamic)
+
+
 def test_offsets_also_serve_a_backward_pass_in_aten(device):
     def function(x):
         return F.max_pool2d(x, 3, 2, 1)

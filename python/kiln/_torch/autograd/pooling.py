@@ -12,7 +12,7 @@ from torch.fx import Node
 from kiln._base.torch_compat import is_dense_or_false
 from kiln._torch.fx.inspection import fake_of, named_arguments
 from kiln._torch.fx.values import is_plain
-from kiln._torch.rules.pooling import MAX_POOLS, OWN_INDICES, is_crowded
+from kiln._torch.rules.pooling import MAX_POOLS, OWN_INDICES, gathers_gradient, window_of
 from kiln._torch.rules.table import overloads
 from kiln._torch.rules.windows import Window
 
@@ -20,6 +20,7 @@ aten = torch.ops.aten
 
 _MAX_OFFSETS = 256
 
+_RANKS = {forward: rank for rank, (forward, _) in MAX_POOLS.items()}
 # From each gradient that reads indices to its pooling.
 _POOLS = {backward: forward for forward, backward in MAX_POOLS.values()} | {
     aten.adaptive_max_pool2d_backward.default: aten.adaptive_max_pool2d.default,
@@ -49,13 +50,14 @@ def _original(node: Node) -> Node:
 
 def _pool_of(gradient: Node) -> Node | None:
     """The pooling whose indices it reads, if it has the same operand and windows."""
-    _, x, *window, indices = _arguments(gradient)
+    _, x, *_, indices = _arguments(gradient)
     indices = _original(indices)
     pool = indices.args[0] if indices.target is operator.getitem else None
     if pool is None or pool.target is not _POOLS[gradient.target]:
         return None
-    operand, *own = _arguments(pool)
-    return pool if _original(operand) is _original(x) and own[: len(window)] == window else None
+    rank = _RANKS.get(pool.target)
+    is_alike = rank is None or window_of(rank, pool) == window_of(rank, gradient)
+    return pool if _original(pool.args[0]) is _original(x) and is_alike else None
 
 
 def _use_offsets(pool: Node, window: Window) -> None:
@@ -101,18 +103,29 @@ def _read_layout_only(node: Node) -> None:
     node.update_arg(1, empty)
 
 
+def mark_own_indices(graph: torch.fx.Graph) -> list[Node]:
+    """Marks the gradients of maxima that Kiln is to compute, and gives their poolings."""
+    pools = []
+    for node in graph.nodes:
+        pool = _pool_of(node) if node.target in _POOLS else None
+        if pool is None:
+            continue
+        rank = _RANKS.get(pool.target)
+        if rank is None or gathers_gradient(window_of(rank, pool), fake_of(pool.args[0])):
+            node.meta[OWN_INDICES] = True
+            pools.append(pool)
+    return list(dict.fromkeys(pools))
+
+
 def save_less_for_pooling(joint: torch.fx.Graph) -> None:
     gradients = [node for node in joint.nodes if node.target in _READING_LAYOUTS]
-    pools = {node: pool for node in gradients if node.target in _POOLS and (pool := _pool_of(node))}
-    ranks = {forward: rank for rank, (forward, _) in MAX_POOLS.items()}
-    for node, pool in pools.items():
-        if pool.target not in ranks or not is_crowded(ranks[pool.target], pool):
-            node.meta[OWN_INDICES] = True
-    for pool in dict.fromkeys(pools.values()):
-        if pool.target in ranks and not is_crowded(ranks[pool.target], pool):
-            window = Window.of(ranks[pool.target], *_arguments(pool)[1:])
-            # With dilation, a window may hold no element and so have no offset.
-            if math.prod(window.size) <= _MAX_OFFSETS and max(window.dilation) == 1:
-                _use_offsets(pool, window)
+    for pool in mark_own_indices(joint):
+        window = window_of(_RANKS[pool.target], pool) if pool.target in _RANKS else None
+        # With dilation, a window may hold no element and so have no offset.
+        if window and math.prod(window.size) <= _MAX_OFFSETS and max(window.dilation) == 1:
+            _use_offsets(pool, window)
     for node in gradients:
-        _read_layout_only(node)
+        # On a CPU, filling a stand-in for the operand would add a third to the time of ATen's.
+        is_in_aten = node.target in _POOLS and OWN_INDICES not in node.meta
+        if not (is_in_aten and fake_of(node).is_cpu):
+            _read_layout_only(node)

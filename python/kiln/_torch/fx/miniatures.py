@@ -153,6 +153,16 @@ def _with_repeated_sizes(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | statistics | {"N": batch, "C": channels, "HxW": math.prod(rest)}
 
 
+def _with_one_value(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A write through a mask takes as many values as the mask has true elements, or else one."""
+    values, indices = arguments.get("values"), arguments.get("indices")
+    if not isinstance(values, Miniature) or not isinstance(indices, tuple):
+        return arguments
+    if all(index is None or index.dtype != torch.bool for index in indices):
+        return arguments
+    return arguments | {"values": dataclasses.replace(values, shape=(1,) * len(values.shape))}
+
+
 def _with_unit_windows(
     name: str, arguments: dict[str, Any], given: dict[str, Any]
 ) -> dict[str, Any]:
@@ -278,7 +288,7 @@ def ask_eager(
         return Answer()
     named = dict(zip((each.name for each in schema_of(op).arguments), args, strict=False), **kwargs)
     arguments = {name: _shrunk_argument(name, value) for name, value in named.items()}
-    arguments = _with_repeated_sizes(arguments)
+    arguments = _with_one_value(_with_repeated_sizes(arguments))
     if _ON_WINDOWS.match(opname_of(op)):
         arguments = _with_unit_windows(opname_of(op), arguments, named)
     return _answer(_Question(op, repr(arguments), torch.get_default_dtype(), arguments))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -21,9 +22,18 @@ def _constant(value: int, to: Lowering, *_: object, **options: object) -> int:
     return _filled(to, value, **options)
 
 
-_EMPTY = "empty.memory_format empty_like empty_permuted empty_strided new_empty new_empty_strided"
-rule(f"zeros.default zeros_like new_zeros zero {_EMPTY}")(functools.partial(_constant, 0))
+rule("zeros.default zeros_like new_zeros zero")(functools.partial(_constant, 0))
 rule("ones.default ones_like new_ones")(functools.partial(_constant, 1))
+
+
+@rule("empty.memory_format empty_like empty_permuted empty_strided new_empty new_empty_strided")
+def _empty(to: Lowering, *_: object, **options: object) -> int:
+    if not torch.are_deterministic_algorithms_enabled():
+        return _filled(to, 0, **options)
+    # In this mode, eager fills new memory.
+    if to.dtype.is_floating_point:
+        return _filled(to, math.nan, **options)
+    return _filled(to, to.dtype == torch.bool or torch.iinfo(to.dtype).max, **options)
 
 
 @rule("full.default full_like new_full fill scalar_tensor")

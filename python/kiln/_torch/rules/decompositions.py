@@ -53,7 +53,8 @@ _ARRANGEMENTS = """
     alias_copy block_diag channel_shuffle diag_embed diagonal_copy expand_copy eye narrow_copy
     permute_copy pixel_shuffle pixel_unshuffle rot90 select_backward slice_backward
     split_with_sizes_copy squeeze_copy stack t_copy transpose_copy tril triu unbind_copy unfold_copy
-    unsqueeze_copy view_copy _unsafe_masked_index
+    unsqueeze_copy view_copy _unsafe_masked_index _unsafe_masked_index_put_accumulate
+    _chunk_cat.default
 """
 # The vendors' batch norms become the native one.
 _NORMS = "cudnn_batch_norm cudnn_batch_norm_backward miopen_batch_norm_backward"
@@ -146,6 +147,15 @@ def _for_exact_bounds(rewrite: Callable[..., Any]) -> Any:
     return attempt
 
 
+def _on_cpu(rewrite: Callable[..., Any]) -> Any:
+    """For an operation on a list, of which a GPU makes one launch."""
+
+    def attempt(tensors: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        return rewrite(tensors, *args, **kwargs) if tensors[0].is_cpu else NotImplemented
+
+    return attempt
+
+
 def _softshrink_gradient(gradient: torch.Tensor, x: torch.Tensor, bound: float) -> Any:
     return torch.where(x.abs() <= bound, 0, gradient)
 
@@ -219,6 +229,7 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
     table = get_decompositions(overloads(" ".join(names)))
     table = {op: rewrite for op, rewrite in table.items() if op not in RULES}
     table |= {op: _for_floats(table[op]) for op in overloads(_RANGES) if op in table}
+    table |= {op: _on_cpu(table[op]) for op in overloads("_chunk_cat") if op in table}
     table |= FORMULAS
     table[aten.smooth_l1_loss_backward.default] = _smooth_l1_gradient
     table[aten.softshrink_backward.default] = _softshrink_gradient

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,11 @@ _EULER_GAMMA = 0.5772156649015329
 # On longer rows, pdist is faster in ATen than with gathers.
 _LONGEST_PAIRED_ROW = 16
 _WITHOUT_PRODUCT = 2  # among the modes of cdist
+# Eager takes a product of three tensors one slice at a time, which is slow but needs no memory.
+# Kiln holds the product of the first two, up to this many elements.
+_LARGEST_PARTIAL_PRODUCT = 1 << 24
+# Up to so many multiplications, a kernel is done before a call of the library would be.
+_MOST_FUSED_PRODUCTS = 1 << 14
 
 
 def _polynomial(x: torch.Tensor, coefficients: Sequence[float]) -> Any:
@@ -228,10 +233,68 @@ def _multi_margin_loss(
     )
 
 
+def _renormed_rows(table: torch.Tensor, indices: torch.Tensor, most: Any, power: Any) -> Any:
+    """For `embedding` with `max_norm`. Equal indices write equal rows."""
+    is_plain = isinstance(most, int | float) and isinstance(power, int | float)
+    if not (is_plain and 0 < power < math.inf) or table.dim() != 2 or not table.numel():
+        return NotImplemented
+    if table.dtype not in (torch.float32, torch.float64) or indices.device != table.device:
+        return NotImplemented
+    if indices.dtype not in (torch.int32, torch.int64) or not indices.numel():
+        return NotImplemented
+    chosen = indices.flatten()
+    rows = table[chosen] if table.is_cpu else table.index_select(0, chosen)
+    norms = torch.linalg.vector_norm(rows, power, 1, keepdim=True).double()
+    shrunk = rows * (torch.full_like(norms, most) / (norms + 1e-7)).to(table.dtype)
+    return table.index_put((chosen,), torch.where(norms > most, shrunk, rows))
+
+
+class _Factor(NamedTuple):
+    values: torch.Tensor
+    axes: list[int]  # their numbers, rising
+
+    def times(self, other: _Factor, kept: list[int], *, fuses: bool) -> _Factor:
+        """Sums over the axes that are not kept."""
+        axes = sorted({*self.axes, *other.axes})
+        if not fuses and axes != self.axes:
+            return _Factor(torch.einsum(*self, *other, kept), kept)
+        a, b = (
+            x[tuple(slice(None) if k in own else None for k in axes)] for x, own in (self, other)
+        )
+        summed = [at for at, axis in enumerate(axes) if axis not in kept]
+        return _Factor((a * b).sum(summed) if summed else a * b, kept)
+
+
+def _trilinear(x: torch.Tensor, y: torch.Tensor, z: torch.Tensor, *lists: Any) -> Any:
+    """For `bilinear` and its gradients. Three lists name missing axes, and one the summed."""
+    rank = x.dim() + len(lists[0])
+    *own, kept = (sorted({*range(rank)} - {axis % rank for axis in each}) for each in lists[:4])
+    a, b, c = map(_Factor, (x, y, z), own)
+    sizes: dict[int, Any] = {}
+    for values, axes in (a, b, c):
+        if (values.dim(), values.dtype, values.device) != (len(axes), x.dtype, x.device):
+            return NotImplemented
+        pairs = zip(axes, values.shape, strict=True)
+        if any(sizes.setdefault(axis, size) != size for axis, size in pairs):
+            return NotImplemented
+    if x.dtype not in (torch.float32, torch.float64) or len(sizes) < rank:
+        return NotImplemented
+    between = sorted({*a.axes, *b.axes} & {*c.axes, *kept})
+    held, work = (hint_of(math.prod(sizes[k] for k in each)) or 0 for each in (between, sizes))
+    if work == 0:
+        return x.new_zeros([sizes[axis] for axis in kept])
+    if held > _LARGEST_PARTIAL_PRODUCT:
+        return NotImplemented
+    fuses = work <= _MOST_FUSED_PRODUCTS
+    return a.times(b, between, fuses=fuses).times(c, kept, fuses=fuses).values.contiguous()
+
+
 _BY_NAME: dict[str, Callable[..., Any]] = {
     "_cdist_forward.default": _distances_between,
     "_pdist_forward.default": _distances_within,
+    "_trilinear.default": _trilinear,
     "angle.default": _angle,
+    "embedding_renorm.default": _renormed_rows,
     "ldexp.Tensor": _times_power_of_two,
     "multi_margin_loss.default": _multi_margin_loss,
     "mvlgamma.default": _multivariate_lgamma,

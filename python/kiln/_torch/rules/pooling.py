@@ -25,6 +25,8 @@ OWN_INDICES = "kiln_has_own_indices"
 _MAX_HOLDERS = 27
 # Below this many elements, a call to ATen costs more than a slow kernel.
 _FEW_ELEMENTS = 1 << 14
+# With fewer windows in a line, a CPU's vectors cannot run along them.
+_SHORTEST_LINE = 12
 
 MAX_POOLS = {
     2: (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default),
@@ -84,18 +86,36 @@ def _for_each_rank(
     return register
 
 
-def is_crowded(rank: int, pool: torch.fx.Node) -> bool:
-    """Whether the windows of this maximum overlap too much for Kiln to handle its indices."""
+def window_of(rank: int, node: torch.fx.Node) -> Window | None:
+    """Of a maximum or of its gradient, unless it changes from call to call."""
+    named = {each.name: value for each, value in named_arguments(node)}
     try:
-        window = Window.of(rank, *[value for _, value in named_arguments(pool)][1:])
+        return Window.of(rank, *(named[x] for x in ("kernel_size", *Window._fields[1:])))
     except UnsupportedError:
+        return None
+
+
+def _is_crowded(window: Window | None) -> bool:
+    """Whether the windows of a maximum overlap too much for Kiln to handle its indices."""
+    return window is None or window.most_holders > _MAX_HOLDERS
+
+
+def gathers_gradient(window: Window | None, x: torch.Tensor) -> bool:
+    """Whether Kiln finds the gradient of a maximum of `x` as fast as ATen scatters it."""
+    if window is None or _is_crowded(window):
+        return False
+    if not x.is_cpu or (hint_of(x.numel()) or 0) < _FEW_ELEMENTS:
         return True
-    return window.most_holders > _MAX_HOLDERS
+    extent, stride = x.shape[-1], window.stride[-1]
+    has_lines = type(extent) is int and extent % stride == 0 and extent >= _SHORTEST_LINE * stride
+    return window.most_holders == 1 and (has_lines or hint_of(x.stride(-1)) != 1)
 
 
 def _suits_kiln(pool: torch.fx.Node) -> bool:
     rank = 2 if pool.target is MAX_POOLS[2][0] else 3
-    return all(user.args[1:] == (0,) for user in pool.users) or not is_crowded(rank, pool)
+    return all(user.args[1:] == (0,) for user in pool.users) or not _is_crowded(
+        window_of(rank, pool)
+    )
 
 
 def _require_plain_loads(to: Lowering, gradient: Tensor) -> None:

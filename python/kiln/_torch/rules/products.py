@@ -5,10 +5,8 @@ On NVIDIA's GPUs it calls cuBLASLt itself. Products with a vector, and tiny ones
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch.fx import Node
@@ -16,7 +14,6 @@ from torch.fx import Node
 from kiln import _core
 from kiln._base.torch_compat import (
     bfloat16_reduction_setting,
-    boxed,
     float16_accumulation_setting,
     float16_reduction_setting,
     float32_precision_setting,
@@ -142,33 +139,7 @@ def _multiply_and_add(to: Lowering, bias: Tensor, a: Tensor, b: Tensor, **scales
     return _multiply(to, a, b, bias.id)
 
 
-class _PerPrecision:
-    """A graph, compiled again whenever the settings for its products are new.
-
-    Dynamo guards only some of them, and none for a backward graph.
-    """
-
-    def __init__(self, compile_now: Callable[[], Any], types: Sequence[torch.dtype]) -> None:
-        boxed(self)
-        self._compile = compile_now
-        self._readers = [_PRECISIONS[dtype] for dtype in types]
-        self._graphs = {tuple(read() for read in self._readers): compile_now()}
-
-    def __call__(self, inputs: list[Any]) -> Any:
-        settings = tuple([read() for read in self._readers])
-        if settings not in self._graphs:
-            self._graphs.setdefault(settings, self._compile())
-        return self._graphs[settings](inputs)
-
-
-def following_precision(compiler: Callable[..., Any]) -> Callable[..., Any]:
-    """One of AOTAutograd's compilers, whose graphs obey the settings of each call."""
-
-    def compile_graph(graph: torch.fx.GraphModule, examples: Sequence[object]) -> Any:
-        products = [x for x in graph.graph.nodes if x.target in _PRODUCTS and _suits_library(x)]
-        if not products:
-            return compiler(graph, examples)
-        types = list({fake_of(node).dtype for node in products})
-        return _PerPrecision(functools.partial(compiler, graph, ()), types)
-
-    return compile_graph
+def precision_readers(graph: torch.fx.Graph) -> list[Callable[[], object]]:
+    """Functions that give the settings on which the graph's products depend."""
+    products = [x for x in graph.nodes if x.target in _PRODUCTS and _suits_library(x)]
+    return [_PRECISIONS[dtype] for dtype in {fake_of(node).dtype for node in products}]

@@ -13,15 +13,17 @@ from typing import Any
 
 import torch
 
+from kiln._torch.fx.symbols import hint_of
 from kiln._torch.fx.values import DTYPES, HALVES, Number, Operand, Tensor, is_empty
 from kiln._torch.rules.table import Lowering, axis_of, require, rule
+from kiln._torch.rules.windows import declining
 
 _COMBINERS = {"sum": "sum", "mean": "sum", "prod": "product", "amax": "max", "amin": "min"}
 _OLD_COMBINERS = {"add": "sum", "multiply": "product"}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Places:
+class Places:
     """Elements of a tensor, as NumPy's integer arrays would select them."""
 
     axes: list[int]
@@ -57,10 +59,10 @@ def _writes(names: str) -> Callable[[Callable[..., int]], None]:
     return register
 
 
-def _rows(x: Tensor, dim: int, index: Tensor, *, wraps: bool = False) -> _Places:
+def _rows(x: Tensor, dim: int, index: Tensor, *, wraps: bool = False) -> Places:
     # Whether eager checks an index that selects nothing depends on the device.
     require(not is_empty(x.fake), "an empty target")
-    return _Places([axis_of(x, dim)], [index.id], axis_of(x, dim), wraps)
+    return Places([axis_of(x, dim)], [index.id], axis_of(x, dim), wraps)
 
 
 def _as_rows(to: Lowering, x: Tensor, dim: int, index: Tensor, source: Tensor) -> int:
@@ -69,17 +71,21 @@ def _as_rows(to: Lowering, x: Tensor, dim: int, index: Tensor, source: Tensor) -
     return to.reshape(source.id, [*shape[:axis], *to.shape_of(index), *shape[axis + 1 :]])
 
 
-def _elements(to: Lowering, x: Tensor, dim: int, index: Tensor) -> _Places:
-    """Those at the places of `index`, but for what it holds along `dim`."""
-    shape = to.shape_of(index) or [1]
-    require(len(shape) == max(x.rank, 1), "an index of another rank")
+def along_axis(to: Lowering, index: int, along: int) -> Places:
+    """The places of `index` among the first axes, but for what it holds `along` one of them."""
+    shape = to.builder.shape(index) or [1]
     indices = [
-        to.reshape(index.id, shape)
-        if axis == axis_of(x, dim)
+        to.reshape(index, shape)
+        if axis == along
         else to.reshape(to.builder.iota(size), [size, *[1] * (len(shape) - axis - 1)])
         for axis, size in enumerate(shape)
     ]
-    return _Places(list(range(len(shape))), indices)
+    return Places(list(range(len(shape))), indices)
+
+
+def _elements(to: Lowering, x: Tensor, dim: int, index: Tensor) -> Places:
+    require(max(index.rank, 1) == max(x.rank, 1), "an index of another rank")
+    return along_axis(to, index.id, axis_of(x, dim))
 
 
 def _as_elements(to: Lowering, x: Tensor, index: Tensor, source: object) -> Operand:
@@ -97,7 +103,7 @@ def _require_narrow_sums(to: Lowering, combiner: str) -> None:
 
 
 def _reduce(
-    to: Lowering, target: int, places: _Places, source: Operand, name: str, include_self: bool
+    to: Lowering, target: int, places: Places, source: Operand, name: str, include_self: bool
 ) -> int:
     combiner, dtype = _COMBINERS[name], to.dtype
     _require_narrow_sums(to, combiner)
@@ -119,6 +125,42 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
     return torch.iinfo(dtype).min, torch.iinfo(dtype).max
 
 
+def _spread_over_mask(to: Lowering, values: int, mask: Tensor, axis: int) -> int:
+    """Gives each true element of the mask the next of the values along `axis`."""
+    builder, shape, one = to.builder, list(to.builder.shape(values)), to.scalar(1, torch.int64)
+    if shape[axis] == 1:
+        return to.reshape(values, [*shape[:axis], *[1] * mask.rank, *shape[axis + 1 :]])
+    # On a GPU, eager's error for a wrong count leaves the device usable, and a check's would not.
+    require(to.first.is_cpu, "a count that only the host can check")
+    flat = to.reshape(to.cast(mask.id, torch.int64), [to.symbols.size(mask.fake.numel())])
+    counts, given = builder.scan("sum", flat, 0), builder.cast(shape[axis], "int64")
+    matches = to.apply("equal", builder.read_run(counts, (0, -1, 1, 1)), given)
+    builder.check(matches, "runtime", "shape mismatch: the mask needs one value for each true")
+    places = to.apply("minimum", to.apply("maximum", counts, one), given)
+    places = to.reshape(to.apply("subtract", places, one), to.shape_of(mask))
+    return builder.index_select(values, axis, places)
+
+
+@declining()
+def _put_through_mask(
+    to: Lowering, x: Tensor, mask: Tensor, axis: int, values: Tensor, accumulate: bool
+) -> int:
+    builder, shape, end = to.builder, to.shape_of(x), axis + mask.rank
+    require(end <= x.rank and values.rank <= x.rank - mask.rank + 1, "operands of a higher rank")
+    for pair in zip(shape[axis:end], to.shape_of(mask), strict=True):
+        to.assume(builder.compute("equal", pair), "a mask of the shape that it indexes")
+    terms, trailing = to.tensor(values, x.dtype), x.rank - end
+    if values.rank > trailing:
+        is_known = hint_of(values.fake.numel()) and hint_of(mask.fake.numel())
+        require(bool(is_known), "a size that is 0 or depends on data")
+        selected = [*shape[:axis], to.shape_of(values)[-1 - trailing], *shape[end:]]
+        terms = builder.filled("index_put", selected, DTYPES[x.dtype], terms)
+        terms = _spread_over_mask(to, terms, mask, axis)
+    terms = builder.filled("index_put", shape, DTYPES[x.dtype], terms)
+    chosen = to.reshape(mask.id, [*to.shape_of(mask), *[1] * trailing])
+    return builder.where(chosen, to.apply("add", x.id, terms) if accumulate else terms, x.id)
+
+
 @_writes("index_put.default _unsafe_index_put.default")
 def _index_put(
     to: Lowering,
@@ -130,10 +172,10 @@ def _index_put(
 ) -> int:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     axes, first = list(given), next(iter(given.values()))
-    if len(given) == 1 and first.dtype == torch.bool and values.rank == 0 and not accumulate:
-        trailing = [1] * (x.rank - axes[0] - first.rank)
-        mask = to.reshape(first.id, [*to.shape_of(first), *trailing])
-        filled = to.builder.where(mask, to.tensor(values, x.dtype), x.id)
+    if len(given) == 1 and first.dtype == torch.bool:
+        # In place, eager passes over the whole tensor only to fill it with one number.
+        require(target != x.id or (values.rank == 0 and not accumulate), "a mask, in place")
+        filled = _put_through_mask(to, x, first, axes[0], values, accumulate)
         if target != x.id:
             return filled
         to.builder.write(target, to.builder.whole(target), filled)
@@ -142,7 +184,7 @@ def _index_put(
     require(not is_empty(x.fake), "an empty target")
     adjacent = axes[-1] - axes[0] == len(axes) - 1
     ids = [index.id for index in given.values()]
-    places = _Places(axes, ids, axes[0] if adjacent else 0, wraps=True)
+    places = Places(axes, ids, axes[0] if adjacent else 0, wraps=True)
     combiner = "sum" if accumulate else "replace"
     return places.write(to, target, to.tensor(values, x.dtype), combiner, repeatable=accumulate)
 
@@ -233,7 +275,7 @@ def _index_reduce(
 def _put(to: Lowering, x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> int:
     require(not torch.are_deterministic_algorithms_enabled(), "determinism")
     flat = to.reshape(x.id, [to.symbols.size(x.fake.numel())])
-    places = _Places([0], [index.id], wraps=True)
+    places = Places([0], [index.id], wraps=True)
     values = to.reshape(source.id, to.shape_of(index))
     return to.reshape(places.write(to, flat, values, "sum" if accumulate else "replace"), to.shape)
 
@@ -262,4 +304,4 @@ def _embedding_gradient(
         counts = to.apply("not_equal", wide, to.scalar(padding, torch.int64))
         terms = builder.where(to.reshape(counts, [*to.shape_of(indices), 1]), terms, zero)
     table = builder.filled("embedding", to.shape, DTYPES[to.dtype], zero)
-    return _Places([0], [indices.id]).write(to, table, terms, "sum", repeatable=True)
+    return Places([0], [indices.id]).write(to, table, terms, "sum", repeatable=True)

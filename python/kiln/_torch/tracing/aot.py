@@ -17,24 +17,26 @@ from kiln._base.torch_compat import (
     aot_config,
     explain_change,
     is_zero_tensor,
+    set_deterministic,
     without_dynamo_wrapper,
     wraps_python_number,
 )
 from kiln._torch.as_is import UntraceableError, as_is, unwinding, without_compiling
 from kiln._torch.autograd.backward_forms import BackwardForms
 from kiln._torch.autograd.partition import partition
+from kiln._torch.autograd.pooling import mark_own_indices
 from kiln._torch.autograd.saved_inputs import joining_aliases, sharing_versions, written_and_saved
 from kiln._torch.autograd.training import Training
 from kiln._torch.fx.overlap import Separation
 from kiln._torch.passes.effects import is_overridden, keeping_effects, kernel_names
 from kiln._torch.passes.returned_views import return_views_of_inputs
 from kiln._torch.passes.splits import join_splits
-from kiln._torch.rules import products
 from kiln._torch.rules.decompositions import decompositions
 from kiln._torch.rules.descriptions import corrected_descriptions
 from kiln._torch.run.compiled import CompiledGraph, Request
 from kiln._torch.run.gate import Writer, as_traced, inferring, keeping_versions, with_repeats
 from kiln._torch.run.recovery import Recovery
+from kiln._torch.run.settings import following_settings
 from kiln._torch.run.shortcut import Shortcut
 from kiln._torch.tracing.changing_floats import exact_floats
 from kiln._torch.tracing.observer import Observer, inputs_of
@@ -57,8 +59,8 @@ def _compile(
 ) -> Any:
     if role != "backward":
         return_views_of_inputs(graph.graph)
-    compiler = products.following_precision(functools.partial(CompiledGraph, request, role))
-    return compiler(graph, examples)
+    compiler = functools.partial(CompiledGraph, request, role)
+    return following_settings(compiler, is_backward=role == "backward")(graph, examples)
 
 
 def _is_kilns_fault(error: Exception) -> bool:
@@ -79,6 +81,13 @@ def _check_inputs(inputs: Sequence[object]) -> None:
             raise UntraceableError("an input is a zero tensor, or a negated or conjugate view")
 
 
+def _check_settings(graph: torch.fx.GraphModule) -> None:
+    """Tracing would make such a change once, and leave it out of the graph."""
+    graphs = [x.graph for x in graph.modules() if isinstance(x, torch.fx.GraphModule)]
+    if any(node.target is set_deterministic for each in graphs for node in each.nodes):
+        raise UntraceableError("it switches deterministic algorithms on or off")
+
+
 class _Tracing:
     """One of Dynamo's graphs on its way through AOTAutograd."""
 
@@ -95,6 +104,7 @@ class _Tracing:
 
     def run(self) -> Call:
         _check_inputs((*self._examples, *self._held))
+        _check_settings(self._graph)
         shortcut = Shortcut(functools.partial(self._compile_first, "inference"), self._examples)
         compile_graph = aot_autograd(
             inference_compiler=shortcut,
@@ -139,9 +149,13 @@ class _Tracing:
     def _compile_first(self, role: str, traced: torch.fx.GraphModule, fakes: Sequence[Any]) -> Any:
         if role == "inference":
             self._check(traced.graph)
-        elif (context := TracingContext.try_get()) and context.fw_metadata.bw_donated_idxs:
-            # Kiln writes into no saved tensor, and the licence would forbid `retain_graph`.
-            context.fw_metadata.bw_donated_idxs.clear()
+            mark_own_indices(traced.graph)  # torch.func.grad puts gradients into such a graph
+        elif context := TracingContext.try_get():
+            # The backward graph follows the deterministic mode, so AOTAutograd need not refuse it.
+            context.fw_metadata.deterministic = None
+            if context.fw_metadata.bw_donated_idxs:
+                # Kiln writes into no saved tensor, and the licence would forbid `retain_graph`.
+                context.fw_metadata.bw_donated_idxs.clear()
         compiled = joining_aliases(_compile(self._request, role, traced, fakes), traced.graph)
         if self._training is not None and not self._training.has_subclasses:
             compiled = sharing_versions(compiled, traced.graph)
