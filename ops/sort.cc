@@ -21,6 +21,11 @@ namespace {
 constexpr int kSpareSearchSteps = 5;
 // Up to this length, comparing with all of a set takes less time than to sort and search it.
 constexpr int64_t kLongestComparedSet = 32;
+// From so many values, a table of a set of integers repays the kernels that make it.
+constexpr int64_t kLeastLookedUp = 1 << 14;
+// Its bytes for each value and each element of the set. A larger table serves sparser sets, but
+// takes longer to clear.
+constexpr int64_t kTableBytesEach = 4;
 
 // Maps the elements of a type to unsigned integers in the same order, and back.
 class SortKeys {
@@ -116,6 +121,38 @@ Expr Bisect(FunctionBuilder& builder, TensorId sorted, Indices indices, Expr val
     high = Select(after, high, middle);
   }
   return low;
+}
+
+// Looks an integer up in a table that starts at the least of `sorted`, if all of those fit into
+// one. If they do not, the answer is `searched`.
+absl::StatusOr<Expr> LookUp(FunctionBuilder& builder, TensorId sorted, Expr value, Expr count,
+                            Expr searched) {
+  ExprPool& pool = builder.pool();
+  const Expr length = builder.ShapeOf(sorted)[0];
+  const int bits = 8 * ByteSize(value->dtype);
+  const bool always_fits = bits <= 16;
+  const Expr size = always_fits
+                        ? pool.Index(int64_t{1} << bits)
+                        : Min(count + length, INT32_MAX / kTableBytesEach) * kTableBytesEach + 1;
+  const Expr last = Cast(DType::kUInt64, size - 1);
+  const Expr exists = Less(0, length);
+  const auto element = [&](Expr index) { return builder.Read(sorted, {&index, 1}, exists); };
+  // It wraps around, so what lies before the table is far beyond it.
+  const auto distance = [&](Expr x) {
+    return Cast(DType::kUInt64, x) - Cast(DType::kUInt64, element(pool.Index(0)));
+  };
+  const auto slot = [&](Expr x) { return Cast(DType::kInt64, Min(distance(x), last)); };
+
+  KILN_ASSIGN_OR_RETURN(const TensorId table, builder.AddStage({size}, pool.Bool(false)));
+  KILN_ASSIGN_OR_RETURN(const TensorId marks, builder.AddStage({length}, pool.Bool(true)));
+  const Expr marked = CheckIndex(pool.Bool(true), slot(element(Axis(0, length))), size);
+  builder.AddWrite(table, {marked}, marks, Scatter{.guard = pool.Bool(true), .repeatable = false});
+
+  const Expr fits =
+      always_fits ? pool.Bool(true) : LessEqual(distance(element(Max(length - 1, 0))), last);
+  const Expr place = CheckIndex(fits, slot(value), size);
+  const Expr found = And(LessEqual(distance(value), last), builder.Read(table, {&place, 1}));
+  return Select(fits, found, searched);
 }
 
 absl::Status CheckComparable(const FunctionBuilder& builder, const char* operation, TensorId among,
@@ -222,8 +259,12 @@ absl::StatusOr<TensorId> IsIn(FunctionBuilder& builder, TensorId values, TensorI
   KILN_ASSIGN_OR_RETURN(const Sorted sorted, Sort(builder, set, 0, {.stable = false}));
   const Expr place = Min(Bisect(builder, sorted.values, {}, value, {}), length - 1);
   const Expr exists = Less(0, length);
-  return builder.AddStage(
-      shape, And(exists, Equal(value, builder.Read(sorted.values, {&place, 1}, exists))));
+  Expr found = And(exists, Equal(value, builder.Read(sorted.values, {&place, 1}, exists)));
+  const Expr count = Product(builder.pool(), shape);
+  if (IsInteger(value->dtype) && EvaluateHints(count).value_or(0) >= kLeastLookedUp) {
+    KILN_ASSIGN_OR_RETURN(found, LookUp(builder, sorted.values, value, count, found));
+  }
+  return builder.AddStage(shape, found);
 }
 
 }  // namespace kiln

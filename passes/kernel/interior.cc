@@ -76,9 +76,19 @@ class InteriorFinder {
       case Op::kEqual:
       case Op::kNotEqual:
         return Holds(a - b - 1) || Holds(b - a - 1) ? pool.Bool(node->op == Op::kNotEqual) : Expr();
+      case Op::kMod:
+        return SettleRemainder(a, b);
       default:
         return {};
     }
+  }
+
+  Expr SettleRemainder(Expr dividend, Expr divisor) {
+    ExprMap middle = {{axis_, axis_->pool->Index(extent_ / 2)}};
+    const Expr there = SubstituteVarying(dividend, middle);
+    if (!there->uniform || !divisor->uniform) return {};
+    const Expr rest = dividend - (divisor * Likely(FloorDiv(there, divisor)));
+    return Holds(divisor - rest - 1) && Holds(rest) ? rest : Expr();
   }
 
   // Whether `margin` is at least 0 in the interior, which gives up at most a quarter of the axis

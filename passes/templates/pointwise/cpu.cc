@@ -1,12 +1,14 @@
 // The pointwise template on a CPU.
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "ir/expr/build.h"
 #include "passes/analysis/estimate.h"
 #include "passes/analysis/strides.h"
 #include "passes/kernel/interior.h"
+#include "passes/kernel/unswitch.h"
 #include "passes/lower/accesses.h"
 #include "passes/lower/cpu_tasks.h"
 #include "passes/lower/prefetch.h"
@@ -62,6 +64,32 @@ void EmitEnds(LoopBuilder& builder, const InnerLoop& loop, const Segment& part, 
   });
 }
 
+void EmitSegment(LoopBuilder& builder, const Kernel& kernel, Segment part, int lanes) {
+  const std::optional<Interior> interior =
+      part.axes.size() == 1 ? InteriorOf(kernel) : std::nullopt;
+  if (interior) {
+    const Expr begin = Min(Max(interior->begin - part.start, 0), part.count);
+    const Expr end = Min(Max(interior->end - part.start, begin), part.count);
+    const bool are_short =
+        Likely(part.extent - (interior->end - interior->begin)) <= kMostScalarEnds;
+    EmitEnds(builder, PointwiseLoop(kernel), part, begin, end, are_short ? 1 : lanes);
+    part.start = part.start + begin;
+    part.extent = part.count = Max(end - begin, 0);
+  }
+  const Kernel& main = interior ? interior->kernel : kernel;
+  const InnerLoop loop = PointwiseLoop(main);
+  // What an empty interior would hoist may have lost the guard that it needs.
+  builder.If(interior ? Less(0, part.count) : kernel.pool->Bool(true), [&] {
+    Prefetcher prefetcher(main, builder);
+    HoistInvariants(builder, part.outer, loop.Roots(), part.axes);
+    VectorLoop(builder, part.count, part.extent, lanes, [&](Expr position, Expr mask) {
+      AxisBinding binding = part.outer.WithFlat(part.axes, part.start + position, mask);
+      prefetcher.Ahead(binding, part.axes.back(), kPrefetchDistance);
+      EmitAccesses(builder, loop, {&binding, 1});
+    });
+  });
+}
+
 }  // namespace
 
 Choices<Cpu> Cpu::Choose(const Problem& problem, Coverage /*coverage*/) {
@@ -76,32 +104,15 @@ Choices<Cpu> Cpu::Choose(const Problem& problem, Coverage /*coverage*/) {
 }
 
 Lowered Cpu::Lower(const Kernel& kernel, const Target& /*target*/) const {
-  const std::optional<Interior> interior = inner_rank == 1 ? InteriorOf(kernel) : std::nullopt;
-  const InnerLoop loop = PointwiseLoop(interior ? interior->kernel : kernel);
+  const std::vector<Branch> branches = Unswitch(kernel);
   const Indices axes = kernel.KeptAxes();
   const Indices inner(axes.end() - inner_rank, axes.end());
   Indices outer(axes.begin(), axes.end() - inner_rank);
   if (!outer.empty()) std::swap(outer[fastest_outer], outer.back());
-  const auto emit = [&](LoopBuilder& builder, Segment part) {
-    if (interior) {
-      const Expr begin = Min(Max(interior->begin - part.start, 0), part.count);
-      const Expr end = Min(Max(interior->end - part.start, begin), part.count);
-      const bool are_short =
-          Likely(part.extent - (interior->end - interior->begin)) <= kMostScalarEnds;
-      EmitEnds(builder, PointwiseLoop(kernel), part, begin, end, are_short ? 1 : vector);
-      part.start = part.start + begin;
-      part.extent = part.count = Max(end - begin, 0);
-    }
-    // What an empty interior would hoist may have lost the guard that it needs.
-    builder.If(interior ? Less(0, part.count) : kernel.pool->Bool(true), [&] {
-      Prefetcher prefetcher(interior ? interior->kernel : kernel, builder);
-      HoistInvariants(builder, part.outer, loop.Roots(), inner);
-      VectorLoop(builder, part.count, part.extent, vector, [&](Expr position, Expr mask) {
-        AxisBinding binding = part.outer.WithFlat(inner, part.start + position, mask);
-        prefetcher.Ahead(binding, axes.back(), kPrefetchDistance);
-        EmitAccesses(builder, loop, {&binding, 1});
-      });
-    });
+  const auto emit = [&](LoopBuilder& builder, const Segment& part) {
+    for (const Branch& branch : branches) builder.Evaluate(branch.when);
+    for (const Branch& branch : branches)
+      builder.If(branch.when, [&] { EmitSegment(builder, branch.kernel, part, vector); });
   };
   return LowerInSegments(kernel, outer, inner, segment, segments_per_task, emit);
 }

@@ -1,6 +1,7 @@
 // The row template on a CPU.
 #include <algorithm>
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include "passes/lower/cpu_tasks.h"
 #include "passes/lower/prefetch.h"
 #include "passes/templates/row/row.h"
+#include "passes/templates/row/trim.h"
 #include "passes/templates/support/cpu_heuristics.h"
 
 namespace kiln::row {
@@ -53,7 +55,8 @@ bool SuitsBands(const Problem& problem) {
   };
   if (std::ranges::none_of(problem.features.accesses, is_shared)) return false;
   const std::vector<InnerLoop> loops = DistributeLoops(kernel, Rereading::kCheap).loops;
-  return loops.size() == 1 && loops[0].outputs.empty() && loops[0].reductions.size() == 1;
+  return loops.size() == 1 && loops[0].outputs.empty() && loops[0].reductions.size() == 1 &&
+         !Trim(kernel, loops[0]);
 }
 
 // The reductions of `loop` once for each of `rows` rows, whose states lie end to end.
@@ -122,11 +125,18 @@ class CpuEmitter {
     Indices extents = kernel_.RealReduced();
     for (Expr& extent : extents) extent = rows[0](extent);
     const Indices axes = kernel_.ReducedAxes();
-    const Expr inner = extents.back();
+    const std::optional<TrimmedLoop> trimmed = Trim(kernel_, loop);
+    Expr first = pool_.Index(0);
+    const Expr whole = extents.back();
+    Expr inner = whole;
+    if (trimmed) {
+      first = Min(rows[0](trimmed->begin), whole);
+      inner = Min(Max(Min(rows[0](trimmed->end), whole) - first, 0), whole);
+    }
     const bool accumulates = !loop.reductions.empty();
     const bool in_runs = accumulates && !schedule_.short_rows && inner->facts.max > 2 * kRunLength;
     const int cost = std::max(WorkOf(loop.Roots()).cost, 1);
-    const int64_t longest = schedule_.short_rows ? Likely(inner) : inner->facts.max;
+    const int64_t longest = schedule_.short_rows ? Likely(whole) : inner->facts.max;
     int unroll = accumulates ? kMaxUnroll : 1;
     while (unroll > 1 && (unroll * cost * schedule_.band > kUnrolledCost ||
                           longest < int64_t{2} * unroll * schedule_.vector)) {
@@ -147,7 +157,8 @@ class CpuEmitter {
                         [&](const Indices& positions, Expr mask, const States& carried) {
                           States added;
                           for (const AxisBinding& line : lines) {
-                            const States own = EmitStep(loop, line, start, positions, mask);
+                            const States own = EmitStep(loop, trimmed ? trimmed->loop : loop, line,
+                                                        first + start, positions, mask);
                             added.insert(added.end(), own.begin(), own.end());
                           }
                           // Only the last step of the sum waits for the previous turn.
@@ -159,17 +170,17 @@ class CpuEmitter {
     return CombineRuns(all, runs, run);
   }
 
-  // The vectors of one row in one turn of a loop, combined.
-  States EmitStep(const InnerLoop& loop, const AxisBinding& line, Expr start,
+  // The vectors of one row in one turn of a loop, combined. `work` is `loop` or what Trim() left.
+  States EmitStep(const InnerLoop& loop, const InnerLoop& work, const AxisBinding& line, Expr start,
                   const Indices& positions, Expr mask) {
     std::vector<AxisBinding> bindings;
     for (Expr position : positions) {
       bindings.push_back(line.With({kernel_.ReducedAxes().back()}, {start + position}, mask));
-      Prefetch(loop, bindings.back());
+      if (&work == &loop) Prefetch(loop, bindings.back());
     }
-    EmitAccesses(builder_, loop, bindings);
+    EmitAccesses(builder_, work, bindings);
     std::vector<States> elements;
-    for (AxisBinding& binding : bindings) elements.push_back(ElementsAt(loop, binding, mask));
+    for (AxisBinding& binding : bindings) elements.push_back(ElementsAt(work, binding, mask));
     return CombineStates(loop, elements);
   }
 

@@ -20,7 +20,8 @@ struct Cpu {
   int vector;   // lanes
   int segment;  // of the last kept axis
   Expr segments_per_task;
-  Expr parts;  // if set, so many tasks count in private bins
+  int prepared = 0;  // if `vector` is 1, the lanes that compute updates ahead of their stores
+  Expr parts;        // if set, so many tasks count in private bins
 
   static Choices<Cpu> Choose(const Problem& problem, Coverage coverage);
   std::optional<SplitKernel> Split(const Kernel& kernel) const;

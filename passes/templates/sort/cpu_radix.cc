@@ -2,12 +2,16 @@
 #include <utility>
 
 #include "ir/expr/build.h"
+#include "passes/analysis/estimate.h"
 #include "passes/lower/cpu_tasks.h"
 #include "passes/templates/sort/radix.h"
 #include "passes/templates/support/cpu_heuristics.h"
 
 namespace kiln::sort {
 namespace {
+
+// A shorter row stays in the second-level cache, where asking ahead only costs instructions.
+constexpr int64_t kLeastPrefetchedRow = 1 << 17;
 
 class CpuTile {
  public:
@@ -41,7 +45,9 @@ class CpuTile {
     FindStarts();
     builder_.For(count_, [&](Expr i) {
       const Element element = step_.ElementAt(row_, start_ + i, always_);
-      step_.Place(builder_, row_, Cast(DType::kIndex, Advance(element.key)), element, always_);
+      const Expr rank = Cast(DType::kIndex, Advance(element.key));
+      if (Likely(step_.sorting.length) >= kLeastPrefetchedRow) PrefetchNextLines(rank);
+      step_.Place(builder_, row_, rank, element, always_);
     });
   }
 
@@ -51,6 +57,24 @@ class CpuTile {
   void ForEachDigit(absl::FunctionRef<void(Expr digit)> visit) {
     VectorLoop(builder_, digits_, digits_, LanesWithin(target_.vector_bytes, digits_),
                [&](Expr digit, Expr /*mask*/) { visit(digit); });
+  }
+
+  // Each digit fills lines of its own, which are too many streams for the processor to follow.
+  void PrefetchNextLines(Expr rank) {
+    const auto prefetch = [&](int buffer, Expr offset) {
+      builder_.Prefetch(buffer, offset + (64 / ByteSize(step_.kernel.buffers[buffer].dtype)));
+    };
+    const Sorting& sorting = step_.sorting;
+    if (step_.moves_to_scratch()) {
+      prefetch(step_.keys + 1, step_.OffsetOf(row_, rank));
+      if (sorting.needs_positions) prefetch(step_.positions + 1, step_.OffsetOf(row_, rank));
+      return;
+    }
+    AxisBinding place = RowAt(sorting, row_).With(sorting.picks, {rank});
+    for (const Output& output : step_.kernel.outputs) {
+      const bool has_memory = step_.kernel.buffers[output.buffer].space != Space::kNowhere;
+      if (has_memory && !output.offset->reads_memory) prefetch(output.buffer, place(output.offset));
+    }
   }
 
   void ComputeKeys() {

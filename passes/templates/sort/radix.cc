@@ -101,6 +101,10 @@ Expr RadixStep::CountOffset(Expr row, Expr tile, Expr digit) const {
                      : (((row * tiles) + tile) * radix.digits()) + digit;
 }
 
+bool RadixStep::moves_to_scratch() const {
+  return radix.pass() + 1 < radix.passes || !StoresByRank(sorting);
+}
+
 Element RadixStep::ElementAt(Expr row, Expr position, Expr mask) const {
   const Expr offset = OffsetOf(row, position);
   const Expr key = LoadAt(kernel, keys, offset, mask);
@@ -115,7 +119,7 @@ Element RadixStep::ElementAt(Expr row, Expr position, Expr mask) const {
 
 void RadixStep::Place(LoopBuilder& builder, Expr row, Expr rank, const Element& element,
                       Expr mask) const {
-  if (radix.pass() + 1 < radix.passes || !StoresByRank(sorting)) {
+  if (moves_to_scratch()) {
     builder.Store(keys + 1, OffsetOf(row, rank), element.key, mask);
     if (element.position) builder.Store(positions + 1, OffsetOf(row, rank), element.position, mask);
     return;

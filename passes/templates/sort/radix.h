@@ -28,6 +28,8 @@ class RadixStep {
 
   // The first count computes the keys, and leaves them in `keys`.
   bool computes_keys() const { return radix.part == 0; }
+  // If not, it stores the outputs.
+  bool moves_to_scratch() const;
   // What the pass before left here.
   Element ElementAt(Expr row, Expr position, Expr mask) const;
   // Stores an element for the next pass, or else the outputs that come of it.

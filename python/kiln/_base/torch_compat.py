@@ -36,6 +36,7 @@ _OBJECTS = {
     "foreach_sub": "_foreach_sub",
     "fused_dropout": "_fused_dropout",
     "has_kernel": "_C._dispatch_has_kernel",
+    "native_pad": "_C._nn.pad",
     "python_kernels": "library._impls",
     "tag_activation_checkpoint": "_higher_order_ops.wrap.tag_activation_checkpoint",
     "tensor_functions": "_C._VariableFunctions",

@@ -182,3 +182,26 @@ def test_indices_from_a_running_sum(device):
         np.add.at(y, np.cumsum(starts), x)
 
     check(function, device, ramp(301), indices(4, 300) > 1, ramp(300))
+
+
+@pytest.mark.parametrize("count", [1001, 140_001])
+def test_indices_that_a_search_gives(count):
+    def function(x, edges, weights):
+        return np.histogram(x, edges)[0], np.histogram(x, edges, weights=weights)[0]
+
+    x, edges = indices(500, count) * 0.5, np.arange(-40, 40) ** 3 / 300
+    arrays = x, edges, indices(4, count) * 1.0
+    for ours, theirs in zip(kiln.jit(function)(*arrays), function(*arrays), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_searched_indices_into_a_reversed_array():
+    def function(y, edges, x):
+        np.add.at(y[::-1], np.searchsorted(edges, x), x)
+
+    ours, theirs = (np.zeros(120)[::-2] for _ in range(2))
+    arrays = np.arange(59.0), indices(70, 1001) * 1.0
+    for step in (1, -1):
+        kiln.jit(function)(ours[::step], *arrays)
+        function(theirs[::step], *arrays)
+        np.testing.assert_array_equal(ours, theirs)

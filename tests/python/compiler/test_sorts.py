@@ -157,3 +157,15 @@ def test_text_picks_any_ranks_and_stays_in_memory(device):
         x = sample((2, length), "u4")
         keys, positions, _ = function(kiln.asarray(x, device=device))
         assert_sorted((keys, positions), x % 128, np.argsort(x % 128, stable=True)[:, 1:6:2])
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u2", "i4", "i8", "u8"])
+def test_many_integers_are_looked_up_in_a_table(device, dtype):
+    generator, limits = np.random.default_rng(0), np.iinfo(dtype)
+    ends = np.array([limits.min, limits.max, 0, 1], dtype)
+    near = generator.integers(0, 120, 50).astype(dtype)
+    compiled = kiln.jit(lambda x, among: np.isin(x, among), dynamic=dtype == "i8")
+    for among in (near, limits.max - near, limits.min + near, np.append(near[4:], ends)):
+        x = np.append(generator.choice(among, 17_000) + generator.choice(ends, 17_000), ends)
+        found = compiled(*(kiln.asarray(each, device=device) for each in (x, among)))
+        np.testing.assert_array_equal(found.numpy(), np.isin(x, among, kind="sort"))

@@ -384,7 +384,7 @@ def test_a_cpu_prefetches_only_large_arrays(template, rows, is_large, tmp_path):
     np.testing.assert_array_equal(program["f"](x), function(x))
 
 
-@pytest.mark.parametrize("mode", ["constant", "edge", "reflect"])
+@pytest.mark.parametrize("mode", ["constant", "reflect", "wrap"])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_padded_lines_have_an_interior(mode, dynamic):
     def function(x):
@@ -395,3 +395,41 @@ def test_padded_lines_have_an_interior(mode, dynamic):
         x = (normal(*shape) * 30).astype(np.int8)
         for ours, theirs in zip(compiled(x), function(x), strict=True):
             np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_rows_under_a_triangular_mask(dynamic):
+    def function(x):
+        i, j = kiln.arange(x.shape[0])[:, None], kiln.arange(x.shape[1])
+        band = kiln.where((j >= i - 3) & (j < i + 40), x, -np.inf)
+        return np.tril(x, -2).sum(1), np.triu(x * 2, 5).sum(1), band.max(1)
+
+    compiled = kiln.jit(function, dynamic=dynamic)
+    for shape in [(300, 203), (9, 4)][: 1 + dynamic]:
+        x = (normal(*shape) * 9).round()
+        x[1, -1] = x[-1, 0] = np.nan
+        for ours, theirs in zip(compiled(x), function(x), strict=True):
+            np.testing.assert_array_equal(ours, np.asarray(theirs))
+
+
+@pytest.mark.parametrize("length", [130, 4200])
+def test_a_convolution_of_equal_lengths(length):
+    a, v = (normal(2, length) * 3).round()
+    compiled = kiln.jit(lambda a, v: np.convolve(a, v))
+    for special in (1, np.inf):
+        v[40] = special
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(compiled(a, v), np.convolve(a, v))
+
+
+def test_a_choice_that_all_elements_share():
+    def function(flags, x, i):
+        costly = np.floor(np.exp(np.tanh(x)) * np.cos(x) * 0) + x[::-1]
+        return np.where(flags[0], x, costly), np.where(flags[1], 0, np.exp(np.tanh(x[i])) > 1)
+
+    compiled, x, i = kiln.jit(function), normal(20_001), np.arange(20_001)
+    for flags in (np.array([True, False]), np.array([False, True])):
+        for ours, theirs in zip(compiled(flags, x, i), function(flags, x, i), strict=True):
+            np.testing.assert_array_equal(ours, theirs)
+    with pytest.raises(IndexError):
+        compiled(flags, x, i + 1)

@@ -159,6 +159,17 @@ def test_lines_with_an_interior_on_a_cpu(dynamic):
     check(function, calls, dynamic=dynamic)
 
 
+@pytest.mark.parametrize("last", [False, True])
+def test_circular_padding(device, last):
+    def function(x):
+        return F.pad(x, (2, 0, 5, 1), mode="circular"), F.pad(x[0], (-1, 2), mode="circular")
+
+    x = images(device, 2, 3, 5, 6, last=last)
+    check_training(function, [(x,)])
+    grown = check(lambda x: F.pad(x, (1, 1, 2, 2), "circular"), lambda: [(x.detach(),)])
+    assert grown["kernels"] == 1
+
+
 def test_offsets_also_serve_a_backward_pass_in_aten(device):
     def function(x):
         return F.max_pool2d(x, 3, 2, 1)

@@ -56,8 +56,6 @@ def _windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
 def _overhanging(end: Any, v: Any, widths: tuple[Any, Any]) -> Any:
     """The correlation for the windows that reach beyond an end of the array."""
     padded, marks = (arrange.pad(x, widths) for x in (end, creation.ones(end.shape, bool)))
-    # With strides of its own it is stored, and so read without masks.
-    padded = values.wrap(values.builder().with_strides(padded._id, [1]))
     windows, inside = (_windows(x, v.shape[0]) for x in (padded, marks))
     # The padding must not meet an infinity or a NaN of v.
     return products.vecdot(windows, each.where(inside, v, 0) if v.dtype.kind == "f" else v)

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 
 from kiln._base.torch_compat import (
+    FunctionalTensor,
     OpOverload,
     OpOverloadPacket,
     assert_async,
     enter_inference_mode,
     exit_inference_mode,
     is_functorch_wrapped_tensor,
+    native_pad,
     no_python_dispatcher,
 )
 
@@ -44,6 +46,26 @@ def _dropout(
     return function(input, p, *args, **kwargs)
 
 
+def _pad(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch would trace circular padding as a series of writes, each a kernel of its own."""
+    given = dict(zip(("input", "pad", "mode", "value"), args, strict=False)) | kwargs
+    x, widths = given.get("input"), given.get("pad", ())
+    is_plain = isinstance(x, FunctionalTensor) and all(type(n) is int and n >= 0 for n in widths)
+    if not is_plain or given.get("mode") != "circular" or given.get("value") is not None:
+        return function(*args, **kwargs)
+    assert x is not None
+    if len(widths) not in (2, 4, 6) or x.dim() - len(widths) // 2 not in (1, 2):
+        return function(*args, **kwargs)
+    axes = [(-1 - at // 2, widths[at], widths[at + 1]) for at in range(0, len(widths), 2)]
+    if any(max(before, after, 1) > x.shape[axis] for axis, before, after in axes):
+        return function(*args, **kwargs)
+    for axis, before, after in axes:
+        size, counts = x.shape[axis], [1] * x.dim()
+        counts[axis] = 3
+        x = x.repeat(counts).narrow(axis, size - before, before + size + after)
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def _with_eagers_gradient(function: Function, *args: Any, **kwargs: Any) -> Any:
     """PyTorch would differentiate a formula, whose gradient has other infinities and NaNs."""
     with no_python_dispatcher():
@@ -67,6 +89,8 @@ _SUBSTITUTES: dict[object, Function] = {
     torch.nn.functional.one_hot: _one_hot,
     torch.nn.functional.dropout: _dropout,
     torch.dropout: _dropout,
+    torch.nn.functional.pad: _pad,
+    native_pad: _pad,
     torch.nn.functional.softshrink: _with_eagers_gradient,
 }
 
