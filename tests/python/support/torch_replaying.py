@@ -20,7 +20,6 @@ def replayed(function, **options):
 
 def steps(x):
     """Kiln's kernels and ATen's, in turns."""
-    below = x.new_ones(len(x), len(x)).tril()
     for _ in range(3):
-        x = torch.softmax(below @ x, 1) + x
+        x = torch.softmax(torch.igamma(x.abs() + 1, x.abs().flip(0)), 1) + x
     return x

@@ -310,3 +310,14 @@ def test_a_failing_call_prints_nothing(capfd):
     with pytest.raises(RuntimeError, match="out of bounds"):
         scatter(x, torch.tensor([1, 7]))
     assert capfd.readouterr().err == ""
+
+
+def test_division_by_a_number_that_float32_rounds(device):
+    def divide(x, r):
+        quotients = [x / number for number in (0.3 / 7, 0.9 / 7, 3, 1e-40, r)]
+        return quotients, x.div(0.9 / 7, rounding_mode="trunc"), torch._foreach_div([x], 0.9 / 7)
+
+    x = ramp(device, 200) * 0.15
+    runner = compiled(divide)
+    for r in (0.1, 0.7 / 3, 1.3 / 7):
+        assert_same(runner(x, r), divide(x, r), rtol=0, atol=0)

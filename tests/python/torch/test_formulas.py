@@ -106,7 +106,7 @@ def test_distances(device):
         a[0, 0, 1], a[0, 1, 2], a[1, 0] = math.nan, math.inf, b[0]
         return [(a, b)]
 
-    check(distances, calls)
+    check(distances, calls, falls_back=["_cdist_forward"] if device == "cuda" else [])
 
 
 def test_losses(device):

@@ -36,7 +36,7 @@ def _count_positive(x):
 
 # One for each kind of argument and result that a schema has.
 NATIVE = {
-    "views": lambda x: x.repeat(4, 1)[1:, ::2] @ x.t()[::2],
+    "views": lambda x: torch.igamma(x.abs().repeat(4, 1)[1:9, ::2], x.abs().t()[:, 1::2]),
     "scalars": lambda x: torch.addmm(x[0], x.repeat(2, 1), x.t(), beta=0.5, alpha=2),
     "batches": lambda x: torch.baddbmm(x[:1], x.repeat(1, 2, 1), x[None], beta=0),
     "lists of sizes": lambda x: F.conv2d(x[None, None], x[None, None, :3, :3], padding=(1, 2)),

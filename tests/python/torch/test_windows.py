@@ -67,7 +67,16 @@ def overlaps(x):
 @pytest.mark.parametrize("function", [pools, resizes, overlaps])
 def test_values_and_gradients(device, function):
     calls = [(images(device, 2, 5, 9, 12, last=True),)]
-    check_training(function, calls, tolerance={"atol": 2e-5, "rtol": 1e-5})
+    is_padded_on_a_gpu = function is pools and device == "cuda"
+    falls_back = ["avg_pool2d_backward"] if is_padded_on_a_gpu else []
+    check_training(function, calls, falls_back=falls_back, tolerance={"atol": 2e-5, "rtol": 1e-5})
+
+
+def test_a_padded_average_with_channels_first(device):
+    def function(x):
+        return F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False)
+
+    check_training(function, [(images(device, 2, 5, 9, 12),)])
 
 
 def test_symbolic_sizes(device):

@@ -137,8 +137,9 @@ def _is_exact(number: Any, dtype: DType) -> bool:
 def _times_reciprocal(x: Tensor, number: Any) -> Any:
     """How PyTorch divides by a number on a GPU."""
     working = float32 if is_half(x.dtype) else x.dtype
-    inverse = elementwise.reciprocal(values.tensor("divide", number, working))
-    return operands.converted(operands.converted(x, working) * inverse, x.dtype)
+    inverse = elementwise.reciprocal(values.tensor("divide", number, float64))
+    product = operands.converted(x, working) * operands.converted(inverse, working)
+    return operands.converted(product, x.dtype)
 
 
 def compute(name: str, *given: Any) -> Any:

@@ -165,7 +165,8 @@ def _distances(a: torch.Tensor, b: torch.Tensor, power: float) -> Any:
 
 
 def _has_distances(x: torch.Tensor, power: Any) -> bool:
-    is_number = isinstance(power, int | float) and power >= 0
+    # What a NaN adds to a count of differences on a GPU depends on PyTorch's version.
+    is_number = isinstance(power, int | float) and (power > 0 or (power == 0 and x.is_cpu))
     return is_number and x.dtype in (torch.float32, torch.float64) and x.dim() > 1 and x.numel() > 0
 
 
@@ -199,7 +200,7 @@ def _angle(x: torch.Tensor) -> Any:
 def _times_power_of_two(x: torch.Tensor, exponent: torch.Tensor) -> Any:
     """Whether integer powers may overflow on their own depends on PyTorch's version."""
     is_plain = x.is_floating_point() and exponent.dtype == x.dtype and exponent.device == x.device
-    return x * exponent.exp2() if is_plain else NotImplemented
+    return x * 2.0**exponent if is_plain else NotImplemented
 
 
 def _multi_margin_loss(

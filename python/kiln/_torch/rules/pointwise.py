@@ -197,7 +197,9 @@ def _divide(to: Lowering, a: object, b: object, rounding_mode: str | None = None
     if not to.dtype.is_floating_point:
         return to.apply("trunc_divide", left, right)
     if _is_scalar(b) and not to.first.is_cpu:  # as eager does there
-        quotient = to.apply("multiply", left, to.apply("reciprocal", right))
+        divisor = right if rounding_mode else to.operand(b, torch.float64, wraps=True)
+        inverse = to.cast(to.apply("reciprocal", divisor), working_type(to.dtype))
+        quotient = to.apply("multiply", left, inverse)
     else:
         quotient = to.apply("divide", left, right)
     return quotient if rounding_mode is None else to.apply("trunc", quotient)

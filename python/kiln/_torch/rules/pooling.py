@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kiln import _core
+from kiln._base.torch_compat import suggest_memory_format
 from kiln._torch.fx.inspection import named_arguments
 from kiln._torch.fx.symbols import hint_of
 from kiln._torch.fx.values import Size, Tensor, UnsupportedError
@@ -216,8 +217,10 @@ def _adaptive_average_pool(rank: int, to: Lowering, x: Tensor, _counts: object) 
 
 @_for_each_rank("avg_pool{0}d_backward.default _adaptive_avg_pool{0}d_backward.default")
 def _average_pool_gradient(
-    rank: int, to: Lowering, gradient: Tensor, _x: Tensor, *parameters: Any
+    rank: int, to: Lowering, gradient: Tensor, x: Tensor, *parameters: Any
 ) -> int:
     if not parameters:
         _require_plain_loads(to, gradient)
+    elif rank == 2 and x.fake.is_cuda and suggest_memory_format(x.fake) == torch.channels_last:
+        require(not any(parameters[2]), "padding, which some versions of eager overlook here")
     return _averages(to, gradient, rank, parameters, is_gradient=True)
