@@ -242,3 +242,15 @@ def test_scans(device, dynamic):
         return [(x,)]
 
     check(function, calls, dynamic=dynamic)
+
+
+def test_a_saved_index_beyond_32_bits_is_still_out_of_range():
+    def function(x, weights, source):
+        return (x[source] * weights).sum()
+
+    x, weights = whole("cpu", 10, 32).requires_grad_(), whole("cpu", 500, 1).requires_grad_()
+    runner, source = compiled(function), torch.randint(-10, 10, (500,))
+    assert_same(*(with_gradients(f)(x, weights, source) for f in (runner, function)))
+    source[7] = 2**32 + 1
+    with pytest.raises(IndexError):
+        runner(x, weights, source)

@@ -1,21 +1,24 @@
 """Lets the backward graph gather again, where the result is larger than what it comes from.
 
-A graph network's `x[source]` has a row for each edge, and `x` only one for each node.
+A graph network's `x[source]` has a row for each edge, and `x` only one for each node. What is
+computed elementwise from such gathers alone may be computed again too.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
 from kiln._base.torch_compat import is_dense_or_false
 from kiln._torch.fx.inspection import fake_of, owner_of
 from kiln._torch.fx.symbols import hint_of
 from kiln._torch.fx.values import is_plain
+from kiln._torch.passes.effects import draws
 
 aten = torch.ops.aten
 
@@ -43,19 +46,50 @@ def _expands(node: Node) -> bool:
     return _bytes(node) > _LEAST_GROWTH * sum(map(_bytes, operands))
 
 
+def _add(gather: Node, op: Any, *args: Any, is_saved: bool = False, **kwargs: Any) -> Node:
+    with gather.graph.inserting_before(gather):
+        node = gather.graph.call_function(op, args, kwargs)
+    with fake_of(gather).fake_mode, torch.no_grad():
+        node.meta = {**gather.meta, "val": op(*map_arg(args, fake_of), **kwargs)}
+    if not is_saved:
+        node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
+    return node
+
+
+def _copy(source: Node, gather: Node) -> list[Node]:
+    """The last of these nodes has the value of `source`. Indices are saved in 32 bits."""
+    table, limits = gather.args[0], torch.iinfo(torch.int32)
+    is_index = source is not table and fake_of(source).dtype == torch.int64
+    if not (is_index and all(type(n) is int and n < limits.max for n in fake_of(table).shape)):
+        return [_add(gather, aten.clone.default, source, is_saved=True)]
+    # An index that is out of range stays so.
+    bounded = _add(gather, aten.clamp.default, source, limits.min, limits.max, is_saved=True)
+    narrow = _add(gather, aten._to_copy.default, bounded, dtype=torch.int32, is_saved=True)
+    return [bounded, narrow, _add(gather, aten._to_copy.default, narrow, dtype=torch.int64)]
+
+
+def _only_maps(node: Node, sources: Collection[Node]) -> bool:
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_free = "recompute" not in node.meta and not draws(node)
+    inputs = node.all_input_nodes
+    return is_pointwise and is_free and bool(inputs) and all(x in sources for x in inputs)
+
+
 def gather_from_copies(joint: torch.fx.Graph, forward: set[Node], live: Collection[Node]) -> None:
     """The caller may change the `live` tensors between the passes, so those are copied.
 
     A copy that the partitioner does not save fuses away. The new nodes join `forward`.
     """
-    copies: dict[Node, Node] = {}
-    for node in [x for x in joint.nodes if x in forward and _expands(x)]:
-        for source in (x for x in node.all_input_nodes if owner_of(x) in live):
-            if source not in copies:
-                with joint.inserting_before(node):
-                    copies[source] = joint.call_function(aten.clone.default, (source,))
-                with fake_of(source).fake_mode:
-                    copies[source].meta = {**node.meta, "val": fake_of(source).detach().clone()}
-            node.replace_input_with(source, copies[source])
+    copies: dict[Node, list[Node]] = {}
+    repeated: set[Node] = set()
+    for node in [x for x in joint.nodes if x in forward]:
+        if _expands(node):
+            for source in (x for x in node.all_input_nodes if owner_of(x) in live):
+                if source not in copies:
+                    copies[source] = _copy(source, node)
+                node.replace_input_with(source, copies[source][-1])
+        elif owner_of(node) in live or not _only_maps(node, repeated):
+            continue
         node.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
-    forward.update(copies.values())
+        repeated.add(node)
+    forward.update(*copies.values())
