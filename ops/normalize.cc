@@ -18,17 +18,19 @@ namespace {
 
 using Elements = std::span<const Expr>;
 
+Accuracy OfSummedTerms(DType type) { return IsHalf(type) ? Accuracy::kCoarse : Accuracy::kSummed; }
+
 // The stages of the greatest element and of the sum of SoftmaxTerm().
 absl::StatusOr<std::array<Operand, 2>> SoftmaxState(FunctionBuilder& builder, const char* operation,
                                                     TensorId x, std::span<const int64_t> axes,
-                                                    bool keepdims) {
+                                                    bool keepdims, Accuracy accuracy) {
   KILN_RETURN_IF_ERROR(CheckFloat(builder, operation, x));
   KILN_ASSIGN_OR_RETURN(const ReductionDomain domain,
                         DomainOf(builder, operation, x, axes, keepdims));
   const State element = {domain.element, IntegerLike(domain.element, 1)};
   std::array<Operand, 2> parts;
   for (const int part : {0, 1}) {
-    const Expr value = Reduce(Reducer::kSoftmax, element, part, WorkingAccuracy(builder.TypeOf(x)));
+    const Expr value = Reduce(Reducer::kSoftmax, element, part, accuracy);
     KILN_ASSIGN_OR_RETURN(parts[part], builder.AddStage(domain.shape, value, domain.reduced));
   }
   return parts;
@@ -36,9 +38,11 @@ absl::StatusOr<std::array<Operand, 2>> SoftmaxState(FunctionBuilder& builder, co
 
 // One stage of `finish(x, max, per_row(sum))`. A row that holds +inf is all NaN, as in PyTorch.
 absl::StatusOr<TensorId> OverSoftmaxRows(FunctionBuilder& builder, const char* operation,
-                                         TensorId x, std::span<const int64_t> axes, Op per_row,
+                                         TensorId x, std::span<const int64_t> axes,
+                                         Accuracy accuracy, Op per_row,
                                          absl::FunctionRef<Expr(Expr, Expr, Expr)> finish) {
-  KILN_ASSIGN_OR_RETURN(const auto state, SoftmaxState(builder, operation, x, axes, true));
+  KILN_ASSIGN_OR_RETURN(const auto state,
+                        SoftmaxState(builder, operation, x, axes, true, accuracy));
   const auto row_formula = [&](Elements row) {
     return Select(Equal(row[0], ConstantLike(row[0], std::numeric_limits<double>::infinity())),
                   ConstantLike(row[0], std::numeric_limits<double>::quiet_NaN()),
@@ -89,7 +93,7 @@ absl::StatusOr<TensorId> Reshape(FunctionBuilder& builder, TensorId x, const Ind
 absl::StatusOr<TensorId> Softmax(FunctionBuilder& builder, TensorId x,
                                  std::span<const int64_t> axes) {
   const Accuracy accuracy = WorkingAccuracy(builder.TypeOf(x));
-  return OverSoftmaxRows(builder, "softmax", x, axes, Op::kReciprocal,
+  return OverSoftmaxRows(builder, "softmax", x, axes, accuracy, Op::kReciprocal,
                          [&](Expr element, Expr max, Expr scale) {
                            return SoftmaxTerm(element, max, accuracy) * scale;
                          });
@@ -97,13 +101,15 @@ absl::StatusOr<TensorId> Softmax(FunctionBuilder& builder, TensorId x,
 
 absl::StatusOr<TensorId> LogSoftmax(FunctionBuilder& builder, TensorId x,
                                     std::span<const int64_t> axes) {
-  return OverSoftmaxRows(builder, "log_softmax", x, axes, Op::kLog,
+  return OverSoftmaxRows(builder, "log_softmax", x, axes, OfSummedTerms(builder.TypeOf(x)),
+                         Op::kLog,
                          [](Expr element, Expr max, Expr log) { return (element - max) - log; });
 }
 
 absl::StatusOr<TensorId> LogSumExp(FunctionBuilder& builder, TensorId x,
                                    std::span<const int64_t> axes, bool keepdims) {
-  KILN_ASSIGN_OR_RETURN(const auto state, SoftmaxState(builder, "logsumexp", x, axes, keepdims));
+  KILN_ASSIGN_OR_RETURN(const auto state, SoftmaxState(builder, "logsumexp", x, axes, keepdims,
+                                                       OfSummedTerms(builder.TypeOf(x))));
   return Map(builder, "logsumexp", state, [&](Elements row) {
     return Cast(builder.TypeOf(x),
                 Apply(Op::kLog, {row[1]}, Accuracy::kRelaxed) + SoftmaxShift(row[0]));

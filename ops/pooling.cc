@@ -20,8 +20,7 @@ absl::Status CheckPooled(FunctionBuilder& builder, TensorId x, const Indices& sh
 }
 
 Expr ValueOrLowest(FunctionBuilder& builder, TensorId x, const SlidingWindows::Element& element) {
-  const Expr value =
-      Cast(WorkingType(builder.TypeOf(x)), builder.Read(x, element.position, element.exists));
+  const Expr value = builder.Read(x, element.position, element.exists);
   return Select(element.exists, value,
                 ConstantLike(value, -std::numeric_limits<double>::infinity()));
 }
@@ -58,10 +57,10 @@ absl::StatusOr<TensorId> MaxPool(FunctionBuilder& builder, TensorId x,
     // LabelMaxima() has the same running maxima, so a kernel that does both computes them once.
     Expr best;
     for (const Indices& place : *places) best = best ? Max(best, value_at(place)) : value_at(place);
-    return builder.AddStage(grid, Cast(builder.TypeOf(x), best));
+    return builder.AddStage(grid, best);
   }
   const Expr value = value_at(AxesOf(sizes, static_cast<int>(grid.size())));
-  return builder.AddStage(grid, Cast(builder.TypeOf(x), Reduce(Reducer::kMax, {&value, 1})), sizes);
+  return builder.AddStage(grid, Reduce(Reducer::kMax, {&value, 1}), sizes);
 }
 
 absl::StatusOr<TensorId> LabelMaxima(FunctionBuilder& builder, TensorId x,

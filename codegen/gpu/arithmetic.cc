@@ -90,7 +90,8 @@ const char* HalfName(DType type) { return type == DType::kFloat16 ? "f16" : "bf1
 
 std::string PairForm(Expr node) {
   if (node->op == Op::kSelect) return OperatorForm(node);
-  if (node->op != Op::kAdd && node->op != Op::kSub && node->op != Op::kMul) return "";
+  constexpr Op kPaired[] = {Op::kAdd, Op::kSub, Op::kMul, Op::kMin, Op::kMax};
+  if (std::ranges::count(kPaired, node->op) == 0) return "";
   return StrCat("kiln_", std::string(Info(node->op).name), "_", HalfName(node->dtype),
                 "x2($0, $1)");
 }
@@ -229,14 +230,15 @@ ValueParts MoveLanes(GpuWriter& writer, Expr node) {
                  [&](int lane) { return lane ^ payload; });
 }
 
-ValueParts Transpose(GpuWriter& writer, Expr node) {
+// `source` gives a position in the operands, laid end to end.
+ValueParts GatherLanes(GpuWriter& writer, Expr node, absl::FunctionRef<int(int)> source) {
   ValueParts all;
   for (Expr operand : node->operands) {
     for (int part = 0; part < PartCount(node->dtype, node->lanes); ++part) {
       all.push_back(writer.Part(operand, part));
     }
   }
-  return Permute(node->dtype, all, node->lanes, [&](int lane) { return SourceOfLane(node, lane); });
+  return Permute(node->dtype, all, node->lanes, source);
 }
 
 ValueParts Compute(GpuWriter& writer, Expr node) {
@@ -256,8 +258,13 @@ ValueParts Compute(GpuWriter& writer, Expr node) {
     case Op::kExtractLane:
     case Op::kSwapLanes:
       return MoveLanes(writer, node);
+    case Op::kShiftLanes:
+      return GatherLanes(writer, node, [&](int lane) {
+        const auto source = static_cast<int>(lane + node->payload);
+        return source < 0 ? int{node->lanes} : source;
+      });
     case Op::kTranspose:
-      return Transpose(writer, node);
+      return GatherLanes(writer, node, [&](int lane) { return SourceOfLane(node, lane); });
     case Op::kSelect:
       return IsHalf(node->dtype) && node[0]->lanes > 1 ? SelectHalves(writer, node)
                                                        : ByParts(writer, node);

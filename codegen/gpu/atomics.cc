@@ -22,6 +22,8 @@ KILN_DEVICE Part kiln_compare_swap(Part* at, Part expected, Part desired) {
   return (Part)(seen >> shift);
 }
 template <class T> KILN_DEVICE T kiln_peek(T* at) { return *(volatile T*)at; }
+KILN_DEVICE u64 kiln_ticket(u64* at) { return atomicAdd(at, 1ull); }
+KILN_DEVICE void kiln_pause() {}
 template <class T> KILN_DEVICE void kiln_atomic_add(T* at, T x) { atomicAdd(at, x); }
 KILN_DEVICE void kiln_atomic_add(i64* at, i64 x) { atomicAdd((u64*)at, (u64)x); }
 #define kiln_shared_add kiln_atomic_add
@@ -46,7 +48,12 @@ KILN_DEVICE T kiln_compare_swap(T* at, T expected, T desired) {
                                        __HIP_MEMORY_SCOPE_AGENT);
   return expected;
 }
-template <class T> KILN_DEVICE T kiln_peek(T* at) { return *(volatile T*)at; }
+template <class T>
+KILN_DEVICE T kiln_peek(T* at) { return __hip_atomic_load(at, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
+KILN_DEVICE u64 kiln_ticket(u64* at) {
+  return __hip_atomic_fetch_add(at, 1ull, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+KILN_DEVICE void kiln_pause() { __builtin_amdgcn_s_sleep(1); }
 template <class T>
 KILN_DEVICE void kiln_atomic_add(T* at, T x) {
   __hip_atomic_fetch_add(at, x, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);

@@ -51,6 +51,18 @@ class Transfer {
     return InOtherOrder(FromBits(buffer_.dtype, access_.lanes, bits));
   }
 
+  ValueParts Await() {
+    const ValueParts words = writer_.Declare("u64", ValueParts(access_.lanes, "0"), false);
+    writer_.Block(StrCat("while (", writer_.Part(access_.guard, 0), ")"), [&] {
+      for (int position = 0; position < access_.lanes; ++position) {
+        writer_.Line(words[LaneAt(position)], " = kiln_peek(", Address(position), ");");
+      }
+      writer_.Line("if (", absl::StrJoin(words, " && "), ") break;");
+      writer_.Line("kiln_pause();");
+    });
+    return words;
+  }
+
   void Store(const ValueParts& value) {
     DeclareGuards();
     const Bits bits = ToBits(buffer_.dtype, InOtherOrder(value));
@@ -184,6 +196,11 @@ class Transfer {
 ValueParts EmitGpuLoad(GpuWriter& writer, const Buffer& buffer, const std::string& pointer,
                        const LaneAccess& access) {
   return Transfer(writer, buffer, pointer, access).Load();
+}
+
+ValueParts EmitGpuAwait(GpuWriter& writer, const Buffer& buffer, const std::string& pointer,
+                        const LaneAccess& access) {
+  return Transfer(writer, buffer, pointer, access).Await();
 }
 
 void EmitGpuStore(GpuWriter& writer, const Buffer& buffer, const std::string& pointer,

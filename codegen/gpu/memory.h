@@ -16,6 +16,10 @@ ValueParts EmitGpuLoad(GpuWriter& writer, const Buffer& buffer, const std::strin
                        const LaneAccess& access);
 
 // `value` has the parts of all the access's lanes.
+// See Read::Kind::kAwait.
+ValueParts EmitGpuAwait(GpuWriter& writer, const Buffer& buffer, const std::string& pointer,
+                        const LaneAccess& access);
+
 void EmitGpuStore(GpuWriter& writer, const Buffer& buffer, const std::string& pointer,
                   const LaneAccess& access, const ValueParts& value,
                   Combiner combiner = Combiner::kReplace);

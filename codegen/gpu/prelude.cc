@@ -102,6 +102,9 @@ KILN_DEVICE const void* kiln_peer(const void* local, u32 rank) {
   }
 KILN_LOADS(kiln_load, "ld.global")
 KILN_LOADS(kiln_fetch, "ld.global.nc")
+KILN_DEVICE void kiln_prefetch(const void* at, bool on) {
+  asm volatile(KILN_IF("%1", "prefetch.global.L2 [%0]") :: "l"(at), "r"((u32)on));
+}
 #define KILN_STORE_WORD(name, access) \
   KILN_DEVICE void name(void* at, bool on, u32 x) { \
     asm volatile(KILN_IF("%1", access " [%0], %2") :: "l"(at), "r"((u32)on), "r"(x)); \
@@ -167,6 +170,10 @@ KILN_BINARY(kiln_pack_bf16, u32, "r", float, "f", "cvt.rn.bf16x2.f32 %0, %2, %1;
 // NaN if either operand is.
 KILN_BINARY(kiln_min, float, "f", float, "f", "min.NaN.f32 %0, %1, %2;")
 KILN_BINARY(kiln_max, float, "f", float, "f", "max.NaN.f32 %0, %1, %2;")
+KILN_BINARY(kiln_min_f16x2, u32, "r", u32, "r", "min.NaN.f16x2 %0, %1, %2;")
+KILN_BINARY(kiln_max_f16x2, u32, "r", u32, "r", "max.NaN.f16x2 %0, %1, %2;")
+KILN_BINARY(kiln_min_bf16x2, u32, "r", u32, "r", "min.NaN.bf16x2 %0, %1, %2;")
+KILN_BINARY(kiln_max_bf16x2, u32, "r", u32, "r", "max.NaN.bf16x2 %0, %1, %2;")
 #else
 KILN_BINARY(kiln_pack_f16, u32, "r", float, "f",
             "{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }")
@@ -219,6 +226,7 @@ KILN_DEVICE u32 kiln_match(u32 x, int bits) {
   KILN_DEVICE void kiln_store##bytes(void* at, bool on, __VA_ARGS__) { \
     if (on) *(kiln_stored##bytes*)at = value; \
   }
+KILN_DEVICE void kiln_prefetch(const void*, bool) {}
 KILN_ACCESSES(1, u32, u8, x, u32 x)
 KILN_ACCESSES(2, u32, u16, x, u32 x)
 KILN_ACCESSES(4, u32, u32, x, u32 x)

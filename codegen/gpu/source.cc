@@ -131,8 +131,11 @@ class KernelEmitter {
 
   void Emit(const Evaluate& evaluate) { ValueOf(evaluate.value); }
 
-  // Other warps fill the wait.
-  void Emit(const Prefetch& /*prefetch*/) {}
+  void Emit(const Prefetch& prefetch) {
+    const std::string offset = ValueOf(prefetch.offset)[0];
+    const std::string guard = ValueOf(prefetch.guard)[0];
+    writer_.Line("kiln_prefetch(", BufferName(prefetch.buffer), " + ", offset, ", ", guard, ");");
+  }
 
   void Emit(const Barrier& barrier) {
     if (barrier.warp) return writer_.Line("kiln_warp_barrier();");
@@ -147,7 +150,14 @@ class KernelEmitter {
       pointer = StrCat("(const ", MemoryType(buffer.dtype), "*)kiln_peer(", pointer, ", ",
                        ValueOf(read.peer)[0], ")");
     }
-    Define(read.variable, EmitGpuLoad(writer_, buffer, pointer, Prepare(read.offset, read.guard)));
+    if (read.kind == Read::Kind::kTicket) {
+      const std::string offset = ValueOf(read.offset)[0];
+      const std::string guard = ValueOf(read.guard)[0];
+      return Define(read.variable,
+                    {StrCat(guard, " ? kiln_ticket(", pointer, " + ", offset, ") : 0")});
+    }
+    const auto emit = read.kind == Read::Kind::kAwait ? EmitGpuAwait : EmitGpuLoad;
+    Define(read.variable, emit(writer_, buffer, pointer, Prepare(read.offset, read.guard)));
   }
 
   void Emit(const Store& store) {

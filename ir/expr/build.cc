@@ -268,6 +268,10 @@ Expr SwapLanes(Expr vector, int mask) {
   return vector->pool->Intern(Op::kSwapLanes, vector->dtype, {&vector, 1}, mask);
 }
 
+Expr ShiftLanes(Expr vector, Expr fill, int step) {
+  return vector->pool->Intern(Op::kShiftLanes, vector->dtype, std::array{vector, fill}, step);
+}
+
 Expr TransposeLanes(std::span<const Expr> vectors, int lanes, int rows, int part) {
   if (lanes == 1) return vectors[part];
   std::vector<Expr> operands = {vectors[0]->pool->Lane(lanes)};

@@ -104,13 +104,16 @@ inline Combiner CombinerOf(Expr update) { return static_cast<Combiner>(update->p
 Expr ExtractLane(Expr vector, int lane);
 // Lane l takes the value of lane l ^ mask. Payload: the mask.
 Expr SwapLanes(Expr vector, int mask);
+// Lane l takes the value of lane l + step, or the scalar `fill` if there is none. Payload: the
+// step, 1 or -1.
+Expr ShiftLanes(Expr vector, Expr fill, int step);
 // Lays `vectors` of `lanes` lanes end to end, transposes them as a matrix of `rows` rows, and gives
 // vector number `part` of the result. With a row for each vector, that interleaves them.
 Expr TransposeLanes(std::span<const Expr> vectors, int lanes, int rows, int part);
 // Where a lane of that comes from: a position in the operands, laid end to end. The first operand
 // is Lane(), so that scalars too can stand for vectors.
 int SourceOfLane(Expr transpose, int lane);
-// The scalar of the GPU thread whose place in the warp differs by xor `mask`. Payload: the mask.
+// The value of the GPU thread whose place in the warp differs by xor `mask`. Payload: the mask.
 // Every thread of the warp evaluates it together.
 Expr Shuffle(Expr value, int mask);
 // Counts the threads of the warp whose uint32 `value`, which is below 2^bits, equals this one's.

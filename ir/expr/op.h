@@ -118,6 +118,7 @@ enum class OpTyping : uint8_t {
   X(kLane, "lane", 0, kSpecial, 0)                      \
   X(kExtractLane, "extract_lane", 1, kSpecial, 1)       \
   X(kSwapLanes, "swap_lanes", 1, kSpecial, 1)           \
+  X(kShiftLanes, "shift_lanes", 2, kSpecial, 1)         \
   X(kTranspose, "transpose", -1, kSpecial, 2)           \
   X(kShuffle, "shuffle", 1, kSpecial, 2)                \
   X(kMatch, "match", 1, kSpecial, 8)                    \
@@ -175,6 +176,9 @@ enum class Accuracy : uint8_t {
   kRelaxed,
   // A float32 value on its way to a 16-bit result: a relative error of 2^-14 does no harm.
   kCoarse,
+  // As kRelaxed, but the exp of a softmax's term is only summed. The greatest term is 1, so small
+  // ones need be accurate only absolutely.
+  kSummed,
 };
 
 }  // namespace kiln

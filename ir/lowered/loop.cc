@@ -19,6 +19,7 @@ void VisitExprs(AnyBody& body, Visit visit) {
       visit(store->guard);
     } else if (auto* prefetch = std::get_if<Prefetch>(&statement)) {
       visit(prefetch->offset);
+      visit(prefetch->guard);
     } else if (auto* loop = std::get_if<For>(&statement)) {
       visit(loop->begin);
       visit(loop->end);

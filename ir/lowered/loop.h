@@ -45,11 +45,19 @@ struct Evaluate {
 
 // Defines `variable` as what a buffer holds now (on a GPU, a local one); zero if `guard` is false.
 struct Read {
+  // The last two let the blocks of a GPU pass on results, through a parameter buffer of uint64.
+  enum class Kind : uint8_t {
+    kPlain,
+    kTicket,  // also adds 1 to the element, atomically
+    kAwait,  // waits until no lane is zero, which a block that has started earlier must bring about
+  };
+
   Expr variable;
   int buffer;
   Expr offset;
   Expr guard;
   Expr peer;  // if set, reads the buffer of the block with this rank in the cluster
+  Kind kind = Kind::kPlain;
 };
 
 // A value with one lane is stored to every lane of `offset`.
@@ -62,10 +70,12 @@ struct Store {
   Combiner combiner = Combiner::kReplace;
 };
 
-// On a CPU, asks for the cache line at `offset`, which has one lane and may be out of range.
+// Asks for the cache line at `offset`, which has one lane. A CPU ignores the guard, and there the
+// offset may be out of range.
 struct Prefetch {
   int buffer;
   Expr offset;
+  Expr guard;
 };
 
 // A variable that starts as `initial`, becomes `next` (evaluated at the end of the body, all at

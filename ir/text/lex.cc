@@ -25,7 +25,8 @@ constexpr auto kInfixes = std::to_array<Infix>({
     {"/", Op::kDiv, 3},
 });
 
-constexpr auto kAccuracies = std::to_array<std::string_view>({"exact", "relaxed", "coarse"});
+constexpr auto kAccuracies =
+    std::to_array<std::string_view>({"exact", "relaxed", "coarse", "summed"});
 
 constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
 constexpr std::string_view kNoBreakSpace = "\xc2\xa0";

@@ -225,6 +225,7 @@ std::string ExprPrinter::FormatAtom(Expr node) {
       return absl::StrCat("lane(", int{node->lanes}, ")");
     case Op::kExtractLane:
     case Op::kSwapLanes:
+    case Op::kShiftLanes:
     case Op::kTranspose:
     case Op::kShuffle:
     case Op::kMatch:

@@ -66,7 +66,9 @@ class LoopPrinter {
   void Print(const Read& read) {
     std::string place = Place(read.buffer, read.offset, read.guard);
     if (read.peer) absl::StrAppend(&place, " of block ", printer_.Text(read.peer));
-    printer_.Line(absl::StrCat("read ", Declared(read.variable), " = ", place));
+    constexpr const char* kVerbs[] = {"read ", "ticket ", "await "};
+    printer_.Line(
+        absl::StrCat(kVerbs[static_cast<int>(read.kind)], Declared(read.variable), " = ", place));
   }
 
   void Print(const Store& store) {
@@ -79,8 +81,8 @@ class LoopPrinter {
   }
 
   void Print(const Prefetch& prefetch) {
-    const Expr always = prefetch.offset->pool->Bool(true);
-    printer_.Line(absl::StrCat("prefetch ", Place(prefetch.buffer, prefetch.offset, always)));
+    printer_.Line(
+        absl::StrCat("prefetch ", Place(prefetch.buffer, prefetch.offset, prefetch.guard)));
   }
 
   void Print(const For& loop) {

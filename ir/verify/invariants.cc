@@ -41,6 +41,7 @@ bool IsWellTypedWhenLowered(Expr node) {
       return node[0]->dtype == DType::kBool && node[1]->dtype == DType::kBool;
     case Op::kExtractLane:
     case Op::kSwapLanes:
+    case Op::kShiftLanes:
     case Op::kShuffle:
     case Op::kMatch:
     case Op::kTranspose:

@@ -128,6 +128,11 @@ class LoopVerifier {
   absl::Status Check(const Read& read) {
     for (Expr operand : {read.offset, read.guard}) KILN_RETURN_IF_ERROR(Use(operand));
     if (read.peer) KILN_RETURN_IF_ERROR(UseAs(read.peer, DType::kIndex, 1, "a block's rank"));
+    if (read.kind != Read::Kind::kPlain) {
+      if (!function_.thread) return ValueError("the blocks of a CPU cannot wait for each other");
+      KILN_RETURN_IF_ERROR(CheckBuffer(read.buffer, DType::kUInt64));
+      KILN_RETURN_IF_ERROR(UseAs(read.guard, DType::kBool, 1, "a guard"));
+    }
     KILN_RETURN_IF_ERROR(Define(read.variable));
     return CheckAccess(read.buffer, read.offset, read.guard, read.variable);
   }
@@ -143,6 +148,7 @@ class LoopVerifier {
 
   absl::Status Check(const Prefetch& prefetch) {
     KILN_RETURN_IF_ERROR(CheckBuffer(prefetch.buffer));
+    KILN_RETURN_IF_ERROR(UseAs(prefetch.guard, DType::kBool, 1, "a guard"));
     return UseAs(prefetch.offset, DType::kIndex, 1, "a prefetch's offset");
   }
 

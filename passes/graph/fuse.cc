@@ -29,13 +29,14 @@ constexpr size_t kManyUpdates = 32;
 // allowed if the later one can move up to the earlier, or the earlier down to the later.
 class Fuser {
  public:
-  explicit Fuser(const Graph& graph) : graph_(graph), tensors_(graph.function->tensors.size()) {
+  Fuser(const Graph& graph, const Target& target)
+      : graph_(graph), target_(target), tensors_(graph.function->tensors.size()) {
     units_.reserve(graph.nodes.size());
   }
 
-  std::vector<FusedNode> Run(const Target& target) {
+  std::vector<FusedNode> Run() {
     for (const GraphNode& node : graph_.nodes) Add(node);
-    if (target.is_gpu()) FuseHorizontally();
+    if (target_.is_gpu()) FuseHorizontally();
     std::vector<FusedNode> nodes;
     for (size_t u : UnitsInOrder()) {
       if (auto* group = std::get_if<Group>(&units_[u].node)) {
@@ -229,7 +230,7 @@ class Fuser {
     };
     const bool moves_up = none_between(later.before);
     if (!moves_up && !none_between(earlier.after)) return;
-    std::optional<Group> merged = Merge(graph_, *first, *second, saving);
+    std::optional<Group> merged = Merge(graph_, *first, *second, saving, target_);
     if (!merged) return;
     earlier.node = *std::move(merged);
     if (!moves_up) earlier.place = later.place;
@@ -256,6 +257,7 @@ class Fuser {
   }
 
   const Graph& graph_;
+  const Target& target_;
   const absl::flat_hash_set<Expr> known_ = ParameterSymbols();
   const absl::flat_hash_set<TensorId> results_ = Results();
   std::vector<Unit> units_;
@@ -266,7 +268,7 @@ class Fuser {
 }  // namespace
 
 FusedGraph Fuse(const Graph& graph, const Target& target) {
-  return {graph, Fuser(graph).Run(target)};
+  return {graph, Fuser(graph, target).Run()};
 }
 
 }  // namespace kiln

@@ -8,6 +8,7 @@
 #include "ir/expr/traverse.h"
 #include "passes/analysis/disjoint.h"
 #include "passes/analysis/estimate.h"
+#include "passes/analysis/strides.h"
 #include "passes/graph/axis_match.h"
 #include "passes/graph/checks.h"
 
@@ -23,6 +24,8 @@ constexpr int kMaxReductions = 12;
 // Each reduction that waits for another is one more pass, which computes the earlier ones' elements
 // again wherever the row does not stay in registers.
 constexpr int kMaxChainedReductions = 3;
+// One block gets a row that is both reduced and scanned. Longer rows are better shared among many.
+constexpr int64_t kMaxReducedAndScanned = 32768;
 
 std::vector<Member> Mapped(const Group& guest, const AxisMatch& match, bool anchor_reduces) {
   ExprMap done;
@@ -122,12 +125,38 @@ bool Sorts(const Group& group) {
          0;
 }
 
-// No template mixes reductions, scans and sorts. Scans share their restart and sorts their key, and
-// none waits for another.
-bool SuitsOneTemplate(const Group& group) {
-  const std::vector<Expr> all = ReductionsOf(group.members);
-  if (std::ranges::all_of(all, [](Expr e) { return e->op == Op::kReduce; })) return !group.ordered;
-  if (all[0]->op == Op::kReduce) return false;
+// Whether the group's scans run along rows of memory that a GPU's block can reduce before it scans
+// them, and no row's result waits for a scan.
+bool ReducesRowsFirst(const Graph& graph, const Group& group) {
+  if (group.reduced.size() != 1 || Likely(group.reduced[0]) > kMaxReducedAndScanned) return false;
+  absl::flat_hash_set<TensorId> scanned;
+  for (const Member& member : group.members) {
+    const std::vector<Expr> own = ReductionsOf({member});
+    const bool scans = !own.empty() && own[0]->op == Op::kScan;
+    const bool follows = std::ranges::any_of(
+        member.loads, [&](TensorId t) { return scanned.contains(t); }, SourceOf);
+    if (follows && member.per_row) return false;
+    if (scans || follows) scanned.insert(member.target);
+    if (!scans) continue;
+    if (IsScatter(member) || !IsFalse(own[0][1])) return false;
+    const Expr offset =
+        Offset(graph.pool(), member.indices, StridesOf(graph.pool(), graph.tensor(member.target)));
+    const Expr axis = group.Axes().back();
+    if (axis->op != Op::kAxis || StrideAlong(offset, axis) != graph.pool().Index(1)) return false;
+  }
+  return !scanned.empty();
+}
+
+// Scans share their restart and sorts their key, and none waits for another. Only a GPU's template
+// for scans along rows takes plain reductions too.
+bool SuitsOneTemplate(const Graph& graph, Group group, const Target& target) {
+  std::vector<Expr> all = ReductionsOf(group.members);
+  const size_t plain = std::erase_if(all, [](Expr e) { return e->op == Op::kReduce; });
+  if (all.empty()) return !group.ordered;
+  if (plain > 0) {
+    if (!target.is_gpu() || !ReducesRowsFirst(graph, group)) return false;
+    std::erase_if(group.members, [](const Member& member) { return member.per_row; });
+  }
   const bool sorts = all[0]->op == Op::kSort;
   const auto is_alike = [&](Expr e) {
     return e->op == all[0]->op && e[1] == all[0][1] &&
@@ -212,7 +241,8 @@ Group MakeGroup(const ComputeNode& compute, size_t position) {
   return group;
 }
 
-std::optional<Group> Merge(const Graph& graph, const Group& a, const Group& b, Saving saving) {
+std::optional<Group> Merge(const Graph& graph, const Group& a, const Group& b, Saving saving,
+                           const Target& target) {
   if (!FitsOneKernel(graph, a, b) || ScattersInto(graph, a, b) || ScattersInto(graph, b, a))
     return std::nullopt;
   if (ScattersBesideScan(a, b) || ScattersBesideScan(b, a)) return std::nullopt;
@@ -228,7 +258,7 @@ std::optional<Group> Merge(const Graph& graph, const Group& a, const Group& b, S
     std::ranges::merge(anchor.members, guests, std::back_inserter(merged.members), {},
                        &Member::position, &Member::position);
     if (ChainedReductions(merged.members) > kMaxChainedReductions) break;
-    if (!SuitsOneTemplate(merged)) continue;
+    if (!SuitsOneTemplate(graph, merged, target)) continue;
     if (graph.checks_before_writes && WritesArgumentAfterCheck(graph, merged.members)) break;
     if (IterationsAreIndependent(graph, merged.members)) return merged;
   }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "ir/lowered/target.h"
 #include "passes/graph/graph.h"
 
 namespace kiln {
@@ -49,7 +50,8 @@ bool FitsOneKernel(const Graph& graph, const Group& a, const Group& b);
 enum class Saving : uint8_t { kTraffic, kLaunch };
 
 // Both as one group, if a template can run that and it saves what is asked for.
-std::optional<Group> Merge(const Graph& graph, const Group& a, const Group& b, Saving saving);
+std::optional<Group> Merge(const Graph& graph, const Group& a, const Group& b, Saving saving,
+                           const Target& target);
 
 // Replaces loads of what members store by the stored values, then drops the members for which
 // `is_needed` is false and those that a later one overwrites. Their checks stay.

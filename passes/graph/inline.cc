@@ -22,6 +22,9 @@ constexpr int kMaxInlinedNodes = 200;
 constexpr int kMaxInlinedDivisions = 24;
 // Arithmetic of about this cost hides behind a load, so repeating it is free.
 constexpr int kFreeCost = 12;
+// A few gathers from small tables, and a function of them, take a GPU about as long to repeat as
+// their larger result takes to store and load. Repeating them needs no memory.
+constexpr int kRegatheredCost = 80;
 // What does not change along the last axis is computed once for a whole vector of this many.
 constexpr int kUsualLanes = 8;
 // Below this many operations, a launch of its own costs more than any repeated arithmetic.
@@ -205,13 +208,17 @@ class CostModel {
     const Uses& uses = uses_[tensor];
     if (uses.evaluations <= elements) return true;
     const int cost = producer.work.cost;
+    const bool gathers = producer.compute->value->has_check;
     if (uses.count > 1) {
       if (!on_gpu_ && GathersLanes(producer)) return false;
       // Stored once and loaded by each user, against each user loading all of its inputs.
-      return cost <= kFreeCost && BytesRead(producer) <= 1.5 * Bytes(tensor, elements);
+      const double growth = Bytes(tensor, elements) / std::max(BytesRead(producer), 1.0);
+      const bool is_broadcast = uses.evaluations > uses.count * elements;
+      if (gathers && growth > 1 && !is_broadcast && on_gpu_) return cost <= kRegatheredCost;
+      return cost <= kFreeCost && 1.5 * growth >= 1;
     }
-    // Its one user broadcasts it.
-    return cost <= kFreeCost * (VariesAlongLastAxis(load, user) ? 1 : kUsualLanes) ||
+    // Its one user broadcasts it. A gather would make each of that one's threads wait.
+    return cost <= kFreeCost * (gathers || VariesAlongLastAxis(load, user) ? 1 : kUsualLanes) ||
            cost * Iterations(user) <= kLaunchCost;
   }
 

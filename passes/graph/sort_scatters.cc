@@ -18,7 +18,18 @@ namespace {
 
 // One thread runs through a chunk. Longer ones give fewer threads, and shorter ones more partial
 // sums.
-constexpr int64_t kChunk = 64;
+constexpr int64_t kShortestChunk = 8;
+constexpr int64_t kLongestChunk = 128;
+// The chunks of so many columns keep a GPU busy.
+constexpr double kWantedColumns = 1 << 20;
+// Sorting an index costs as much as adding about a hundred bytes atomically, and it spares that
+// only where indices repeat. Its launches cost as much as many megabytes.
+constexpr double kRowBytesWorthSorting = 256;
+constexpr double kRepeatsWorthSorting = 4;
+constexpr double kBytesWorthSorting = 1 << 28;
+
+// How far back a target's definition is sought, which keeps the pass linear.
+constexpr size_t kRecentNodes = 16;
 
 struct Sorted {
   TensorId keys;
@@ -60,6 +71,8 @@ class ScatterSorter {
       key_shape_.push_back(graph.tensor(target_).shape[d]);
     }
     count_ = Product(pool_, ExtentsOf(sorted_));
+    const auto even = static_cast<uint64_t>(LikelyProduct(node.kept) / kWantedColumns);
+    chunk_ = std::clamp<int64_t>(std::bit_floor(even), kShortestChunk, kLongestChunk);
     none_ = Product(pool_, key_shape_);
     const Expr key =
         Select(update_[0], Offset(pool_, parts, RowMajorStrides(pool_, key_shape_)), none_);
@@ -73,17 +86,17 @@ class ScatterSorter {
   }
 
   void Accumulate() {
-    const Expr chunks = CeilDiv(count_, kChunk);
-    const Expr length = pool_.Index(kChunk);
+    const Expr chunks = CeilDiv(count_, chunk_);
+    const Expr length = pool_.Index(chunk_);
     const Indices kept = Before({chunks, length});
     const Indices axes = AxesOf(kept);
     const Expr step = Axis(static_cast<int>(kept.size()), length);
-    const Expr earlier = (axes[0] * kChunk) + step;
+    const Expr earlier = (axes[0] * chunk_) + step;
     const DType type = IsHalf(update_->dtype) ? DType::kFloat32 : update_->dtype;
     const Expr running =
         Running(axes[1], Or(Equal(step, 0), NotEqual(KeyAt(earlier - 1), KeyAt(earlier))),
                 Cast(type, ValueAt(earlier, 2)));
-    const Expr place = (axes[0] * kChunk) + axes[1];
+    const Expr place = (axes[0] * chunk_) + axes[1];
     if (chunks->facts.max <= 1)
       return AddScatter(kept, {length}, KeyAt(place), EndsRun(place), running, 2);
 
@@ -95,7 +108,7 @@ class ScatterSorter {
     AddScatter(kept, {length}, KeyAt(place), EndsRun(place), running, 2);
     Indices slot = axes;
     slot.erase(slot.begin() + 1);
-    const Expr tail = Update(Combiner::kReplace, Equal(axes[1], kChunk - 1), running, slot);
+    const Expr tail = Update(Combiner::kReplace, Equal(axes[1], chunk_ - 1), running, slot);
     graph_.nodes.emplace_back(ComputeNode{kept, {length}, tails, {}, tail, true});
     AddTails(tails, shape);
   }
@@ -103,8 +116,8 @@ class ScatterSorter {
  private:
   // Each run that crosses chunks gets the sum of their tails, from the last chunk that it leaves.
   void AddTails(TensorId tails, const Indices& shape) {
-    const auto last_key = [&](Expr chunk) { return KeyAt((chunk * kChunk) + (kChunk - 1)); };
-    const auto first_key = [&](Expr chunk) { return KeyAt(chunk * kChunk); };
+    const auto last_key = [&](Expr chunk) { return KeyAt((chunk * chunk_) + (chunk_ - 1)); };
+    const auto first_key = [&](Expr chunk) { return KeyAt(chunk * chunk_); };
     Indices slot = AxesOf(shape);
     const Expr earlier = Axis(static_cast<int>(shape.size()), shape[0]);
     const Expr chunk = std::exchange(slot[0], earlier);
@@ -129,12 +142,28 @@ class ScatterSorter {
       };
       found->second.keys = add(SortPart::kKey, TypeUpTo(none_));
       found->second.order = add(SortPart::kPosition, TypeUpTo(count_));
+      DelayFill();
     }
     sort_ = found->second;
     const auto may_change = [&](Expr load) {
       return graph_.AliasSetOf(SourceOf(load)).has_value();
     };
     if (std::ranges::any_of(WorkOf({&key, 1}).loads, may_change)) sorts.erase(found);
+  }
+
+  // A target that has only just been filled need not take memory beside the sort's.
+  void DelayFill() {
+    const std::span recent =
+        std::span(graph_.nodes).last(std::min(graph_.nodes.size(), kRecentNodes));
+    for (auto node = recent.end(); node != recent.begin();) {
+      --node;
+      const auto* compute = std::get_if<ComputeNode>(&*node);
+      if (compute == nullptr || std::ranges::count(TensorsReadBy(*node), target_) > 0) return;
+      if (compute->target != target_) continue;
+      if (!compute->overwrites && compute->value->uniform)
+        std::rotate(node, node + 1, recent.end());
+      return;
+    }
   }
 
   // These extents, and then the inner ones.
@@ -195,6 +224,7 @@ class ScatterSorter {
   std::vector<size_t> keyed_;  // the target's axes that make the key
   Indices key_shape_;
   Expr count_;
+  int64_t chunk_;
   Expr none_;  // the key of a position that stores nothing
   Sorted sort_;
 };
@@ -214,6 +244,29 @@ bool DependsOnOrder(Expr update) {
   return IsFloat(update->dtype) && (combiner == Combiner::kSum || combiner == Combiner::kProduct);
 }
 
+// What it stores at each index.
+double RowBytes(const ComputeNode& scatter) {
+  const uint32_t distinct = DistinctAxesOf(scatter.value);
+  double row_bytes = ByteSize(scatter.value->dtype);
+  for (Expr axis : AxesOf(scatter.kept)) {
+    const auto chooses_row = [&](Expr index) {
+      return !IsOwnIndex(index) && DependsOn(index, axis);
+    };
+    if ((axis->axes & distinct) != 0 &&
+        std::ranges::none_of(scatter.value->operands.subspan(2), chooses_row))
+      row_bytes *= static_cast<double>(Likely(axis[0]));
+  }
+  return row_bytes;
+}
+
+// Whether a sum that may use atomics is faster without, as those of a graph network's rows are.
+bool IsWorthSorting(const Graph& graph, const ComputeNode& scatter) {
+  const double terms = LikelyProduct(scatter.kept);
+  return RowBytes(scatter) >= kRowBytesWorthSorting &&
+         terms >= kRepeatsWorthSorting * LikelyProduct(graph.tensor(scatter.target).shape) &&
+         terms * ByteSize(scatter.value->dtype) >= kBytesWorthSorting;
+}
+
 }  // namespace
 
 void SortScatters(Graph& graph) {
@@ -222,6 +275,9 @@ void SortScatters(Graph& graph) {
     auto* scatter = std::get_if<ComputeNode>(&node);
     if (scatter != nullptr && IsScatter(*scatter) && !MayRepeat(*scatter))
       scatter->repeats = Repeats::kNone;
+    if (scatter != nullptr && scatter->repeats == Repeats::kInAnyOrder &&
+        IsWorthSorting(graph, *scatter))
+      scatter->repeats = Repeats::kInOrder;
     if (scatter == nullptr || scatter->repeats != Repeats::kInOrder ||
         !DependsOnOrder(scatter->value)) {
       graph.nodes.push_back(std::move(node));

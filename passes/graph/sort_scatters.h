@@ -9,6 +9,8 @@
 //
 // The scan is cut into chunks. What a chunk has of a run that goes on is added by a second scatter.
 // Where values replace each other, only the last of a run is stored.
+//
+// A large sum of long rows goes this way even if it may use atomics, which would be slower.
 #pragma once
 
 #include "passes/graph/graph.h"

@@ -90,10 +90,9 @@ void AlignVariants(Variants& variants, const Target& target) {
   for (Variant& variant : std::exchange(variants, {})) {
     Kernel kernel = variant.parts.front().kernel;
     if (GainsFromAssuming(kernel, target)) {
-      const Expr aligned = AssumeAligned(kernel, target);
+      const auto [aligned, is_usual] = AssumeAligned(kernel, target);
       variants.push_back(VariantOf(std::move(kernel), And(variant.when, aligned)));
-      // Sizes that were odd once are likely to be odd again.
-      if (Likely(aligned) != 0) continue;
+      if (is_usual) continue;
     }
     variants.push_back(std::move(variant));
   }

@@ -1,5 +1,5 @@
-// Accesses that each skip elements, but together leave none out: the red, green and blue of packed
-// pixels. They move as whole vectors, whose lanes are then sorted in registers.
+// Accesses that move as whole vectors, whose lanes are then sorted in registers. Interleaved ones
+// each skip elements, but together leave none out: the red, green and blue of packed pixels.
 #pragma once
 
 #include <span>
@@ -25,6 +25,20 @@ struct InterleavedSet {
 };
 
 std::vector<InterleavedSet> FindInterleaved(std::span<const VectorAccess> accesses);
+
+// A load that has most of the lanes of another, as neighbouring taps of a window do.
+struct ShiftedLoad {
+  size_t load;  // places among the accesses
+  size_t source;
+  int distance;  // in lanes, from the source on
+};
+
+// A GPU loads an unaligned vector one element at a time, unless it can shift one that `is_whole`.
+std::vector<ShiftedLoad> FindShifted(std::span<const VectorAccess> accesses,
+                                     const std::vector<bool>& is_whole);
+
+// The value of `load`, from that of its source and a few single loads.
+Expr Shifted(const VectorAccess& load, Expr source, int distance);
 
 // The consecutive vectors that hold lane 0 of each of `vectors`, then lane 1 of each, and so on.
 std::vector<Expr> Interleave(std::span<const Expr> vectors, int lanes);

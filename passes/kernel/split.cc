@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "absl/container/flat_hash_set.h"
+#include "absl/container/flat_hash_map.h"
 #include "ir/expr/build.h"
 #include "ir/expr/traverse.h"
 #include "passes/analysis/estimate.h"
@@ -138,12 +138,7 @@ class Splitter {
     const bool is_last =
         s + 1 == sequence_.loops.size() || sequence_.loops[s + 1].reductions.empty();
     std::vector<Output> outputs = is_last ? sequence_.row_outputs : std::vector<Output>();
-    const absl::flat_hash_set<Expr> needed = NeededAfter(s, is_last);
-    for (const Reduction& reduction : loop.reductions) {
-      for (Expr result : reduction.result) {
-        if (needed.contains(result)) outputs.push_back(Keep(result));
-      }
-    }
+    for (Expr value : NeededAfter(s, is_last)) outputs.push_back(Keep(value));
     Kernel combining = WithOutputs(outputs, combined);
     combining.reduced = {parts_};
     split_.parts.push_back({std::move(combining)});
@@ -161,7 +156,9 @@ class Splitter {
             !by_position_};
   }
 
-  absl::flat_hash_set<Expr> NeededAfter(size_t s, bool row_outputs_done) const {
+  // What later kernels need of the results of loop `s`, finished as far as a row's own values
+  // allow: the reciprocal of a deviation, say, and not the sum of squares.
+  std::vector<Expr> NeededAfter(size_t s, bool row_outputs_done) const {
     std::vector<Expr> roots;
     for (size_t later = s + 1; later < sequence_.loops.size(); ++later) {
       for (Expr root : sequence_.loops[later].Roots()) roots.push_back(root);
@@ -169,8 +166,25 @@ class Splitter {
     if (!row_outputs_done) {
       for (Expr root : RootsOf(sequence_.row_outputs)) roots.push_back(root);
     }
-    const std::vector<Expr> nodes = PostOrder(roots);
-    return {nodes.begin(), nodes.end()};
+    absl::flat_hash_map<Expr, size_t> loops_awaited;
+    for (size_t l = 0; l < sequence_.loops.size(); ++l) {
+      for (const Reduction& reduction : sequence_.loops[l].reductions) {
+        for (Expr result : reduction.result) loops_awaited[result] = l + 1;
+      }
+    }
+    for (Expr node : PostOrder(roots)) {
+      size_t count = loops_awaited[node];
+      for (Expr operand : node->operands) count = std::max(count, loops_awaited[operand]);
+      loops_awaited[node] = count;
+    }
+    std::vector<Expr> needed;
+    PostOrder(roots, [&](Expr node) {
+      const bool is_finished = loops_awaited[node] == s + 1 && !node->reads_memory &&
+                               node->axes == 0 && node->dtype != DType::kIndex;
+      if (is_finished && std::ranges::count(needed, node) == 0) needed.push_back(node);
+      return is_finished;
+    });
+    return needed;
   }
 
   // The axes of parts go next to the reduced ones for rows, and outermost for columns, so that the

@@ -47,21 +47,28 @@ VectorAccess AsVector(const Access& access, ExprMap& bound) {
 }
 
 // Of the bytes that differ from lane to lane, the share for which `is_good` holds. A member of an
-// interleaved set is judged as the set's first vector.
-double ShareOf(const std::vector<Access>& accesses, std::vector<VectorAccess> vectors,
-               absl::FunctionRef<bool(const VectorAccess&)> is_good) {
+// interleaved set is judged as the set's first vector, and a shifted load as its source.
+double ShareOf(const std::vector<Access>& accesses, const std::vector<VectorAccess>& vectors,
+               const Target& target, absl::FunctionRef<bool(const VectorAccess&)> is_good) {
+  std::vector<bool> are_good;
+  for (const VectorAccess& vector : vectors)
+    are_good.push_back(vector.offset->lanes > 1 && is_good(vector));
   for (const InterleavedSet& set : FindInterleaved(vectors)) {
     for (size_t member : set.members) {
-      Expr& offset = vectors[member].offset;
-      offset = set.base + offset->pool->Lane(offset->lanes);
+      VectorAccess first = vectors[member];
+      first.offset = set.base + set.base->pool->Lane(first.offset->lanes);
+      are_good[member] = is_good(first);
     }
+  }
+  if (target.is_gpu()) {
+    for (const ShiftedLoad& shifted : FindShifted(vectors, are_good)) are_good[shifted.load] = true;
   }
   double good = 0;
   double all = 0;
   for (size_t a = 0; a < accesses.size(); ++a) {
     if (accesses[a].offset->has_reduce || vectors[a].offset->lanes == 1) continue;
     all += accesses[a].weight + 1;
-    if (is_good(vectors[a])) good += accesses[a].weight + 1;
+    if (are_good[a]) good += accesses[a].weight + 1;
   }
   return all > 0 ? good / all : 1;
 }
@@ -96,6 +103,17 @@ int WidestLanes(const Problem& problem) {
     if (access.weight < heaviest / 8) continue;
     narrowest = std::min(narrowest, ByteSize(kernel.buffers[access.buffer].dtype));
     widest = std::max(widest, ByteSize(kernel.buffers[access.buffer].dtype));
+  }
+  // Only a sum may have an atomic instruction for a vector. Other atomics share one among threads
+  // that stand side by side.
+  const bool has_wide_sums =
+      problem.target.kind == DeviceKind::kCuda && problem.target.generation >= 90;
+  for (const Output& output : kernel.outputs) {
+    const bool is_wide = has_wide_sums && output.combiner == Combiner::kSum &&
+                         IsFloat(output.value->dtype) && ByteSize(output.value->dtype) <= 4;
+    if (output.combiner != Combiner::kReplace && !is_wide &&
+        StrideAlong(output.offset, problem.layout.axes.back()) == kernel.pool->Index(1))
+      return 1;
   }
   const RegisterUse registers = problem.layout.registers;
   int most = registers == RegisterUse::kLow && widest == 1 ? 2 * kMaxLanes : kMaxLanes;
@@ -132,7 +150,7 @@ double ShareInVectors(const Problem& problem, const std::vector<Access>& accesse
     const bool is_transposed = std::ranges::count(layout.transposed_loads, access.load) > 0;
     vectors.push_back(AsVector(access, is_transposed ? transposed : straight));
   }
-  return ShareOf(accesses, std::move(vectors), [&](const VectorAccess& vector) {
+  return ShareOf(accesses, vectors, problem.target, [&](const VectorAccess& vector) {
     const Buffer& buffer = problem.kernel.buffers[vector.buffer];
     return buffer.alignment >= std::min(16, lanes * ByteSize(buffer.dtype)) &&
            vector.guard->lanes == 1 && IsWholeVector(vector.offset, lanes);
@@ -147,7 +165,7 @@ double DenseShare(const Kernel& kernel, const Target& target) {
   const std::vector<Access> accesses = AccessesOf(kernel);
   std::vector<VectorAccess> vectors;
   for (const Access& access : accesses) vectors.push_back(AsVector(access, bound));
-  return ShareOf(accesses, vectors, [](const VectorAccess& vector) {
+  return ShareOf(accesses, vectors, target, [](const VectorAccess& vector) {
     return static_cast<bool>(ContiguousBase(vector.offset));
   });
 }

@@ -106,8 +106,10 @@ Expr Float32StandIn(DType type, Expr value) {
 }  // namespace
 
 bool Halves::HasInstruction(Op op, DType type) const {
+  if (target_.kind != DeviceKind::kCuda) return false;
+  if (op == Op::kMin || op == Op::kMax) return target_.generation >= 80;
   return (op == Op::kAdd || op == Op::kSub || op == Op::kMul) &&
-         target_.kind == DeviceKind::kCuda && (type == DType::kFloat16 || target_.generation >= 90);
+         (type == DType::kFloat16 || target_.generation >= 90);
 }
 
 // x86's bfloat16 conversion flushes subnormals, so it is of no use.

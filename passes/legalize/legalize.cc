@@ -50,7 +50,10 @@ class Legalizer {
 
  private:
   Expr Replacement(Expr node, std::span<const Expr> operands) {
-    if (node->op == Op::kCast) return LowerCast(node->dtype, operands[0]);
+    if (node->op == Op::kCast) {
+      const Expr paired = IsHalf(node->dtype) ? WithoutWidening(node->dtype, node[0]) : Expr();
+      return paired ? paired : LowerCast(node->dtype, operands[0]);
+    }
     if (node->op == Op::kSelect && IsHalf(node->dtype)) {
       return halves_.Choose(operands[0], operands[1], operands[2]);
     }
@@ -61,6 +64,22 @@ class Legalizer {
     if (IsFloat(type)) return LowerFloat(node->op, operands, node->accuracy);
     if (node->op == Op::kPhilox) return LowerPhilox(operands);
     return LowerInteger(node->op, operands);
+  }
+
+  // The float32 operation `wide` in the half `type`, if its operands are values of that type.
+  Expr WithoutWidening(DType type, Expr wide) const {
+    if (wide->dtype != DType::kFloat32 || !halves_.HasInstruction(wide->op, type)) return {};
+    absl::InlinedVector<Expr, 2> narrow;
+    for (Expr operand : wide->operands) {
+      if (operand->op == Op::kCast && operand[0]->dtype == type) {
+        narrow.push_back(done_.at(operand[0]));
+      } else if (FloatOf(operand) && FloatOf(Cast(type, operand)) == FloatOf(operand)) {
+        narrow.push_back(Cast(type, operand));
+      } else {
+        return {};
+      }
+    }
+    return Apply(wide->op, narrow);
   }
 
   Expr LowerCast(DType type, Expr value) {

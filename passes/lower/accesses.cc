@@ -32,15 +32,19 @@ Store StoreAt(const Output& output, AxisBinding& binding, Expr mask) {
           bound.combiner};
 }
 
-void BindInterleavedLoads(LoopBuilder& builder, const std::vector<Expr>& loads,
-                          AxisBinding& binding) {
+// Has loads share whole vectors, where they are interleaved or shifted.
+void BindRearrangedLoads(LoopBuilder& builder, const std::vector<Expr>& loads,
+                         AxisBinding& binding) {
   std::vector<Expr> plain;
   std::vector<VectorAccess> accesses;
+  std::vector<bool> is_whole;
   for (Expr load : loads) {
     if (load[0]->reads_memory || load[1]->reads_memory || binding(load)->op != Op::kLoad) continue;
+    const Expr offset = binding(load)[1];
+    const Expr base = ContiguousBase(offset);
     plain.push_back(load);
-    accesses.push_back(
-        {static_cast<int>(load->payload), binding(load)[1], binding(load)[0], false});
+    accesses.push_back({static_cast<int>(load->payload), offset, binding(load)[0], false});
+    is_whole.push_back(base && base->facts.MultipleOf(offset->lanes));
   }
   for (const InterleavedSet& set : FindInterleaved(accesses)) {
     const size_t first = set.members[0];
@@ -50,7 +54,16 @@ void BindInterleavedLoads(LoopBuilder& builder, const std::vector<Expr>& loads,
       builder.Evaluate(values.back());
     }
     values = Deinterleave(values, accesses[first].offset->lanes);
-    for (size_t m = 0; m < values.size(); ++m) binding.Bind(plain[set.members[m]], values[m]);
+    for (size_t m = 0; m < values.size(); ++m) {
+      binding.Bind(plain[set.members[m]], values[m]);
+      is_whole[set.members[m]] = true;
+    }
+  }
+  if (!builder.thread()) return;
+  for (const auto& [load, source, distance] : FindShifted(accesses, is_whole)) {
+    const Expr value = Shifted(accesses[load], binding(plain[source]), distance);
+    for (Expr part : WorkOf({&value, 1}).loads) builder.Evaluate(part);
+    binding.Bind(plain[load], value);
   }
 }
 
@@ -94,7 +107,7 @@ void EmitLoads(LoopBuilder& builder, const std::vector<Expr>& loads,
   }
   for (const std::vector<Expr>& round : rounds) {
     for (AxisBinding& binding : bindings) {
-      BindInterleavedLoads(builder, round, binding);
+      BindRearrangedLoads(builder, round, binding);
       for (Expr load : round) builder.Evaluate(binding(load));
     }
   }

@@ -48,6 +48,18 @@ std::vector<States> EmitChunks(LoopBuilder& builder, const Kernel& kernel, const
   return elements;
 }
 
+States FoldLanes(const InnerLoop& loop, const std::vector<States>& states, size_t vectors,
+                 int lanes) {
+  return CombineStates(loop, states, [&](Reducer plain, std::span<const Expr> values) {
+    const Expr vector = FoldPairwise(plain, values.first(vectors));
+    std::vector<Expr> scalars;
+    for (int l = 0; l < lanes; ++l) scalars.push_back(ExtractLane(vector, l));
+    scalars = {FoldPairwise(plain, scalars)};
+    scalars.insert(scalars.end(), values.begin() + static_cast<ptrdiff_t>(vectors), values.end());
+    return FoldPairwise(plain, scalars);
+  });
+}
+
 Expr ReduceInWarp(LoopBuilder& builder, int warp, Reducer plain, Expr value, Expr count) {
   for (int mask = 1; mask < warp; mask *= 2) {
     // A loop of one turn or none is a branch that yields a value.

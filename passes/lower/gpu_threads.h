@@ -31,6 +31,10 @@ struct Chunk {
 std::vector<States> EmitChunks(LoopBuilder& builder, const Kernel& kernel, const InnerLoop& loop,
                                const AxisBinding& row, const std::vector<Chunk>& chunks);
 
+// Folds a thread's states into scalar ones. The first `vectors` of them have `lanes` lanes.
+States FoldLanes(const InnerLoop& loop, const std::vector<States>& states, size_t vectors,
+                 int lanes);
+
 // These two combine a scalar across each `count` consecutive threads. Every one of them gets the
 // same result, and the order is fixed. The first needs `count` to be at most a warp's `warp` lanes.
 Expr ReduceInWarp(LoopBuilder& builder, int warp, Reducer plain, Expr value, Expr count);

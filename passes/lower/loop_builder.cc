@@ -37,6 +37,9 @@ std::vector<int> KeepUsedBuffers(std::vector<Buffer> buffers, const std::vector<
       buffers[store->buffer].written = true;
     } else if (const auto* prefetch = std::get_if<Prefetch>(&statement)) {
       used[prefetch->buffer] = true;
+    } else if (const auto* read = std::get_if<Read>(&statement)) {
+      used[read->buffer] = true;
+      buffers[read->buffer].written |= read->kind != Read::Kind::kPlain;
     }
   });
   std::vector<int> numbers(buffers.size(), -1);
@@ -103,8 +106,8 @@ void LoopBuilder::Store(int buffer, Expr offset, Expr value, Expr guard, Combine
   }
 }
 
-void LoopBuilder::Prefetch(int buffer, Expr offset) {
-  open_.back().emplace_back(kiln::Prefetch{buffer, offset});
+void LoopBuilder::Prefetch(int buffer, Expr offset, Expr guard) {
+  open_.back().emplace_back(kiln::Prefetch{buffer, offset, guard ? guard : pool().Bool(true)});
 }
 
 void LoopBuilder::Barrier(bool cluster) { open_.back().emplace_back(kiln::Barrier{cluster}); }
@@ -120,6 +123,12 @@ int LoopBuilder::AddLocal(DType type, int64_t elements) {
 Expr LoopBuilder::Read(int buffer, Expr offset, Expr guard, Expr peer) {
   const Expr variable = pool().NewVariable(buffers_[buffer].dtype, offset->lanes);
   open_.back().emplace_back(kiln::Read{variable, buffer, offset, guard, peer});
+  return variable;
+}
+
+Expr LoopBuilder::Read(kiln::Read::Kind kind, int buffer, Expr offset, Expr guard) {
+  const Expr variable = Read(buffer, offset, guard);
+  std::get<kiln::Read>(open_.back().back()).kind = kind;
   return variable;
 }
 

@@ -32,12 +32,13 @@ class LoopBuilder {
   void Evaluate(Expr value);
   void Store(int buffer, Expr offset, Expr value, Expr guard,
              Combiner combiner = Combiner::kReplace);
-  void Prefetch(int buffer, Expr offset);
+  void Prefetch(int buffer, Expr offset, Expr guard = {});
   void Barrier(bool cluster = false);
   void WarpBarrier();
 
   int AddLocal(DType type, int64_t elements);
   Expr Read(int buffer, Expr offset, Expr guard, Expr peer = {});
+  Expr Read(kiln::Read::Kind kind, int buffer, Expr offset, Expr guard);
 
   void If(Expr condition, absl::FunctionRef<void()> body);
 

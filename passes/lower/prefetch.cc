@@ -46,6 +46,17 @@ void Prefetcher::Line(AxisBinding& start, Expr axis, Expr count) {
   }
 }
 
+void Prefetcher::At(std::span<AxisBinding> bindings) {
+  for (AxisBinding& binding : bindings) {
+    for (const Access& stream : streams_) {
+      const Expr load = stream.load ? binding(stream.load) : Expr();
+      if (!load || load->op != Op::kLoad || load[0]->lanes > 1 || load[0]->reads_memory) continue;
+      const Expr first = load[1]->lanes == 1 ? load[1] : ContiguousBase(load[1]);
+      if (first) builder_.Prefetch(stream.buffer, first, load[0]);
+    }
+  }
+}
+
 bool Prefetcher::HasStreamsAlong(Expr axis) const {
   return std::ranges::any_of(streams_, [&](const Access& s) { return RunsAlong(s, axis); });
 }

@@ -1,4 +1,4 @@
-// Asks a CPU for memory before it is needed. By itself, a core fetches ahead only within a page,
+// Asks for memory before it is needed. By itself, a CPU's core fetches ahead only within a page,
 // and only while it is reading: not while it computes on a row that it already has.
 #pragma once
 
@@ -29,6 +29,9 @@ class Prefetcher {
   void Line(AxisBinding& start, Expr axis, Expr count);
 
   bool HasStreams() const { return !streams_.empty(); }
+  // On a GPU: what the loads will read at each of `bindings`.
+  void At(std::span<AxisBinding> bindings);
+
   bool HasStreamsAlong(Expr axis) const;
 
  private:

@@ -12,7 +12,12 @@
 
 namespace kiln {
 
-// Rewrites the kernel, and returns the condition under which it still means the same.
-Expr AssumeAligned(Kernel& kernel, const Target& target);
+struct Alignment {
+  Expr condition;  // under which the kernel still means the same
+  bool is_usual;   // sizes that break it deserve no fast variant of their own
+};
+
+// Rewrites the kernel.
+Alignment AssumeAligned(Kernel& kernel, const Target& target);
 
 }  // namespace kiln

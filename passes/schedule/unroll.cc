@@ -98,7 +98,7 @@ std::optional<size_t> ShortContiguousAxis(const Kernel& kernel,
 // As it would be scheduled, sizes that are likely whole vectors included.
 Vectorization LikelyVectorization(const Kernel& kernel, const Target& target) {
   Kernel aligned = kernel;
-  const Kernel& likely = Likely(AssumeAligned(aligned, target)) != 0 ? aligned : kernel;
+  const Kernel& likely = Likely(AssumeAligned(aligned, target).condition) != 0 ? aligned : kernel;
   return ChooseVectorization(MatchTemplate(likely, target));
 }
 

@@ -73,6 +73,10 @@ unsigned kiln_mul_f16x2(unsigned a, unsigned b);
 unsigned kiln_add_bf16x2(unsigned a, unsigned b);
 unsigned kiln_sub_bf16x2(unsigned a, unsigned b);
 unsigned kiln_mul_bf16x2(unsigned a, unsigned b);
+unsigned kiln_min_f16x2(unsigned a, unsigned b);
+unsigned kiln_max_f16x2(unsigned a, unsigned b);
+unsigned kiln_min_bf16x2(unsigned a, unsigned b);
+unsigned kiln_max_bf16x2(unsigned a, unsigned b);
 
 }  // extern "C"
 
@@ -141,6 +145,13 @@ template <typename T>
 void kiln_atomic_add(T* at, T x) {
   KilnPoke(at, static_cast<T>(kiln_peek(at) + x));
 }
+inline unsigned long long kiln_ticket(unsigned long long* at) {
+  kiln_atomic_add(at, 1ULL);
+  return kiln_peek(at) - 1;
+}
+// Blocks run one at a time, so every block that has started earlier has also finished.
+inline void kiln_pause() { kiln_trap("it waits for what no earlier block has stored"); }
+inline void kiln_prefetch(const void* at, bool on) { kiln_load1(at, on); }
 template <typename T>
 void kiln_shared_add(T* at, T x) {
   *at += x;

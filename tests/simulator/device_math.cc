@@ -66,6 +66,10 @@ unsigned kiln_pack_bf16(float low, float high) {
 unsigned kiln_add_f16x2(unsigned a, unsigned b) { return OnF16Pairs(a, b, std::plus()); }
 unsigned kiln_sub_f16x2(unsigned a, unsigned b) { return OnF16Pairs(a, b, std::minus()); }
 unsigned kiln_mul_f16x2(unsigned a, unsigned b) { return OnF16Pairs(a, b, std::multiplies()); }
+unsigned kiln_min_f16x2(unsigned a, unsigned b) { return OnF16Pairs(a, b, kiln_min); }
+unsigned kiln_max_f16x2(unsigned a, unsigned b) { return OnF16Pairs(a, b, kiln_max); }
+unsigned kiln_min_bf16x2(unsigned a, unsigned b) { return OnBf16Pairs(a, b, kiln_min); }
+unsigned kiln_max_bf16x2(unsigned a, unsigned b) { return OnBf16Pairs(a, b, kiln_max); }
 unsigned kiln_add_bf16x2(unsigned a, unsigned b) { return OnBf16Pairs(a, b, std::plus()); }
 unsigned kiln_sub_bf16x2(unsigned a, unsigned b) { return OnBf16Pairs(a, b, std::minus()); }
 unsigned kiln_mul_bf16x2(unsigned a, unsigned b) { return OnBf16Pairs(a, b, std::multiplies()); }

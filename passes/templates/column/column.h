@@ -28,12 +28,15 @@ struct Cpu {
 // Threads stand side by side, and those down a column combine their states through shared memory.
 struct Gpu {
   static constexpr TemplateInfo kInfo = {"column", Processor::kGpu, Match};
+  // So many blocks with states of several parts fit the registers of a processor.
+  static constexpr int kPeeledBlocks = 3;
 
   int vector;  // lanes
   int unroll;  // vectors that a thread loads before it uses any
   int64_t threads_across;
   int64_t threads_down;
-  bool resident;  // one step covers a column, so it stays in registers
+  bool resident;            // one step covers a column, so it stays in registers
+  bool peels_tail = false;  // the last step is apart, so that the others need no masks
 
   static Choices<Gpu> Choose(const Problem& problem, Coverage coverage);
   Lowered Lower(const Kernel& kernel, const Target& target) const;

@@ -48,23 +48,32 @@ class GpuEmitter {
     const Expr length = top(Product(pool_, kernel_.RealReduced()));
     for (const InnerLoop& loop : sequence_.loops) {
       HoistInvariants(builder_, top, loop.Roots(), kernel_.ReducedAxes());
-      auto step = [&](Expr number) {
+      const auto step = [&](Expr number, bool is_whole) {
         std::vector<Chunk> chunks;
         for (int u = 0; u < schedule_.unroll; ++u) {
           const Expr position = (((number * schedule_.unroll) + u) * down) + place;
-          chunks.push_back({position, Less(position, length)});
+          chunks.push_back({position, is_whole ? pool_.Bool(true) : Less(position, length)});
         }
         return EmitChunks(builder_, kernel_, loop, top, chunks);
       };
-      States own =
-          schedule_.resident
-              ? CombineStates(loop, step(pool_.Index(0)))
-              : builder_.For(CeilDiv(kernel_.RowLength(), down * schedule_.unroll),
-                             Identities(loop), lanes, [&](Expr number, const States& carried) {
-                               std::vector<States> states = step(number);
-                               states.push_back(WithSharedCounts(loop, carried));
-                               return CombineStates(loop, states);
-                             });
+      const auto steps = [&](Expr first, Expr end, const States& initial, bool are_whole) {
+        return builder_.For(end - first, initial, lanes, [&](Expr number, const States& carried) {
+          std::vector<States> states = step(first + number, are_whole);
+          states.push_back(WithSharedCounts(loop, carried));
+          return CombineStates(loop, states);
+        });
+      };
+      const Expr zero = pool_.Index(0);
+      const int64_t per_step = down * schedule_.unroll;
+      States own = Identities(loop);
+      if (schedule_.resident) {
+        own = CombineStates(loop, step(zero, false));
+      } else if (schedule_.peels_tail) {
+        const Expr whole = FloorDiv(length, per_step);
+        own = steps(whole, CeilDiv(length, per_step), steps(zero, whole, own, true), false);
+      } else {
+        own = steps(zero, CeilDiv(kernel_.RowLength(), per_step), own, false);
+      }
       own = WithSharedCounts(loop, own);
       BindResults(loop,
                   CombineStates(loop, {&own, 1},
@@ -74,7 +83,10 @@ class GpuEmitter {
                   top);
     }
     EmitRowOutputs(builder_, sequence_, top, Equal(place, 0));
-    return std::move(builder_).Finish();
+    Lowered lowered = std::move(builder_).Finish();
+    // The parts of a split must all run at once, or the last few would run alone.
+    if (schedule_.peels_tail) lowered.function.min_resident_blocks = Gpu::kPeeledBlocks;
+    return lowered;
   }
 
  private:

@@ -35,15 +35,17 @@ class GpuScheduler {
                     .unroll = static_cast<int>(std::clamp<int64_t>(steps->facts.max, 1, unroll)),
                     .threads_across = kUsualBlock / down,
                     .threads_down = down,
-                    .resident = steps->facts.max <= unroll};
+                    .resident = steps->facts.max <= unroll,
+                    .peels_tail = !IsPlain() && Likely(steps) >= int64_t{4} * unroll};
 
     const int64_t narrow = SpareThreads(lanes);
     const Expr wants_split = And(Less(vectors * down, gpu_.busy_threads / 2),
                                  LessEqual(kSplitColumnLength * down / 8, length));
+    const int64_t threads =
+        IsPlain() ? gpu_.busy_threads * (unroll * gpu_.load_bytes < kBytesInFlight ? 2 : 1)
+                  : int64_t{Gpu::kPeeledBlocks} * kUsualBlock * gpu_.problem.target.processors;
     const Expr parts =
-        Min(FloorDiv(kernel_.pool->Index(gpu_.busy_threads *
-                                         (unroll * gpu_.load_bytes < kBytesInFlight ? 2 : 1)),
-                     Max(vectors, 1) * std::max<int64_t>(narrow, 8)),
+        Min(FloorDiv(kernel_.pool->Index(threads), Max(vectors, 1) * std::max<int64_t>(narrow, 8)),
             FloorDiv(length, 8 * std::max<int64_t>(narrow, 8)));
     return WithSplit(gpu_.problem, whole, wants_split, {ReductionSplit::Cut::kColumns, parts},
                      coverage);
@@ -101,17 +103,20 @@ class GpuScheduler {
     return std::max(down, std::min<int64_t>(8, PowerOfTwoAbove(Likely(length) / 8)));
   }
 
+  // Whether each state has one part. The others take more registers, and more work to mask.
+  bool IsPlain() const {
+    return std::ranges::none_of(PostOrder(kernel_.Roots()), [](Expr node) {
+      return node->op == Op::kReduce && node->operands.size() > 1;
+    });
+  }
+
   int ColumnUnroll(Expr steps, int lanes) const {
     const int held = HeldDownColumn(lanes);
     if (gpu_.problem.features.rereads && steps->facts.max <= held &&
         held * gpu_.problem.features.nodes <= 2 * kMaxUnrolledNodes) {
       return held;
     }
-    // A state of several parts leaves fewer registers for loads.
-    const bool is_plain = std::ranges::none_of(PostOrder(kernel_.Roots()), [](Expr node) {
-      return node->op == Op::kReduce && node->operands.size() > 1;
-    });
-    const int unroll = gpu_.UnrollFor((is_plain ? 2 : 1) * kBytesInFlight, kMaxColumnUnroll);
+    const int unroll = gpu_.UnrollFor(2 * kBytesInFlight, kMaxColumnUnroll);
     return static_cast<int>(std::min<int64_t>(unroll, std::max<int64_t>(Likely(steps), 2)));
   }
 
@@ -127,7 +132,8 @@ Choices<Gpu> Gpu::Choose(const Problem& problem, Coverage coverage) {
 
 std::string Gpu::Describe() const {
   return absl::StrCat("vector=", vector, " unroll=", unroll, " threads_across=", threads_across,
-                      " threads_down=", threads_down, resident ? " resident" : "");
+                      " threads_down=", threads_down, resident ? " resident" : "",
+                      peels_tail ? " peeled" : "");
 }
 
 }  // namespace kiln::column

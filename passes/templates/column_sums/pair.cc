@@ -1,6 +1,8 @@
 #include "passes/templates/column_sums/pair.h"
 
 #include <algorithm>
+#include <ranges>
+#include <utility>
 
 #include "ir/expr/build.h"
 #include "ir/expr/reducer.h"
@@ -13,6 +15,8 @@ namespace {
 
 // Each sum holds a vector of accumulators in every thread.
 constexpr int kMaxColumnSums = 3;
+// A few unrelated groups, such as the cast of another gradient, may stand between the two.
+constexpr int kPartnersTried = 4;
 
 bool IsPlainSums(const Group& group) {
   std::vector<Expr> values;
@@ -103,27 +107,45 @@ std::optional<Group> Paired(const Graph& graph, const Group& rows, const Group& 
   return independent && shares ? std::optional(std::move(paired)) : std::nullopt;
 }
 
+// Whether `later` may run before `earlier`.
+bool Commute(const Graph& graph, const Group& earlier, const Group& later) {
+  const auto feeds = [&](const Group& a, const Group& b) {
+    return std::ranges::any_of(a.members, [&](const Member& store) {
+      return graph.AliasSetOf(store.target) || store.target == graph.sink ||
+             std::ranges::any_of(b.members, [&](const Member& member) {
+               return std::ranges::count(member.loads, store.target, SourceOf) > 0;
+             });
+    });
+  };
+  return !feeds(earlier, later) && !feeds(later, earlier);
+}
+
+// Moves `second` into a group near the end of `nodes`, if one can be its partner.
+bool JoinPartner(const Graph& graph, std::vector<FusedNode>& nodes, Group& second) {
+  for (FusedNode& node : nodes | std::views::reverse | std::views::take(kPartnersTried)) {
+    auto* first = std::get_if<Group>(&node);
+    if (first == nullptr) return false;
+    std::optional<Group> paired = Paired(graph, *first, second);
+    if (!paired) paired = Paired(graph, second, *first);
+    if (paired) {
+      paired->fallback = {std::move(*first), std::move(second)};
+      node = *std::move(paired);
+      return true;
+    }
+    if (!Commute(graph, *first, second)) return false;
+  }
+  return false;
+}
+
 }  // namespace
 
 void PairColumnSums(FusedGraph& fused) {
   auto& [graph, nodes] = fused;
-  std::vector<FusedNode> result;
-  for (FusedNode& node : nodes) {
-    auto* first = result.empty() ? nullptr : std::get_if<Group>(&result.back());
-    auto* second = std::get_if<Group>(&node);
-    std::optional<Group> paired;
-    if (first != nullptr && second != nullptr) {
-      paired = Paired(graph, *first, *second);
-      if (!paired) paired = Paired(graph, *second, *first);
-    }
-    if (paired) {
-      paired->fallback = {std::move(*first), std::move(*second)};
-      result.back() = *std::move(paired);
-    } else {
-      result.push_back(std::move(node));
-    }
+  for (FusedNode& node : std::exchange(nodes, {})) {
+    auto* group = std::get_if<Group>(&node);
+    if (group == nullptr || !group->reduces() || !JoinPartner(graph, nodes, *group))
+      nodes.push_back(std::move(node));
   }
-  nodes = std::move(result);
 }
 
 }  // namespace kiln

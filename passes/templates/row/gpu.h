@@ -40,7 +40,7 @@ class GpuEmitter {
  private:
   Expr RankInTeam() const;
   Expr TeamSize() const { return schedule_.threads_per_row * schedule_.cluster; }
-  States FoldLanes(const InnerLoop& loop, const std::vector<States>& states) const;
+  void PrefetchRow(Expr number);
   States AcrossTeam(const InnerLoop& loop, const States& own);
 
   const Kernel& kernel_;

@@ -2,6 +2,7 @@
 #include "ir/expr/build.h"
 #include "passes/kernel/vectorize.h"
 #include "passes/lower/accesses.h"
+#include "passes/lower/prefetch.h"
 #include "passes/templates/row/gpu.h"
 
 namespace kiln::row {
@@ -40,19 +41,6 @@ std::vector<Chunk> GpuEmitter::ChunksOf(Expr step, Expr head, Expr vectors) cons
   return chunks;
 }
 
-// Folds a row's chunks into one scalar state: first the vectors of a step, then any scalars.
-States GpuEmitter::FoldLanes(const InnerLoop& loop, const std::vector<States>& states) const {
-  const auto vectors = static_cast<size_t>(schedule_.unroll);
-  return CombineStates(loop, states, [&](Reducer plain, std::span<const Expr> values) {
-    const Expr vector = FoldPairwise(plain, values.first(vectors));
-    std::vector<Expr> scalars;
-    for (int l = 0; l < lanes_; ++l) scalars.push_back(ExtractLane(vector, l));
-    scalars = {FoldPairwise(plain, scalars)};
-    scalars.insert(scalars.end(), values.begin() + static_cast<ptrdiff_t>(vectors), values.end());
-    return FoldPairwise(plain, scalars);
-  });
-}
-
 AxisBinding GpuEmitter::EmitRow(Expr number) {
   AxisBinding row =
       AxisBinding(pool_).WithFlat(kernel_.KeptAxes(), number, Less(number, kernel_.Rows()));
@@ -69,7 +57,9 @@ AxisBinding GpuEmitter::EmitRow(Expr number) {
     if (schedule_.resident) {
       std::vector<Chunk> chunks = ChunksOf(pool_.Index(0), head, vectors);
       if (schedule_.peel) chunks.push_back(ends);
-      own = FoldLanes(loop, EmitChunks(builder_, kernel_, loop, row, chunks));
+      own = FoldLanes(loop, EmitChunks(builder_, kernel_, loop, row, chunks), schedule_.unroll,
+                      lanes_);
+      if (&loop == sequence_.loops.data()) PrefetchRow(number + schedule_.rows_ahead);
     } else {
       own = schedule_.peel ? CombineStates(loop, EmitChunks(builder_, kernel_, loop, row, {ends}))
                            : Identities(loop);
@@ -79,13 +69,24 @@ AxisBinding GpuEmitter::EmitRow(Expr number) {
         std::vector<States> states =
             EmitChunks(builder_, kernel_, loop, row, ChunksOf(step, head, vectors));
         states.push_back(carried);
-        return FoldLanes(loop, states);
+        return FoldLanes(loop, states, schedule_.unroll, lanes_);
       });
     }
     BindResults(loop, AcrossTeam(loop, own), row);
   }
   EmitRowOutputs(builder_, sequence_, row, Equal(RankInTeam(), 0));
   return row;
+}
+
+void GpuEmitter::PrefetchRow(Expr number) {
+  if (schedule_.rows_ahead == 0) return;
+  const AxisBinding row =
+      AxisBinding(pool_).WithFlat(kernel_.KeptAxes(), number, Less(number, kernel_.Rows()));
+  const Expr zero = pool_.Index(0);
+  std::vector<AxisBinding> bindings;
+  for (const Chunk& chunk : ChunksOf(zero, zero, FloorDiv(kernel_.RowLength(), lanes_)))
+    bindings.push_back(row.WithFlat(kernel_.ReducedAxes(), chunk.position, chunk.mask));
+  Prefetcher(kernel_, builder_).At(bindings);
 }
 
 States GpuEmitter::AcrossTeam(const InnerLoop& loop, const States& own) {

@@ -17,6 +17,8 @@ constexpr int kLongRowBytes = 192;
 constexpr int kManyVectors = 8;
 // Costlier arithmetic on so many values takes all registers, and leaves room for one large block.
 constexpr int kLightCost = 48;
+// So few blocks with longer rows fit a processor that its loads stop while they compute.
+constexpr int64_t kPrefetchedRowBytes = 48 << 10;
 // A block gets through a shorter row in less time than a second launch takes.
 constexpr int64_t kSplitRowLength = 32768;
 // Rows of shorter runs waste more of each memory transaction than a second reading costs. Runs that
@@ -96,10 +98,10 @@ class GpuScheduler {
     // Several small blocks on a processor hide each other's waits at the cluster's barriers.
     const int widest = target_.max_cluster;
     if (widest == 1) return false;
-    if (offer(held, kUsualBlock, widest / 2)) return true;
+    const bool is_heavy = held > HeldVectors(gpu_) && features_.cost > kLightCost;
+    const int threads = is_heavy ? kSmallBlock : kUsualBlock;
+    if (offer(held * kUsualBlock / threads, threads, widest / 2)) return true;
     // The more blocks wait for each other, the more each thread should have loaded by then.
-    const int threads =
-        held > HeldVectors(gpu_) && features_.cost > kLightCost ? kSmallBlock : kUsualBlock;
     return offer(std::min(2 * held, kManyVectors), threads, widest) ||
            offer(2 * held, threads, widest);
   }
@@ -166,13 +168,18 @@ Gpu FitThreads(const GpuHeuristics& gpu, Expr length, int unroll, int most_threa
   const int used = static_cast<int>(std::clamp<int64_t>(steps->facts.max, 1, unroll));
   const Expr rows = cluster > 1 ? kernel.pool->Index(1)
                                 : Max(FloorDiv(kernel.pool->Index(gpu.BlockFor(used)), threads), 1);
+  const bool is_resident = resident || steps->facts.max <= unroll;
+  const bool prefetches =
+      is_resident && gpu.problem.features.rereads && !kernel.length &&
+      Likely(length) / gpu.vectors.lanes * gpu.load_bytes >= kPrefetchedRowBytes;
   return {.vector = gpu.vectors.lanes,
           .unroll = used,
           .threads_per_row = threads,
           .rows_per_block = rows,
           .cluster = cluster,
-          .resident = resident || steps->facts.max <= unroll,
-          .peel = gpu.vectors.peel};
+          .resident = is_resident,
+          .peel = gpu.vectors.peel,
+          .rows_ahead = prefetches ? gpu.BlocksAhead(Likely(length)) : 0};
 }
 
 Choices<Gpu> Gpu::Choose(const Problem& problem, Coverage coverage) {

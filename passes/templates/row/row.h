@@ -34,9 +34,10 @@ struct Gpu {
   int unroll;            // vectors that a thread loads before it uses any
   Expr threads_per_row;  // in each block
   Expr rows_per_block;
-  int cluster;    // blocks that share a row
-  bool resident;  // one step covers a row, so it stays in registers
-  bool peel;      // a row's unaligned ends go one element to a thread
+  int cluster;             // blocks that share a row
+  bool resident;           // one step covers a row, so it stays in registers
+  bool peel;               // a row's unaligned ends go one element to a thread
+  int64_t rows_ahead = 0;  // if set, a resident row's threads prefetch the row so many later
 
   static Choices<Gpu> Choose(const Problem& problem, Coverage coverage);
   Lowered Lower(const Kernel& kernel, const Target& target) const;

@@ -21,9 +21,13 @@ LaneLayout AcrossColumns(const Kernel& kernel) {
 
 }  // namespace
 
+bool AlsoReduces(const Kernel& kernel) {
+  return ScansOf(kernel).size() < ReductionsIn(kernel.Roots()).size();
+}
+
 std::optional<LaneLayout> MatchColumns(const Kernel& kernel, const KernelFeatures& features) {
   const std::vector<Expr> scans = ScansOf(kernel);
-  if (scans.empty()) return std::nullopt;
+  if (scans.empty() || AlsoReduces(kernel)) return std::nullopt;
   const Expr last = kernel.KeptAxes().back();
   const bool runs_across =
       last->op == Op::kAxis && Contiguity(features.accesses, last) >

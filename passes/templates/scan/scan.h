@@ -12,6 +12,9 @@
 
 namespace kiln::scan {
 
+// Whether a kernel that scans has plain reductions too.
+bool AlsoReduces(const Kernel& kernel);
+
 // A scan runs down columns if memory runs along a kept axis, or if it restarts. On a CPU so does a
 // product of floats, of which a part may overflow where no result does.
 std::optional<LaneLayout> MatchColumns(const Kernel& kernel, const KernelFeatures& features);
@@ -31,12 +34,16 @@ struct ColumnsCpu {
   std::string Describe() const;
 };
 
+// Threads stand side by side, and each runs through consecutive positions of its columns.
 struct ColumnsGpu {
   static constexpr TemplateInfo kInfo = {"column_scan", Processor::kGpu, MatchColumns};
 
   int vector;  // lanes
   int unroll;  // vectors that a thread loads before it uses any
-  Expr parts;  // if set, the columns are too few, and each is cut into about so many
+  int64_t threads_across;
+  int64_t threads_down;
+  bool looks_back;  // the columns are too few, so each step along them has a block of its own
+  int64_t tiles_ahead = 0;  // if set, a block prefetches the tile that is so many after its own
 
   static Choices<ColumnsGpu> Choose(const Problem& problem, Coverage coverage);
   std::optional<SplitKernel> Split(const Kernel& kernel) const;
@@ -56,14 +63,17 @@ struct RowsCpu {
   std::string Describe() const;
 };
 
-// A part of a warp, or a whole block, steps along a row.
+// A part of a warp, or a whole block, steps along a row. It may first reduce the row, as for the
+// running sum of a softmax.
 struct RowsGpu {
   static constexpr TemplateInfo kInfo = {"row_scan", Processor::kGpu, MatchRows};
 
   int vector;               // lanes
   int unroll;               // vectors that a thread loads before it uses any
   int64_t threads_per_row;  // a power of two
-  Expr parts;               // if set, the rows are too few, and each is cut into about so many
+  int64_t rows_per_block;
+  bool looks_back;          // the rows are too few, so each step along them has a block of its own
+  int64_t tiles_ahead = 0;  // if set, a block prefetches the tile that is so many after its own
 
   static Choices<RowsGpu> Choose(const Problem& problem, Coverage coverage);
   std::optional<SplitKernel> Split(const Kernel& kernel) const;

@@ -34,8 +34,7 @@ void EmitColumns(const Kernel& kernel, const ColumnsCpu& schedule, LoopBuilder& 
                               .With(kernel.ReducedAxes(), {position});
     prefetcher.Ahead(binding, kernel.ReducedAxes()[0], /*steps=*/4);
     loop.Load(builder, {&binding, 1});
-    const States element = Widened(loop.scans, ElementsAt(loop.scans, binding, always));
-    States states = loop.Advanced(before, binding, element);
+    States states = loop.Joined(before, Widened(loop.scans, loop.ElementAt(binding, always)));
     loop.Store(builder, binding, states);
     return states;
   };
@@ -112,9 +111,11 @@ Lowered RowsCpu::Lower(const Kernel& kernel, const Target& /*target*/) const {
       AxisBinding binding = row.With(kernel.ReducedAxes(), positions, mask);
       prefetcher.Ahead(binding, kernel.ReducedAxes()[0], kPrefetchDistance);
       loop.Load(builder, {&binding, 1});
-      Stretch stretch(loop, ElementsAt(loop.scans, binding, mask));
+      const States element = loop.ElementAt(binding, mask);
+      Stretch stretch(loop, element);
       stretch.JoinLanes(*kernel.pool, vector);
-      loop.Store(builder, binding, loop.Joined(carried, Widened(loop.scans, stretch.Results())));
+      loop.Store(builder, binding,
+                 loop.Joined(carried, Widened(loop.scans, stretch.Results(element))));
       return loop.Joined(carried, Widened(loop.scans, stretch.total()));
     };
     VectorLoop(builder, length, length, vector, 1, Widened(loop.scans, Identities(loop.scans)),

@@ -15,6 +15,9 @@ namespace {
 // A device starts under two billion blocks a second, so each must load this much to keep memory
 // busy.
 constexpr int kBytesPerBlock = 2048;
+// For each processor: enough to cover the latency of memory, and little enough to stay in the
+// cache.
+constexpr int64_t kPrefetchedBytes = 48 << 10;
 // How far apart along an axis two loads of a stencil may be.
 constexpr int64_t kMaxShift = 8;
 
@@ -60,6 +63,11 @@ int GpuHeuristics::UnrollFor(int bytes_in_flight, int at_most) const {
   const int wanted = std::min(bytes_in_flight / std::max(load_bytes, 1),
                               kMaxUnrolledNodes / std::max(problem.features.nodes, 1));
   return static_cast<int>(std::bit_floor<unsigned>(std::clamp(wanted, 1, at_most)));
+}
+
+int64_t GpuHeuristics::BlocksAhead(int64_t elements) const {
+  const int64_t bytes = std::max<int64_t>(elements * load_bytes / vectors.lanes, 1);
+  return std::max<int64_t>(kPrefetchedBytes * problem.target.processors / bytes, 1);
 }
 
 int64_t GpuHeuristics::BlockFor(int unroll) const {

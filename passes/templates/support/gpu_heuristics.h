@@ -30,6 +30,10 @@ struct GpuHeuristics {
   // The threads of a block in which each loads `unroll` vectors.
   int64_t BlockFor(int unroll) const;
 
+  // A block that waits for others keeps no loads in flight, so it prefetches for a later one. This
+  // is how much later, if each takes so many elements.
+  int64_t BlocksAhead(int64_t elements) const;
+
   const Problem& problem;
   Vectorization vectors;
   int64_t busy_threads;  // that keep the whole device's memory busy

@@ -97,3 +97,58 @@ def test_text_that_is_no_scan(value, message):
     text = RESTARTING.replace("scan.sum(i0, @x[i1] == 3:int32, @x[i1])", value)
     with pytest.raises(ValueError, match=message):
         kiln.Module.parse(text)
+
+
+def running_shares(x):
+    shares = kiln.exp(x - kiln.max(x, axis=1, keepdims=True))
+    total = kiln.sum(shares, axis=1, keepdims=True)
+    return kiln.cumulative_sum(shares / total, axis=1), total
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_row_is_reduced_and_then_scanned(device, dynamic):
+    function = kiln.jit(running_shares, dynamic=dynamic)
+    for shape in [(6, 2048), (70, 3), (5, 101), (2, 20_000)]:
+        x = np.random.default_rng(0).normal(size=shape)
+        results = function(on(device, x))
+        shares = np.exp(x - x.max(1, keepdims=True))
+        total = shares.sum(1, keepdims=True)
+        np.testing.assert_allclose(np.asarray(results[0]), np.cumsum(shares / total, 1), 1e-12)
+        np.testing.assert_allclose(np.asarray(results[1]), total, 1e-12)
+
+
+TILED = """kir 1
+function "f" exact_layouts {{
+  parameter @x: {type}[{length}, {width}]
+  parameter @starts: bool[{length}]
+  @y: {type}[{length}, {width}] over [{length}] = scan.{reducer}(i0, {restart}, @x[i2, i1])
+  return @y
+}}
+"""
+# Each has more tiles than one window of a GPU holds.
+TILINGS = [
+    {"type": "float32", "length": 540_000, "width": 1, "reducer": "sum", "restart": "false"},
+    {"type": "int64", "length": 9001, "width": 36, "reducer": "sum", "restart": "false"},
+    {"type": "float64", "length": 40_000, "width": 3, "reducer": "sum", "restart": "@starts[i2]"},
+    {"type": "float16", "length": 9001, "width": 40, "reducer": "max", "restart": "@starts[i2]"},
+]
+
+
+@pytest.mark.parametrize("tiling", TILINGS, ids=lambda tiling: tiling["type"])
+def test_blocks_pass_on_their_totals(gpu, tiling, tmp_path):
+    generator, length = np.random.default_rng(0), tiling["length"]
+    x = generator.integers(-9, 9, (length, tiling["width"]))
+    x = (x << 33 if tiling["type"] == "int64" else x).astype(tiling["type"])
+    starts = np.isin(np.arange(length), [5, 6, 255, 256, 2048, 8500])
+    cuts = np.flatnonzero(starts) if tiling["restart"] != "false" else []
+    scan = {"sum": np.add, "max": np.maximum}[tiling["reducer"]].accumulate
+    program = link(gpu, kiln.Module.parse(TILED.format(**tiling)))
+    result = program["f"](on(gpu, x), on(gpu, starts))
+    assert_same(result, np.concatenate([scan(part) for part in np.split(x, cuts)]))
+    program.dump(tmp_path)
+    assert "looks_back" in (tmp_path / "kernels.txt").read_text()
+
+
+@pytest.mark.parametrize("target", ["hip:gfx942", "hip:gfx1100"])
+def test_looking_back_compiles_for_amd(real_hiprtc, target):
+    assert "f" in link(target, kiln.Module.parse(TILED.format(**TILINGS[2])))

@@ -116,3 +116,28 @@ def test_a_stencil_with_the_channels_first(gpu, tmp_path):
     np.testing.assert_array_equal(got, expected)
     programs[gpu].dump(tmp_path)
     assert "stencil vector=1" in (tmp_path / "plan.txt").read_text()
+
+
+def taps(x, stride):
+    padded = np.pad(x, ((0, 0), (2, 2)))
+    return sum(padded[:, at : at + x.shape[1] : stride] * (at + 1) for at in range(5))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_taps_take_their_lanes_from_an_aligned_one(gpu, dtype, stride):
+    function = kiln.jit(lambda x: taps(x, stride), dynamic=True)
+    for shape in [(5, 64), (3, 24), (2, 7)]:
+        x = (normal(*shape) * 9).round().astype(dtype)
+        np.testing.assert_array_equal(
+            function(kiln.asarray(x, device=gpu)).numpy(), taps(x, stride)
+        )
+
+
+def test_a_shifted_tap_loads_only_its_ends(real_nvrtc, tmp_path):
+    module = kiln.jit(lambda x: taps(x, 1)).module(kiln.Spec((64, 64), "float32"), name="f")
+    link("cuda:sm_90", module).dump(tmp_path)
+    source = (tmp_path / "device.cu").read_text()
+    fast = next(part for part in source.split("KILN_KERNEL(kiln_k")[1:] if "fetch16" in part)
+    assert fast.count("kiln_fetch16(") == 1
+    assert fast.count("kiln_fetch4(") <= 6
