@@ -195,13 +195,12 @@ def test_indices_that_a_search_gives(count):
         np.testing.assert_array_equal(ours, theirs)
 
 
-def test_searched_indices_into_a_reversed_array():
-    def function(y, edges, x):
-        np.add.at(y[::-1], np.searchsorted(edges, x), x)
+def test_costly_values_go_into_a_reversed_array():
+    def function(y, i, x):
+        np.add.at(y, i, np.floor(np.exp(np.sin(x)) * np.tanh(x) * 3.3))
 
     ours, theirs = (np.zeros(120)[::-2] for _ in range(2))
-    arrays = np.arange(59.0), indices(70, 1001) * 1.0
-    for step in (1, -1):
-        kiln.jit(function)(ours[::step], *arrays)
-        function(theirs[::step], *arrays)
-        np.testing.assert_array_equal(ours, theirs)
+    arrays = indices(60, 1001), indices(9, 1001) * 0.5
+    kiln.jit(function)(ours, *arrays)
+    function(theirs, *arrays)
+    np.testing.assert_array_equal(ours, theirs)

@@ -184,6 +184,16 @@ def test_bilinear_and_its_gradients(device, batch):
     assert set(grown["fallback_ops"]) <= ({"aten.bmm.default"} if batch > 3 else set())
 
 
+def test_bilinear_under_autocast_rounds_as_in_eager():
+    def function(*operands):
+        with torch.autocast("cpu"):
+            return F.bilinear(*operands)
+
+    operands = torch.randn(9, 5), torch.randn(9, 6), torch.randn(7, 5, 6)
+    assert torch.equal(compiled(function)(*operands), function(*operands))
+    assert not torch.is_autocast_enabled("cpu")
+
+
 @pytest.mark.parametrize("power", [1.0, 2.0])
 def test_an_embedding_with_a_greatest_norm(device, power):
     def calls():

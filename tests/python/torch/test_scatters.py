@@ -228,6 +228,8 @@ def test_a_value_for_each_true_element_of_a_mask(dynamic):
     for wrong in (~mask, torch.zeros_like(mask)):
         with pytest.raises(RuntimeError, match="shape mismatch"):
             compiled(function, dynamic=dynamic)(x, wrong, rows)
+    with pytest.raises(RuntimeError, match="dtypes match"):
+        compiled(function, dynamic=dynamic)(x, mask, rows.double())
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

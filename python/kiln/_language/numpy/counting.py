@@ -44,10 +44,14 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
         raise KilnValueError(f"bincount: expected vectors of integers and weights, not {x!r}")
     if weights is not None:
         views.require_equal(x.shape[0], weights.shape[0], "bincount: each value needs one weight")
-    fits = (x >= 0) & (x < minlength)
     message = "bincount: a value is negative, or not below minlength=, which gives the size"
-    checks.require(fits, "value", message)
-    return _tally(x, minlength, creation.ones_like(x, int) if weights is None else weights)
+    if weights is not None:
+        checks.require((x >= 0) & (x < minlength), "value", message)
+        return _tally(x, minlength, weights)
+    # A spare bin counts the values that do not fit, which saves a pass over them.
+    counts = _tally(x, minlength + 1, creation.ones_like(x, int))
+    checks.require(counts[-1] == 0, "value", message)
+    return counts[:-1].copy()
 
 
 def _even_edges(a: Any, count: int, limits: Any) -> Any:

@@ -173,8 +173,10 @@ def _index_put(
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     axes, first = list(given), next(iter(given.values()))
     if len(given) == 1 and first.dtype == torch.bool:
-        # In place, eager passes over the whole tensor only to fill it with one number.
-        require(target != x.id or (values.rank == 0 and not accumulate), "a mask, in place")
+        if values.rank > 0 or accumulate:
+            # Unless it fills them with one number, eager touches only the chosen elements.
+            require(target != x.id, "a mask, in place")
+            require(values.dtype == x.dtype and first.rank > 0, "operands that eager refuses")
         filled = _put_through_mask(to, x, first, axes[0], values, accumulate)
         if target != x.id:
             return filled

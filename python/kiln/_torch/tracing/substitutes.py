@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from kiln._base.torch_compat import (
     native_pad,
     no_python_dispatcher,
 )
+from kiln._torch.as_is import UntraceableError
 
 Function = Callable[..., Any]
 
@@ -46,20 +47,33 @@ def _dropout(
     return function(input, p, *args, **kwargs)
 
 
+def _bilinear(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """On a CPU, autocast narrows the products inside eager's kernel, which no trace shows."""
+    result = function(*args, **kwargs)
+    if result.is_cpu and result.dtype != torch.float64 and torch.is_autocast_enabled("cpu"):
+        raise UntraceableError("it calls bilinear under autocast on the CPU")
+    return result
+
+
+def _wraps_once(x: Any, widths: Sequence[object]) -> bool:
+    """Whether these are widths that eager takes for circular padding, and none is negative."""
+    if not isinstance(x, FunctionalTensor) or len(widths) not in (2, 4, 6):
+        return False
+    return x.dim() - len(widths) // 2 in (1, 2) and all(
+        type(width) is int and width >= 0 and max(width, 1) <= x.shape[-1 - at // 2]
+        for at, width in enumerate(widths)
+    )
+
+
 def _pad(function: Function, *args: Any, **kwargs: Any) -> Any:
     """PyTorch would trace circular padding as a series of writes, each a kernel of its own."""
     given = dict(zip(("input", "pad", "mode", "value"), args, strict=False)) | kwargs
-    x, widths = given.get("input"), given.get("pad", ())
-    is_plain = isinstance(x, FunctionalTensor) and all(type(n) is int and n >= 0 for n in widths)
-    if not is_plain or given.get("mode") != "circular" or given.get("value") is not None:
+    is_circular = given.get("mode") == "circular" and given.get("value") is None
+    if not is_circular or not _wraps_once(given.get("input"), given["pad"]):
         return function(*args, **kwargs)
-    assert x is not None
-    if len(widths) not in (2, 4, 6) or x.dim() - len(widths) // 2 not in (1, 2):
-        return function(*args, **kwargs)
-    axes = [(-1 - at // 2, widths[at], widths[at + 1]) for at in range(0, len(widths), 2)]
-    if any(max(before, after, 1) > x.shape[axis] for axis, before, after in axes):
-        return function(*args, **kwargs)
-    for axis, before, after in axes:
+    x, widths = given["input"], given["pad"]
+    for at in range(0, len(widths), 2):
+        axis, (before, after) = -1 - at // 2, widths[at : at + 2]
         size, counts = x.shape[axis], [1] * x.dim()
         counts[axis] = 3
         x = x.repeat(counts).narrow(axis, size - before, before + size + after)
@@ -89,6 +103,7 @@ _SUBSTITUTES: dict[object, Function] = {
     torch.nn.functional.one_hot: _one_hot,
     torch.nn.functional.dropout: _dropout,
     torch.dropout: _dropout,
+    torch.bilinear: _bilinear,
     torch.nn.functional.pad: _pad,
     native_pad: _pad,
     torch.nn.functional.softshrink: _with_eagers_gradient,
