@@ -72,3 +72,5 @@ def test_segments_that_do_not_fit_raise():
     for lengths, message in (([2, 2], "sum to"), ([-1, 6], "negative"), ([9, 1], "sum to")):
         with pytest.raises(RuntimeError, match=message):
             function(torch.ones(5), torch.tensor(lengths))
+    with pytest.raises(RuntimeError, match="sum to"):
+        function(torch.ones(5, 0), torch.tensor([2, 2]))

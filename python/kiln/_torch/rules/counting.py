@@ -133,7 +133,12 @@ def _segment_numbers(to: Lowering, offsets: int, total: Size) -> int:
     return builder.scan("sum", builder.read_run(marks, (axis, 0, 1, total)), axis)
 
 
-@rule("segment_reduce.default", applies=_is_known_on_cpu)
+def _has_segments(node: Node) -> bool:
+    """Eager checks the lengths even for an empty result."""
+    return _is_known_on_cpu(node) and bool(hint_of(fake_of(node).numel()))
+
+
+@rule("segment_reduce.default", applies=_has_segments)
 def _reduce_segments(
     to: Lowering,
     x: Tensor,
@@ -151,7 +156,6 @@ def _reduce_segments(
     (bounds,) = given
     require(x.dtype in _WIDE_FLOATS and bounds.dtype in (torch.int32, torch.int64), "its types")
     require(0 <= axis == bounds.rank - 1 < x.rank and not is_empty(x.fake), "its axis")
-    require(hint_of(bounds.fake.numel()) is not None, "a size that depends on data")
     width, size = (hint_of(n) or 0 for n in (math.prod(x.fake.shape[axis + 1 :]), x.fake.numel()))
     require(width >= _NARROWEST_ROW or size < _FEW_ELEMENTS, "many narrow rows")
     builder, shape, count = to.builder, to.shape_of(x), to.shape[axis]
