@@ -39,6 +39,8 @@ enum class OpTyping : uint8_t {
   X(kReduce, "reduce", -1, kSpecial, 1)                 \
   X(kScan, "scan", -1, kSpecial, 4)                     \
   X(kSort, "sort", 2, kSpecial, 16)                     \
+  X(kAttend, "attend", 3, kSpecial, 16)                 \
+  X(kDot, "dot", 2, kSpecial, 1)                        \
   X(kCast, "cast", 1, kSpecial, 1)                      \
   X(kBitcast, "bitcast", 1, kSpecial, 0)                \
   X(kSelect, "select", 3, kSpecial, 1)                  \
@@ -152,9 +154,10 @@ std::optional<Op> OpNamed(std::string_view name);
 // False for the operations that only lowering makes.
 constexpr bool AllowedInStages(Op op) { return op < Op::kVariable; }
 
-// Whether it runs over the reduced axes of its stage.
+// Whether it runs over reduced axes of its stage.
 constexpr bool IsReduction(Op op) {
-  return op == Op::kReduce || op == Op::kScan || op == Op::kSort;
+  return op == Op::kReduce || op == Op::kScan || op == Op::kSort || op == Op::kAttend ||
+         op == Op::kDot;
 }
 
 // Whether it can fail the call.

@@ -153,10 +153,17 @@ void LoopBuilder::For(Expr count, absl::FunctionRef<void(Expr)> body) {
 
 LoopBuilder::Values LoopBuilder::For(Expr count, const Values& initial, int lanes,
                                      absl::FunctionRef<Values(Expr, const Values&)> body) {
+  return For(count, initial, std::vector(initial.size(), lanes), body);
+}
+
+LoopBuilder::Values LoopBuilder::For(Expr count, const Values& initial,
+                                     const std::vector<int>& lanes,
+                                     absl::FunctionRef<Values(Expr, const Values&)> body) {
   if (count->facts.max <= 0) return initial;
   if (IntegerOf(count) == 1) return body(pool().Index(0), initial);
   Values variables;
-  for (Expr value : initial) variables.push_back(pool().NewVariable(value->dtype, lanes));
+  for (size_t v = 0; v < initial.size(); ++v)
+    variables.push_back(pool().NewVariable(initial[v]->dtype, lanes[v]));
   kiln::For loop{NewCounter(count), pool().Index(0), count, pool().Index(1), {}, {}};
   open_.emplace_back();
   const Values next = body(loop.counter, variables);

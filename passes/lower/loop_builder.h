@@ -47,6 +47,9 @@ class LoopBuilder {
   // The same, carrying values of `lanes` lanes from each turn to the next. Returns the last ones.
   Values For(Expr count, const Values& initial, int lanes,
              absl::FunctionRef<Values(Expr counter, const Values& carried)> body);
+  // The same, with a number of lanes for each value.
+  Values For(Expr count, const Values& initial, const std::vector<int>& lanes,
+             absl::FunctionRef<Values(Expr counter, const Values& carried)> body);
 
   // Moves the statements to a pool of their own. What is uniform becomes a parameter, for the host
   // to compute once, and buffers that nothing accesses are left out.
