@@ -127,7 +127,7 @@ Value Builder::Apply(std::string_view function, const std::vector<Value>& operan
 Value Builder::Where(const Value& condition, const Value& a, const Value& b) {
   FunctionBuilder& builder = graph_->builder;
   const std::vector<Operand> choices = graph_->UnwrapAll({a, b});
-  const DType type = CommonType(builder, choices);
+  const DType type = Checked(CommonType(builder, choices));
   const Operand first = Checked(Convert(builder, "where", choices[0], type));
   const Operand second = Checked(Convert(builder, "where", choices[1], type));
   return graph_->Wrap(kiln::Where(builder, graph_->Unwrap(condition), first, second));

@@ -171,6 +171,12 @@ absl::StatusOr<std::vector<int>> CheckAxes(const char* operation, std::span<cons
   return checked;
 }
 
+absl::Status CheckArithmetic(const char* operation, DType type) {
+  if (!IsFloat8(type)) return absl::OkStatus();
+  return TypeError(operation, " is not defined for ", TypeName(type),
+                   ", which Kiln only stores and converts; convert it to a wider float first");
+}
+
 absl::Status CheckRank(const char* operation, size_t rank) {
   if (rank <= kMaxRank) return absl::OkStatus();
   return ValueError(operation, ": rank ", rank, " is above the limit of ", kMaxRank);

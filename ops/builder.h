@@ -76,6 +76,9 @@ absl::StatusOr<std::vector<int>> CheckAxes(const char* operation, std::span<cons
 // Must come before AxesOf() on a shape of the user's.
 absl::Status CheckRank(const char* operation, size_t rank);
 
+// Refuses the types that are only for storage.
+absl::Status CheckArithmetic(const char* operation, DType type);
+
 // For messages.
 inline std::string TypeName(DType type) { return std::string(Name(type)); }
 

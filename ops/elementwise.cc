@@ -304,6 +304,7 @@ absl::StatusOr<TensorId> Elementwise(FunctionBuilder& builder, const Elementwise
   }
   KILN_RETURN_IF_ERROR(CheckOneType(builder, function.name, operands));
   const DType type = builder.TypeOf(operands.front());
+  KILN_RETURN_IF_ERROR(CheckArithmetic(function.name, type));
   if (!Contains(function.domain, type)) {
     return TypeError(function.name, " is not defined for ", TypeName(type),
                      type == DType::kBool ? "; use ~ or ^" : "; use integers",

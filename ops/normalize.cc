@@ -60,6 +60,7 @@ absl::StatusOr<Norm> Normalize(FunctionBuilder& builder, const char* operation, 
   if (!IsFloat(options.type)) {
     return TypeError(operation, ": the result must be a float, not ", TypeName(options.type));
   }
+  KILN_RETURN_IF_ERROR(CheckArithmetic(operation, options.type));
   KILN_ASSIGN_OR_RETURN(const ReductionDomain domain, DomainOf(builder, operation, x, axes, true));
   const DType type = WorkingType(options.type);
   const Expr element = Cast(type, domain.element);

@@ -14,7 +14,7 @@ namespace {
 
 absl::Status CheckSameType(const FunctionBuilder& builder, const char* operation, TensorId a,
                            TensorId b) {
-  if (builder.TypeOf(a) == builder.TypeOf(b)) return absl::OkStatus();
+  if (builder.TypeOf(a) == builder.TypeOf(b)) return CheckArithmetic(operation, builder.TypeOf(a));
   return TypeError(operation, ": operands must have one element type, not ",
                    TypeName(builder.TypeOf(a)), " and ", TypeName(builder.TypeOf(b)));
 }

@@ -50,8 +50,7 @@ Expr Fits(Expr value, DType type) {
 }
 
 DType OperatingType(const FunctionBuilder& builder, Domain domain,
-                    std::span<const Operand> operands) {
-  const DType common = CommonType(builder, operands);
+                    std::span<const Operand> operands, DType common) {
   if (domain == Domain::kTruth) return DType::kBool;
   if (IsFloat(common)) return common;
   if (domain == Domain::kQuotient) return DType::kFloat64;
@@ -101,16 +100,20 @@ DType FloatTypeFor(DType type) {
   return ByteSize(type) == 2 ? DType::kFloat32 : DType::kFloat64;
 }
 
-DType PromoteTypes(DType a, DType b) {
+absl::StatusOr<DType> PromoteTypes(DType a, DType b) {
   if (KindOf(a) < KindOf(b)) std::swap(a, b);
   if (a == b || b == DType::kBool) return a;
+  if (IsFloat8(a) || IsFloat8(b)) {
+    return TypeError(TypeName(a), " and ", TypeName(b), " have no common type; convert one first");
+  }
   if (IsHalf(a) && IsHalf(b)) return DType::kFloat32;
   if (IsFloat(a)) return Wider(a, FloatTypeFor(b));
   if (IsSigned(a) == IsSigned(b)) return Wider(a, b);
   return IsSigned(a) ? Wider(SignedTypeFor(b), a) : Wider(SignedTypeFor(a), b);
 }
 
-DType CommonType(const FunctionBuilder& builder, std::span<const Operand> operands) {
+absl::StatusOr<DType> CommonType(const FunctionBuilder& builder,
+                                 std::span<const Operand> operands) {
   // Floats first: uint8, int8 and float16 meet in float16, whatever their order.
   DType common = DType::kBool;
   int weak_kind = 0;
@@ -120,7 +123,7 @@ DType CommonType(const FunctionBuilder& builder, std::span<const Operand> operan
       if (std::holds_alternative<Expr>(operand)) {
         weak_kind = std::max(weak_kind, KindOf(type));
       } else if (IsFloat(type) == floats) {
-        common = PromoteTypes(common, type);
+        KILN_ASSIGN_OR_RETURN(common, PromoteTypes(common, type));
       }
     }
   }
@@ -150,7 +153,11 @@ absl::StatusOr<TensorId> PromotedElementwise(FunctionBuilder& builder,
                                              const ElementwiseFunction& function,
                                              std::span<const Operand> operands) {
   if (operands.size() != function.arity) return Elementwise(builder, function, operands);
-  const DType type = OperatingType(builder, function.domain, operands);
+  for (const Operand& operand : operands) {
+    KILN_RETURN_IF_ERROR(CheckArithmetic(function.name, builder.TypeOf(operand)));
+  }
+  KILN_ASSIGN_OR_RETURN(const DType common, CommonType(builder, operands));
+  const DType type = OperatingType(builder, function.domain, operands, common);
   if (function.domain == Domain::kCompared && NeedsWideComparison(builder, operands, type)) {
     return Map(builder, function.name, operands,
                [&](std::span<const Expr> x) { return CompareIntegers(function, x); });

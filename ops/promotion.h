@@ -12,8 +12,10 @@
 
 namespace kiln {
 
-DType PromoteTypes(DType a, DType b);
-DType CommonType(const FunctionBuilder& builder, std::span<const Operand> operands);
+// A float8 has no common type with another: PyTorch refuses them, and NumPy's do not always hold
+// it.
+absl::StatusOr<DType> PromoteTypes(DType a, DType b);
+absl::StatusOr<DType> CommonType(const FunctionBuilder& builder, std::span<const Operand> operands);
 
 // The narrowest float that NumPy converts this type to.
 DType FloatTypeFor(DType type);

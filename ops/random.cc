@@ -62,6 +62,7 @@ Expr NormalRadius(DType type, Expr bits) {
 absl::StatusOr<Expr> CheckedSeed(FunctionBuilder& builder, const char* operation,
                                  const Operand& seed, const Indices& shape, DType type) {
   if (!IsFloat(type)) return TypeError(operation, " makes floats, not ", TypeName(type));
+  KILN_RETURN_IF_ERROR(CheckArithmetic(operation, type));
   if (!IsInteger(builder.TypeOf(seed))) {
     return TypeError(operation, ": the seed must be an integer, not ",
                      TypeName(builder.TypeOf(seed)));
@@ -113,8 +114,7 @@ absl::StatusOr<TensorId> RandomUniform(FunctionBuilder& builder, const Operand& 
     const Expr bits = Cast(DType::kInt64, ShiftedRight(OwnWords(key, position * 2), 11));
     return builder.AddStage(shape, Scaled(type, bits, 0x1p-53));
   }
-  const int half_digits = type == DType::kFloat16 ? 11 : 8;
-  const int digits = IsHalf(type) ? half_digits : 24;
+  const int digits = Info(type).fraction_bits + 1;
   const Expr word = Cast(DType::kUInt32, OwnWords(key, position));
   const Expr bits = Cast(DType::kInt32, ShiftedRight(word, 32 - digits));
   return builder.AddStage(shape,

@@ -38,6 +38,7 @@ absl::StatusOr<SplitAxes> SplitForReduction(ExprPool& pool, const char* operatio
 
 absl::StatusOr<ReductionDomain> DomainOf(FunctionBuilder& builder, const char* operation,
                                          TensorId x, std::span<const int64_t> axes, bool keepdims) {
+  KILN_RETURN_IF_ERROR(CheckArithmetic(operation, builder.TypeOf(x)));
   KILN_ASSIGN_OR_RETURN(
       const SplitAxes split,
       SplitForReduction(builder.pool(), operation, builder.ShapeOf(x), axes, keepdims));
@@ -46,7 +47,7 @@ absl::StatusOr<ReductionDomain> DomainOf(FunctionBuilder& builder, const char* o
 }
 
 absl::Status CheckFloat(const FunctionBuilder& builder, const char* operation, TensorId x) {
-  if (IsFloat(builder.TypeOf(x))) return absl::OkStatus();
+  if (IsFloat(builder.TypeOf(x))) return CheckArithmetic(operation, builder.TypeOf(x));
   return TypeError(operation, " is not defined for ", TypeName(builder.TypeOf(x)),
                    "; convert to a float with astype");
 }

@@ -74,10 +74,7 @@ class SortKeys {
   Expr Greatest() const { return Constant(~uint64_t{0} >> (64 - bits())); }
   Expr Directed(Expr key) const { return descending_ ? Apply(Op::kXor, {key, Greatest()}) : key; }
 
-  Expr Infinity() const {
-    if (IsHalf(type_)) return Constant(type_ == DType::kFloat16 ? 0x7c00 : 0x7f80);
-    return Constant(type_ == DType::kFloat32 ? 0x7f800000 : uint64_t{0x7ff} << 52);
-  }
+  Expr Infinity() const { return Constant(Info(type_).overflow_bits()); }
 
   ExprPool& pool_;
   DType type_;
@@ -157,7 +154,8 @@ absl::StatusOr<Expr> LookUp(FunctionBuilder& builder, TensorId sorted, Expr valu
 
 absl::Status CheckComparable(const FunctionBuilder& builder, const char* operation, TensorId among,
                              TensorId values) {
-  if (builder.TypeOf(among) == builder.TypeOf(values)) return absl::OkStatus();
+  if (builder.TypeOf(among) == builder.TypeOf(values))
+    return CheckArithmetic(operation, builder.TypeOf(values));
   return TypeError(operation, ": ", TypeName(builder.TypeOf(values)), " is sought among ",
                    TypeName(builder.TypeOf(among)));
 }
@@ -166,6 +164,7 @@ absl::Status CheckComparable(const FunctionBuilder& builder, const char* operati
 
 absl::StatusOr<Sorted> Sort(FunctionBuilder& builder, TensorId x, int64_t axis,
                             const SortOptions& options) {
+  KILN_RETURN_IF_ERROR(CheckArithmetic("sort", builder.TypeOf(x)));
   Indices shape = builder.ShapeOf(x);
   KILN_ASSIGN_OR_RETURN(const int along, CheckAxis("sort", axis, shape.size()));
   const Expr length = shape[along];
@@ -206,6 +205,7 @@ absl::StatusOr<Sorted> Sort(FunctionBuilder& builder, TensorId x, int64_t axis,
 
 absl::StatusOr<TensorId> AtRanks(FunctionBuilder& builder, TensorId x, int64_t axis,
                                  TensorId ranks) {
+  KILN_RETURN_IF_ERROR(CheckArithmetic("sort", builder.TypeOf(x)));
   Indices shape = builder.ShapeOf(x);
   KILN_ASSIGN_OR_RETURN(const int along, CheckAxis("sort", axis, shape.size()));
   if (builder.TypeOf(ranks) != DType::kInt64 || builder.ShapeOf(ranks).size() != 1)

@@ -349,6 +349,7 @@ absl::Status ScatterIntoView(FunctionBuilder& builder, TensorId base, const Tens
   const DType type = builder.TypeOf(base);
   KILN_ASSIGN_OR_RETURN(const TensorId source,
                         Filled(builder, "assignment", chosen.shape, type, value));
+  if (combiner != Combiner::kReplace) KILN_RETURN_IF_ERROR(CheckArithmetic("a scatter", type));
   if (!Accepts(combiner, type))
     combiner = combiner == Combiner::kSum ? Combiner::kMax : Combiner::kMin;
   // An axis of size 1 vanishes from a view's indices, and its check must not go with it.

@@ -122,7 +122,7 @@ absl::Status CheckCollective(const Function& function, const Call& call) {
   }
   if (has_root || parsed->collective == Collective::kAllGather) return absl::OkStatus();
   const DType type = TensorOf(function, call.results[0])->dtype;
-  if (type == DType::kBool || type == DType::kInt16 || type == DType::kUInt16 ||
+  if (type == DType::kBool || type == DType::kInt16 || type == DType::kUInt16 || IsFloat8(type) ||
       (parsed->combiner == runtime::Combiner::kMean && !IsFloat(type))) {
     return TypeError(Quoted(call.callee), " cannot combine ", std::string(Name(type)),
                      "; cast it first");

@@ -45,7 +45,7 @@ void Fields(auto& visit, Image& image) {
 
 // The greatest value of each enumeration in them.
 constexpr DeviceKind Greatest(DeviceKind) { return DeviceKind::kHip; }
-constexpr DType Greatest(DType) { return DType::kFloat64; }
+constexpr DType Greatest(DType) { return static_cast<DType>(kElementTypeCount - 1); }
 constexpr ValueType::Kind Greatest(ValueType::Kind) { return ValueType::Kind::kObject; }
 
 class Encoder {

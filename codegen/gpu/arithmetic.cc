@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/substitute.h"
 #include "codegen/support/libm.h"
@@ -91,7 +92,7 @@ const char* HalfName(DType type) { return type == DType::kFloat16 ? "f16" : "bf1
 std::string PairForm(Expr node) {
   if (node->op == Op::kSelect) return OperatorForm(node);
   constexpr Op kPaired[] = {Op::kAdd, Op::kSub, Op::kMul, Op::kMin, Op::kMax};
-  if (std::ranges::count(kPaired, node->op) == 0) return "";
+  if (!IsHalf(node->dtype) || std::ranges::count(kPaired, node->op) == 0) return "";
   return StrCat("kiln_", std::string(Info(node->op).name), "_", HalfName(node->dtype),
                 "x2($0, $1)");
 }
@@ -168,7 +169,7 @@ ValueParts ByParts(const GpuWriter& writer, Expr node) {
   if (const Expr reciprocal = divides ? writer.ReciprocalOf(node[1]) : Expr()) {
     form = ByReciprocalForm(node, writer.Part(reciprocal, 0));
   } else if (IsFloat(type)) {
-    form = IsHalf(type) ? PairForm(node) : FloatForm(node);
+    form = IsShortFloat(type) ? PairForm(node) : FloatForm(node);
   } else {
     form = IntegerForm(node, ByteSize(type) == 8 && !narrow ? 64 : 32);
   }
@@ -182,11 +183,23 @@ ValueParts ByParts(const GpuWriter& writer, Expr node) {
   });
 }
 
-ValueParts SelectHalves(const GpuWriter& writer, Expr node) {
-  return MakeParts(node->lanes / 2, [&](int word) {
-    return absl::Substitute("($0 ? $2 : $3) & 0xffffu | ($1 ? $2 : $3) & 0xffff0000u",
-                            writer.Part(node[0], 2 * word), writer.Part(node[0], 2 * word + 1),
-                            writer.Part(node[1], word), writer.Part(node[2], word));
+ValueParts SelectPacked(const GpuWriter& writer, Expr node) {
+  const int bits = Info(node->dtype).bits;
+  const int together = std::min<int>(LanesPerPart(node->dtype), node->lanes);
+  return MakeParts(PartCount(node->dtype, node->lanes), [&](int word) {
+    const ValueParts lanes = MakeParts(together, [&](int lane) {
+      return absl::StrFormat("(%s ? %s : %s) & %#xu", writer.Part(node[0], together * word + lane),
+                             writer.Part(node[1], word), writer.Part(node[2], word),
+                             ((1U << bits) - 1) << (bits * lane));
+    });
+    return absl::StrJoin(lanes, " | ");
+  });
+}
+
+ValueParts WidenFloat8(const GpuWriter& writer, Expr value) {
+  return MakeParts(PartCount(DType::kFloat16, value->lanes), [&](int word) {
+    return StrCat(value->dtype == DType::kFloat8E5M2 ? "kiln_widen_e5m2(" : "kiln_widen_e4m3(",
+                  writer.Part(value, word / 2), word % 2 == 0 ? ")" : " >> 16)");
   });
 }
 
@@ -208,7 +221,7 @@ ValueParts Narrow(const GpuWriter& writer, Expr node) {
 }
 
 ValueParts Convert(const GpuWriter& writer, Expr node) {
-  if (IsHalf(node->dtype) || IsHalf(node[0]->dtype)) return {};
+  if (IsShortFloat(node->dtype) || IsShortFloat(node[0]->dtype)) return {};
   return MakeParts(node->lanes, [&](int lane) {
     return StrCat("(", writer.TypeOf(node), ")", writer.Part(node[0], lane));
   });
@@ -238,7 +251,11 @@ ValueParts GatherLanes(GpuWriter& writer, Expr node, absl::FunctionRef<int(int)>
       all.push_back(writer.Part(operand, part));
     }
   }
-  return Permute(node->dtype, all, node->lanes, source);
+  // Two float8s leave half of their word unused.
+  const int slots = std::max<int>(node->lanes, LanesPerPart(node->dtype));
+  return Permute(node->dtype, all, node->lanes, [&](int lane) {
+    return (source(lane) / node->lanes * slots) + (source(lane) % node->lanes);
+  });
 }
 
 ValueParts Compute(GpuWriter& writer, Expr node) {
@@ -248,7 +265,7 @@ ValueParts Compute(GpuWriter& writer, Expr node) {
     case Op::kBitcast:
       return FromBits(node->dtype, node->lanes, ToBits(node[0]->dtype, writer.values()[node[0]]));
     case Op::kWiden:
-      return Widen(writer, node[0]);
+      return IsFloat8(node[0]->dtype) ? WidenFloat8(writer, node[0]) : Widen(writer, node[0]);
     case Op::kNarrow:
       return Narrow(writer, node);
     case Op::kShuffle:
@@ -266,8 +283,8 @@ ValueParts Compute(GpuWriter& writer, Expr node) {
     case Op::kTranspose:
       return GatherLanes(writer, node, [&](int lane) { return SourceOfLane(node, lane); });
     case Op::kSelect:
-      return IsHalf(node->dtype) && node[0]->lanes > 1 ? SelectHalves(writer, node)
-                                                       : ByParts(writer, node);
+      return IsShortFloat(node->dtype) && node[0]->lanes > 1 ? SelectPacked(writer, node)
+                                                             : ByParts(writer, node);
     default:
       return Info(node->op).typing == OpTyping::kSpecial ? ValueParts() : ByParts(writer, node);
   }
@@ -283,7 +300,7 @@ ValueParts EmitGpuArithmetic(GpuWriter& writer, Expr node) {
   }
   ValueParts parts = Compute(writer, node);
   const bool renames =
-      (node->op == Op::kExtractLane || node->op == Op::kSwapLanes) && !IsHalf(node->dtype);
+      (node->op == Op::kExtractLane || node->op == Op::kSwapLanes) && !IsShortFloat(node->dtype);
   return parts.empty() || renames ? parts : writer.Declare(writer.TypeOf(node), parts);
 }
 

@@ -164,6 +164,10 @@ KILN_BINARY(kiln_add_bf16x2, u32, "r", u32, "r", "add.rn.bf16x2 %0, %1, %2;")
 KILN_BINARY(kiln_sub_bf16x2, u32, "r", u32, "r", "sub.rn.bf16x2 %0, %1, %2;")
 KILN_BINARY(kiln_mul_bf16x2, u32, "r", u32, "r", "mul.rn.bf16x2 %0, %1, %2;")
 #endif
+#if __CUDA_ARCH__ >= 900 || __CUDA_ARCH__ == 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ > 1200
+#define KILN_CONVERTS_E4M3
+KILN_UNARY(kiln_convert_e4m3, u32, "r", u16, "h", "cvt.rn.f16x2.e4m3x2 %0, %1;")
+#endif
 #if __CUDA_ARCH__ >= 800
 KILN_BINARY(kiln_pack_f16, u32, "r", float, "f", "cvt.rn.f16x2.f32 %0, %2, %1;")
 KILN_BINARY(kiln_pack_bf16, u32, "r", float, "f", "cvt.rn.bf16x2.f32 %0, %2, %1;")
@@ -251,6 +255,10 @@ KILN_DEVICE u32 kiln_round_f16(float x) {
   return __builtin_bit_cast(u16, (_Float16)x);
 }
 KILN_DEVICE u32 kiln_pack_f16(float a, float b) { return kiln_round_f16(a) | kiln_round_f16(b) << 16; }
+KILN_DEVICE u32 kiln_mul_f16x2(u32 a, u32 b) {
+  typedef _Float16 Pair __attribute__((ext_vector_type(2)));
+  return __builtin_bit_cast(u32, __builtin_bit_cast(Pair, a) * __builtin_bit_cast(Pair, b));
+}
 )hip";
 
 // For processors that have no such instructions.
@@ -280,6 +288,20 @@ KILN_FLOOR_DIV(i64, u64, 64)
 // n * reciprocal >> 63. That is n / d for n < 2^31, if the reciprocal is 2^63 / d + 1.
 KILN_DEVICE u32 kiln_divide(u32 n, u64 reciprocal) {
   return kiln_opaque((n * (reciprocal >> 32) + (n * (reciprocal & 0xffffffffu) >> 32)) >> 31);
+}
+
+// The two float8s in the low half of a word, as two float16s. An e5m2 is the upper byte of one.
+KILN_DEVICE u32 kiln_widen_e5m2(u32 pair) { return (pair & 0xffu) << 8 | (pair & 0xff00u) << 16; }
+KILN_DEVICE u32 kiln_widen_e4m3(u32 pair) {
+#ifdef KILN_CONVERTS_E4M3
+  return kiln_convert_e4m3(pair);
+#else
+  // With a zero bit put before its exponent, it is a float16 that is 256 times too small. Only the
+  // NaN carries into that bit.
+  const u32 upper = kiln_widen_e5m2(pair), magnitude = upper >> 1 & 0x3f803f80u;
+  const u32 nan = (magnitude + 0x00800080u) & 0x40004000u;
+  return kiln_mul_f16x2((upper & 0x80008000u) | nan | magnitude, 0x5c005c00u);
+#endif
 }
 
 KILN_DEVICE u64 kiln_power(u64 base, u64 exponent) {

@@ -25,8 +25,12 @@ std::string SignedLiteral(Integer value) {
   return value < 0 ? StrCat("(", value, suffix, ")") : StrCat(value, suffix);
 }
 
+// Multiplying the bits of a short float by this fills a word with copies of it.
+uint32_t Copier(DType type) { return IsHalf(type) ? 0x10001U : 0x1010101U; }
+
 std::string FloatLiteral(DType type, double value) {
-  if (IsHalf(type)) return absl::StrFormat("0x%08xu", HalfBits(type, value) * 0x10001U);
+  if (IsShortFloat(type))
+    return absl::StrFormat("0x%08xu", ShortFloatBits(type, value) * Copier(type));
   const bool single = type == DType::kFloat32;
   if (!std::isfinite(value)) {
     return single ? absl::StrFormat("kiln_f32(%#xu)",
@@ -40,7 +44,7 @@ std::string FloatLiteral(DType type, double value) {
 }
 
 // How many bytes each piece holds when no piece holds more than one part.
-int NaturalBytes(DType type) { return IsHalf(type) ? 4 : std::min(ByteSize(type), 4); }
+int NaturalBytes(DType type) { return IsShortFloat(type) ? 4 : std::min(ByteSize(type), 4); }
 
 }  // namespace
 
@@ -77,7 +81,7 @@ Bits ToBits(DType type, const ValueParts& parts) {
       bits.pieces.push_back(StrCat("(u32)", whole));
       bits.pieces.push_back(StrCat("(u32)(", whole, " >> 32)"));
     } else if (IsFloat(type)) {
-      bits.pieces.push_back(IsHalf(type) ? part : StrCat("kiln_f32_bits(", part, ")"));
+      bits.pieces.push_back(IsShortFloat(type) ? part : StrCat("kiln_f32_bits(", part, ")"));
     } else {
       bits.pieces.push_back(
           StrCat(bits.bytes == 4 ? "" : "(u32)", "(u", 8 * bits.bytes, ")", part));
@@ -87,7 +91,9 @@ Bits ToBits(DType type, const ValueParts& parts) {
 }
 
 ValueParts FromBits(DType type, int lanes, const Bits& bits) {
-  if (IsHalf(type) && lanes == 1) return {StrCat("(", Regroup(bits, 2).pieces[0], " * 0x10001u)")};
+  if (IsShortFloat(type) && lanes == 1) {
+    return {absl::StrFormat("(%s * %#xu)", Regroup(bits, ByteSize(type)).pieces[0], Copier(type))};
+  }
   const ValueParts pieces = Regroup(bits, NaturalBytes(type)).pieces;
   return MakeParts(PartCount(type, lanes), [&](size_t i) {
     if (type == DType::kBool) return StrCat("(", pieces[i], " != 0)");
@@ -123,14 +129,14 @@ Bits Regroup(const Bits& bits, int bytes) {
 
 ValueParts Permute(DType type, const ValueParts& parts, int lanes,
                    absl::FunctionRef<int(int)> source) {
-  const ValueParts from = IsHalf(type) ? Regroup({parts, 4}, 2).pieces : parts;
+  const ValueParts from = IsShortFloat(type) ? Regroup({parts, 4}, ByteSize(type)).pieces : parts;
   const ValueParts to = MakeParts(lanes, [&](int lane) { return from[source(lane)]; });
-  return IsHalf(type) ? FromBits(type, lanes, {to, 2}) : to;
+  return IsShortFloat(type) ? FromBits(type, lanes, {to, ByteSize(type)}) : to;
 }
 
 const char* GpuWriter::TypeOf(Expr expr) const {
   if (expr->dtype == DType::kBool) return "bool";
-  if (IsHalf(expr->dtype)) return "u32";
+  if (IsShortFloat(expr->dtype)) return "u32";
   return IsNarrow(expr) ? "i32" : MemoryType(expr->dtype);
 }
 

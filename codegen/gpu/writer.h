@@ -1,7 +1,8 @@
 // The text of one GPU kernel as it grows, and the names of its values.
 //
 // A vector is one variable for each lane, so nothing can end up in local memory. The exception is
-// 16-bit floats, which stay packed: a u32 holds two lanes, or a single value twice.
+// 16-bit and 8-bit floats, which stay packed: a u32 holds two or four lanes, or copies of a single
+// value.
 #pragma once
 
 #include <span>
@@ -18,7 +19,10 @@ namespace kiln {
 // C expressions that need no parentheses as operands.
 using ValueParts = std::vector<std::string>;
 
-inline int PartCount(DType type, int lanes) { return IsHalf(type) ? (lanes + 1) / 2 : lanes; }
+inline int LanesPerPart(DType type) { return IsShortFloat(type) ? 4 / ByteSize(type) : 1; }
+inline int PartCount(DType type, int lanes) {
+  return (lanes + LanesPerPart(type) - 1) / LanesPerPart(type);
+}
 
 ValueParts MakeParts(int count, absl::FunctionRef<std::string(int)> part);
 

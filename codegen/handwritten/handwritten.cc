@@ -13,11 +13,11 @@ namespace {
 
 using absl::StrCat;
 
-// As kiln_element in the prelude.
+// As kiln_element in the prelude. A float8 arrives as its bits.
 std::string ElementType(DType type) {
   if (type == DType::kBool) return "bool";
   if (IsHalf(type)) return type == DType::kFloat16 ? "::__half" : "::__nv_bfloat16";
-  if (IsFloat(type)) return type == DType::kFloat32 ? "float" : "double";
+  if (IsFloat(type) && !IsFloat8(type)) return type == DType::kFloat32 ? "float" : "double";
   return StrCat(IsSigned(type) ? "::i" : "::u", 8 * ByteSize(type));
 }
 

@@ -151,7 +151,8 @@ Value* LlvmArithmetic::Emit(Expr node, Operands operands) const {
           builder_.CreateFPTrunc(fenced, type->getWithNewType(builder_.getHalfTy())), type);
     }
     default:
-      if (Info(node->op).typing == OpTyping::kSpecial || IsHalf(node[0]->dtype)) return nullptr;
+      if (Info(node->op).typing == OpTyping::kSpecial || IsShortFloat(node[0]->dtype))
+        return nullptr;
       return IsFloat(node[0]->dtype) ? OnFloats(node, values) : OnIntegers(node, values);
   }
 }
@@ -161,12 +162,13 @@ Value* LlvmArithmetic::Constant(Expr node) const {
   const std::optional<double> real = FloatOf(node);
   if (!real)
     return builder_.getInt(llvm::APInt(64, node->payload).trunc(type->getIntegerBitWidth()));
-  if (IsHalf(node->dtype)) return builder_.getInt16(HalfBits(node->dtype, *real));
+  if (IsShortFloat(node->dtype))
+    return llvm::ConstantInt::get(type, ShortFloatBits(node->dtype, *real));
   return llvm::ConstantFP::get(type, *real);
 }
 
 Value* LlvmArithmetic::Cast(DType from, DType to, Value* value, llvm::Type* type) const {
-  if (IsHalf(from) || IsHalf(to)) return nullptr;
+  if (IsShortFloat(from) || IsShortFloat(to)) return nullptr;
   if (to == DType::kBool) {
     Value* zero = llvm::Constant::getNullValue(value->getType());
     return IsFloat(from) ? builder_.CreateFCmpUNE(value, zero) : builder_.CreateICmpNE(value, zero);

@@ -32,7 +32,15 @@ typedef struct KilnDevice {
   int32_t id;
 } KilnDevice;
 
-enum { KILN_INT = 0, KILN_UINT = 1, KILN_FLOAT = 2, KILN_BFLOAT = 4, KILN_BOOL = 6 };
+enum {
+  KILN_INT = 0,
+  KILN_UINT = 1,
+  KILN_FLOAT = 2,
+  KILN_BFLOAT = 4,
+  KILN_BOOL = 6,
+  KILN_FLOAT8_E4M3FN = 10,
+  KILN_FLOAT8_E5M2 = 12
+};
 typedef struct KilnDataType {
   uint8_t code;
   uint8_t bits;

@@ -95,7 +95,7 @@ struct Fraction {
 
 // What a float is exactly, if it is a position with at most `steps` constants added or multiplied.
 std::optional<Fraction> AsFraction(Expr value, int steps) {
-  if (!IsFloat(value->dtype) || IsHalf(value->dtype)) return std::nullopt;
+  if (!IsFloat(value->dtype) || IsShortFloat(value->dtype)) return std::nullopt;
   std::optional<Fraction> result;
   if (value->op == Op::kCast && value[0]->dtype == DType::kIndex) result = {value[0], 1};
   if (steps > 0 && (value->op == Op::kAdd || value->op == Op::kMul)) {
@@ -142,7 +142,7 @@ std::optional<DType> ResultType(Op op, std::span<const Expr> operands) {
   }
   const DType type = operands[0]->dtype;
   if (std::ranges::any_of(operands, [&](Expr e) { return e->dtype != type; })) return std::nullopt;
-  if (type == DType::kIndex && !IsIndexArithmetic(op)) return std::nullopt;
+  if (IsFloat8(type) || (type == DType::kIndex && !IsIndexArithmetic(op))) return std::nullopt;
   auto when = [&](bool typed) { return typed ? std::optional(type) : std::nullopt; };
   switch (info.typing) {
     case OpTyping::kAny:

@@ -1,53 +1,22 @@
 #include "ir/expr/dtype.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
+#include <cstddef>
+#include <cstdint>
 #include <limits>
+#include <optional>
+#include <string_view>
 
 namespace kiln {
 namespace {
 
-struct DTypeInfo {
-  std::string_view name;
-  int bytes;
-};
-
-constexpr std::array<DTypeInfo, 14> kDTypes = {{
-    {"bool", 1},
-    {"int8", 1},
-    {"int16", 2},
-    {"int32", 4},
-    {"int64", 8},
-    {"uint8", 1},
-    {"uint16", 2},
-    {"uint32", 4},
-    {"uint64", 8},
-    {"float16", 2},
-    {"bfloat16", 2},
-    {"float32", 4},
-    {"float64", 8},
-    {"index", 8},
-}};
-
-struct FloatFormat {
-  int fraction_bits;
-  int max_exponent;
-
-  // The exponent of the binade that holds `value`; subnormals share the lowest.
-  int ExponentOf(double value) const { return std::max(std::ilogb(value), 1 - max_exponent); }
-};
-
-FloatFormat FormatOf(DType type) {
-  if (type == DType::kFloat16) return {10, 15};
-  return {type == DType::kBFloat16 ? 7 : 23, 127};
+// The exponent of the binade that holds `value`; subnormals share the lowest.
+int ExponentOf(const DTypeInfo& format, double value) {
+  return std::max(std::ilogb(value), 1 - format.bias());
 }
 
 }  // namespace
-
-int ByteSize(DType type) { return kDTypes[static_cast<size_t>(type)].bytes; }
-
-std::string_view Name(DType type) { return kDTypes[static_cast<size_t>(type)].name; }
 
 std::optional<DType> DTypeNamed(std::string_view name) {
   for (size_t i = 0; i < kDTypes.size(); ++i) {
@@ -56,39 +25,52 @@ std::optional<DType> DTypeNamed(std::string_view name) {
   return std::nullopt;
 }
 
+double GreatestFinite(DType type) {
+  const DTypeInfo& format = Info(type);
+  const int64_t bits = format.overflow_bits() - 1;
+  const int64_t one = int64_t{1} << format.fraction_bits;
+  return std::ldexp(static_cast<double>(one + (bits % one)),
+                    static_cast<int>(bits / one) - format.bias() - format.fraction_bits);
+}
+
 double RoundTo(DType type, double value) {
-  if (type == DType::kFloat64 || value == 0 || !std::isfinite(value)) return value;
-  const FloatFormat format = FormatOf(type);
-  const double ulp = std::ldexp(1.0, format.ExponentOf(value) - format.fraction_bits);
-  // IEEE's remainder rounds ties to even whatever the host's rounding mode.
-  const double rounded = value - std::remainder(value, ulp);
-  const bool overflows = std::abs(rounded) >= std::ldexp(1.0, format.max_exponent + 1);
-  return std::copysign(overflows ? std::numeric_limits<double>::infinity() : rounded, value);
+  if (type == DType::kFloat64 || value == 0 || std::isnan(value)) return value;
+  const DTypeInfo& format = Info(type);
+  double rounded = value;
+  if (std::isfinite(value)) {
+    // IEEE's remainder rounds ties to even whatever the host's rounding mode.
+    rounded -=
+        std::remainder(value, std::ldexp(1.0, ExponentOf(format, value) - format.fraction_bits));
+  }
+  if (std::abs(rounded) > GreatestFinite(type)) {
+    using Limits = std::numeric_limits<double>;
+    rounded = format.has_infinity ? Limits::infinity() : Limits::quiet_NaN();
+  }
+  return std::copysign(rounded, value);
 }
 
 int64_t WrapTo(DType type, int64_t value) {
   if (type == DType::kBool) return value != 0 ? 1 : 0;
-  const int unused_bits = 64 - (8 * ByteSize(type));
+  const int unused_bits = 64 - Info(type).bits;
   const uint64_t high = static_cast<uint64_t>(value) << unused_bits;
   return IsUnsigned(type) ? static_cast<int64_t>(high >> unused_bits)
                           : static_cast<int64_t>(high) >> unused_bits;
 }
 
-uint16_t HalfBits(DType type, double value) {
-  const FloatFormat format = FormatOf(type);
-  const int infinity = ((2 * format.max_exponent) + 1) << format.fraction_bits;
-  int magnitude = 0;
+uint16_t ShortFloatBits(DType type, double value) {
+  const DTypeInfo& format = Info(type);
+  int64_t magnitude = 0;
   if (std::isnan(value)) {
-    magnitude = infinity | (1 << (format.fraction_bits - 1));
+    magnitude = format.overflow_bits() | (1 << (format.fraction_bits - 1));
   } else if (std::isinf(value)) {
-    magnitude = infinity;
+    magnitude = format.overflow_bits();
   } else if (value != 0) {
-    const int exponent = format.ExponentOf(value);
+    const int exponent = ExponentOf(format, value);
     // The leading one, which subnormals lack, carries into the exponent field.
-    magnitude = ((exponent + format.max_exponent - 1) << format.fraction_bits) +
+    magnitude = ((exponent + format.bias() - 1) << format.fraction_bits) +
                 static_cast<int>(std::ldexp(std::abs(value), format.fraction_bits - exponent));
   }
-  return static_cast<uint16_t>(magnitude | (std::signbit(value) ? 0x8000 : 0));
+  return static_cast<uint16_t>(magnitude | (std::signbit(value) ? 1 << (format.bits - 1) : 0));
 }
 
 }  // namespace kiln

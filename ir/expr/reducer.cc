@@ -50,7 +50,7 @@ std::optional<Reducer> ReducerNamed(std::string_view name) {
 }
 
 bool AcceptsState(Reducer reducer, std::span<const Expr> state) {
-  if (state.empty() || state[0]->dtype == DType::kIndex) return false;
+  if (state.empty() || state[0]->dtype == DType::kIndex || IsFloat8(state[0]->dtype)) return false;
   const DType type = state[0]->dtype;
   switch (reducer) {
     case Reducer::kSum:
@@ -103,6 +103,7 @@ std::optional<Combiner> CombinerNamed(std::string_view name) {
 }
 
 bool Accepts(Combiner combiner, DType type) {
+  if (IsFloat8(type)) return combiner == Combiner::kReplace;
   return type != DType::kBool || (combiner != Combiner::kSum && combiner != Combiner::kProduct);
 }
 

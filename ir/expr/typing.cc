@@ -75,8 +75,12 @@ absl::Status VerifyTyping(Op op, DType type, std::span<const Expr> operands, int
   if (IsWellTyped(op, type, operands, payload)) return absl::OkStatus();
   const auto type_of = [](std::string* out, Expr operand) { *out += Name(operand->dtype); };
   const bool names_type = op == Op::kCast || op == Op::kBitcast || op == Op::kSymbol;
-  return ValueError(std::string(info.name), names_type ? " to " + std::string(Name(type)) : "",
-                    " does not take (", absl::StrJoin(operands, ", ", type_of), ")");
+  const bool on_float8 =
+      !names_type && std::ranges::any_of(operands, [](Expr e) { return IsFloat8(e->dtype); });
+  return ValueError(
+      std::string(info.name), names_type ? " to " + std::string(Name(type)) : "",
+      " does not take (", absl::StrJoin(operands, ", ", type_of), ")",
+      on_float8 && op != Op::kSelect ? "; float8 is for storage, so cast it first" : "");
 }
 
 }  // namespace kiln

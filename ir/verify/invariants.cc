@@ -47,6 +47,7 @@ bool IsWellTypedWhenLowered(Expr node) {
     case Op::kTranspose:
       return !node->operands.empty() && node->dtype == node->operands.back()->dtype;
     case Op::kWiden:
+      if (IsFloat8(node[0]->dtype)) return node->dtype == DType::kFloat16;
       return IsHalf(node[0]->dtype) && node->dtype == DType::kFloat32;
     case Op::kNarrow:
       return node[0]->dtype == DType::kFloat32 && IsHalf(node->dtype);

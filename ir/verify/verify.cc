@@ -316,6 +316,9 @@ class Verifier {
       return ValueError("a scatter takes indices and a guard of bool, with no reductions in them");
     }
     if (Accepts(scatter.combiner, source.dtype)) return absl::OkStatus();
+    if (IsFloat8(source.dtype)) {
+      return ValueError("a scatter can only replace elements of ", TypeName(source.dtype));
+    }
     return ValueError("bools have no ", std::string(Name(scatter.combiner)), "; use max or min");
   }
 

@@ -1,5 +1,6 @@
 #include "passes/legalize/half.h"
 
+#include <cmath>
 #include <cstdint>
 
 #include "absl/strings/match.h"
@@ -14,11 +15,12 @@ constexpr int64_t kFloat16Rebias = (127 - 15) << 23;       // between the two ex
 constexpr int64_t kFloat16LeastNormal = (127 - 14) << 23;  // as a float32
 constexpr int64_t kFloat16Infinity = 0x7c00;
 constexpr int64_t kFloat16NaN = 0x7e00;
+constexpr int64_t kFloat8NaN = 0x7f;
 constexpr int64_t kFloat32NaN = 0x7fc00000;
 
 Expr AsFloat32(Expr bits) { return Bitcast(DType::kFloat32, bits); }
 Expr HalfAsInt32(Expr half) { return Cast(DType::kInt32, Bitcast(DType::kUInt16, half)); }
-Expr Int32AsHalf(DType type, Expr bits) { return Bitcast(type, Cast(DType::kUInt16, bits)); }
+Expr FromInt32(DType type, Expr bits) { return Bitcast(type, Cast(UnsignedLike(type), bits)); }
 
 // Adds what carries into the bits above the lowest `dropped` exactly when they must round up.
 Expr WithRoundingCarry(Expr bits, int dropped) {
@@ -44,7 +46,7 @@ Expr RoundedBFloat16Bits(Expr value) {
 }
 
 Expr UpperHalf(Expr bits) {
-  return Int32AsHalf(DType::kBFloat16, Bitcast(DType::kUInt32, bits) >> 16);
+  return FromInt32(DType::kBFloat16, Bitcast(DType::kUInt32, bits) >> 16);
 }
 
 Expr WidenFloat16ByBits(Expr half) {
@@ -58,15 +60,32 @@ Expr WidenFloat16ByBits(Expr half) {
   return AsFloat32(Or(magnitude, (bits & 0x8000) << 16));
 }
 
-Expr RoundToFloat16ByBits(Expr value) {
+// For a type with fewer exponents than float32.
+Expr RoundByBits(DType type, Expr value) {
+  const DTypeInfo& format = Info(type);
+  const int dropped = 23 - format.fraction_bits;
+  const int64_t rebias = int64_t{127 - format.bias()} << 23;
   const Expr magnitude = BitsOf(Abs(value));
-  // The last place of 1/2 is the least subnormal float16, so adding it does the rounding.
-  const Expr subnormal = BitsOf(Abs(value) + ConstantLike(value, 0.5)) & 0xffff;
-  const Expr normal = WithRoundingCarry(magnitude - kFloat16Rebias, kFloat16Shift) >> kFloat16Shift;
+  // The last place of this number is the type's least subnormal, so adding it does the rounding.
+  const Expr rounder = ConstantLike(value, std::ldexp(1.0, 1 - format.bias() + dropped));
+  const Expr subnormal = BitsOf(Abs(value) + rounder) & 0xffff;
+  const Expr normal = WithRoundingCarry(magnitude - rebias, dropped) >> dropped;
   Expr bits =
-      Select(Less(magnitude, kFloat16LeastNormal), subnormal, Min(normal, kFloat16Infinity));
-  bits = Select(IsNaN(value), IntegerLike(bits, kFloat16NaN), bits);
-  return Int32AsHalf(DType::kFloat16, Or(bits, (BitsOf(value) >> 16) & 0x8000));
+      Select(Less(magnitude, rebias + (1 << 23)), subnormal, Min(normal, format.overflow_bits()));
+  if (format.has_infinity) {
+    bits = Select(IsNaN(value), IntegerLike(bits, IsHalf(type) ? kFloat16NaN : kFloat8NaN), bits);
+  }
+  const Expr sign = (BitsOf(value) >> (32 - format.bits)) & (1 << (format.bits - 1));
+  return FromInt32(type, Or(bits, sign));
+}
+
+// With a zero bit put before its exponent, an e4m3 is the float16 that is this many times smaller.
+constexpr double kE4M3Scale = 256;
+
+Expr E4M3AsScaledFloat16(Expr value) {
+  // That bit starts as a copy of the sign. Only the NaN carries into it, and so is left with a one.
+  const Expr bits = Cast(DType::kInt16, BitsOf(value)) << 7;
+  return Bitcast(DType::kFloat16, Xor(bits, (bits + 0x80) & 0x4000));
 }
 
 // Truncating, and setting the last bit if that lost anything, never makes a false tie for a later
@@ -88,15 +107,15 @@ Expr Integer64RoundedToOdd(Expr value) {
                 Cast(DType::kFloat64, Cast(type, odd)));
 }
 
-// A float32 that rounds to the same value of the half `type` as `value` does.
+// A float32 that rounds to the same value of the short `type` as `value` does.
 Expr Float32StandIn(DType type, Expr value) {
   if (value->dtype == DType::kFloat64) return Float64RoundedToOdd(value);
   constexpr int64_t kExact = 1 << 24;
   const Facts& facts = value->facts;
   const bool small = ByteSize(value->dtype) < 4 ||
                      (value->dtype == DType::kIndex && facts.min >= -kExact && facts.max <= kExact);
-  // An integer that float32 must round overflows float16 anyway.
-  if (value->dtype == DType::kFloat32 || small || type == DType::kFloat16) {
+  // An integer that float32 must round overflows the others anyway.
+  if (value->dtype == DType::kFloat32 || small || type != DType::kBFloat16) {
     return Cast(DType::kFloat32, value);
   }
   return Float64RoundedToOdd(ByteSize(value->dtype) == 4 ? Cast(DType::kFloat64, value)
@@ -114,8 +133,8 @@ bool Halves::HasInstruction(Op op, DType type) const {
 
 // x86's bfloat16 conversion flushes subnormals, so it is of no use.
 bool Halves::Converts(DType type) const {
-  return target_.is_gpu() ||
-         (type == DType::kFloat16 && absl::StrContains(target_.features, "+f16c"));
+  if (target_.is_gpu()) return IsHalf(type);
+  return type == DType::kFloat16 && absl::StrContains(target_.features, "+f16c");
 }
 
 Expr Halves::Widen(Expr half) {
@@ -126,11 +145,28 @@ Expr Halves::Widen(Expr half) {
   return AsFloat32(HalfAsInt32(half) << 16);
 }
 
+Expr Halves::FromFloat8(DType type, Expr value) {
+  if (value->op == Op::kConstant) return Cast(type, value);
+  const bool scaled = !target_.is_gpu() && value->dtype == DType::kFloat8E4M3FN;
+  Expr half;
+  if (target_.is_gpu()) {
+    half = value->pool->Intern(Op::kWiden, DType::kFloat16, {&value, 1});
+  } else if (scaled) {
+    half = E4M3AsScaledFloat16(value);
+  } else {
+    half = Bitcast(DType::kFloat16, Cast(DType::kUInt16, Bitcast(DType::kUInt8, value)) << 8);
+  }
+  if (type == DType::kFloat16 && !scaled) return half;
+  Expr wide = Widen(half);
+  if (scaled) wide = wide * ConstantLike(wide, kE4M3Scale);
+  return IsHalf(type) ? Narrow(type, wide) : wide;
+}
+
 Expr Halves::Round(DType type, Expr value) {
   value = Float32StandIn(type, value);
   if (value->op == Op::kConstant) return Cast(type, value);
   if (Converts(type)) return value->pool->Intern(Op::kNarrow, type, {&value, 1});
-  if (type == DType::kFloat16) return RoundToFloat16ByBits(value);
+  if (type != DType::kBFloat16) return RoundByBits(type, value);
   const Expr bits = RoundedBFloat16Bits(value);
   const Expr half = UpperHalf(bits);
   wide_.emplace(half, AsFloat32(bits & ~int64_t{0xffff}));

@@ -1,4 +1,4 @@
-// Conversions between the 16-bit floats and float32.
+// Conversions between float32 and the 16-bit and 8-bit floats.
 #pragma once
 
 #include "ir/expr/expr.h"
@@ -17,7 +17,10 @@ class Halves {
 
   Expr Widen(Expr half);
 
-  // The nearest value of `type` to a `value` of any type but a half, ties to even.
+  // A float8 as float32 or as a half, each of which holds it exactly.
+  Expr FromFloat8(DType type, Expr value);
+
+  // The nearest value of the short float `type` to a `value` that is no short float, ties to even.
   Expr Round(DType type, Expr value);
 
   // The same for a float32 that is already a value of `type`.

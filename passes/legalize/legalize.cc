@@ -83,8 +83,12 @@ class Legalizer {
   }
 
   Expr LowerCast(DType type, Expr value) {
+    if (IsFloat8(value->dtype)) {
+      if (IsHalf(type)) return halves_.FromFloat8(type, value);
+      value = halves_.FromFloat8(DType::kFloat32, value);
+    }
     if (IsHalf(value->dtype)) value = halves_.Widen(value);
-    if (IsHalf(type)) return halves_.Round(type, value);
+    if (IsShortFloat(type)) return halves_.Round(type, value);
     if (IsFloat(value->dtype) && IsInteger(type)) return FloatToInteger(type, value);
     return Cast(type, value);
   }

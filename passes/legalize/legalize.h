@@ -10,6 +10,7 @@
 // - 16-bit floats are only moved, selected and bitcast. kWiden makes a float32 of one and kNarrow
 //   rounds a float32 to one, where the target has such instructions. A GPU keeps those adds,
 //   subtracts, multiplies, minima and maxima that it has for pairs.
+// - So are 8-bit floats. On a GPU, kWiden makes a float16 of one.
 // - Integers divide by kTruncDiv and kRem alone, by neither 0 nor -1. Shift counts are in range,
 //   as are floats cast to integers. kPow of integers takes uint64.
 // - No kFloorDiv, kMod, kNextAfter, kPhilox, kReciprocal, kSigmoid or kNormalCdf is left, and of

@@ -65,7 +65,8 @@ class CuPy : public Framework {
     if (!bytes) return ReportOutOfMemory(context, *value);
     const nb::handle dtype = ToNumPyType(FromAbi(tensor.dtype).value_or(DType::kUInt8));
     if (!dtype.is_valid()) {
-      context->report(context, KILN_TYPE_ERROR, "CuPy needs ml_dtypes for a bfloat16 result");
+      context->report(context, KILN_TYPE_ERROR,
+                      "CuPy needs ml_dtypes for a bfloat16 or float8 result");
       return KILN_TYPE_ERROR;
     }
     try {

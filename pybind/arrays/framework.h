@@ -106,8 +106,8 @@ bool IsNumPy(const Framework* framework);
 bool IsNumPyScalar(nb::handle object, const Framework* framework);
 std::optional<DType> NumPyScalarType(nb::handle scalar);
 
-// Conversions for numpy.dtype. The second is null, with no error pending, if the type is bfloat16
-// and ml_dtypes is not installed.
+// Conversions for numpy.dtype. The second is null, with no error pending, if the type is not
+// NumPy's and ml_dtypes is not installed.
 std::optional<DType> FromNumPyType(nb::handle dtype);
 nb::handle ToNumPyType(DType type);
 

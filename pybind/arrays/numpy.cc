@@ -1,6 +1,8 @@
 // NumPy's arrays, through its C API.
 #include <array>
 #include <span>
+#include <string>
+#include <string_view>
 #include <utility>
 
 #include "ir/expr/status.h"
@@ -14,23 +16,16 @@
 namespace kiln::python {
 namespace {
 
-// A C long has 64 bits, but NumPy still tells it from a long long. bfloat16 has no fixed number.
-constexpr auto kNumPyTypes = std::to_array<std::pair<int, DType>>({
-    {NPY_FLOAT32, DType::kFloat32},
-    {NPY_FLOAT64, DType::kFloat64},
-    {NPY_FLOAT16, DType::kFloat16},
-    {NPY_LONG, DType::kInt64},
-    {NPY_LONGLONG, DType::kInt64},
-    {NPY_INT32, DType::kInt32},
-    {NPY_INT16, DType::kInt16},
-    {NPY_INT8, DType::kInt8},
-    {NPY_BOOL, DType::kBool},
-    {NPY_ULONG, DType::kUInt64},
-    {NPY_ULONGLONG, DType::kUInt64},
-    {NPY_UINT32, DType::kUInt32},
-    {NPY_UINT16, DType::kUInt16},
-    {NPY_UINT8, DType::kUInt8},
-});
+// The table has NumPy's own types before any others of the same kind and size.
+std::optional<DType> BuiltInType(const PyArray_Descr& descriptor) {
+  for (size_t i = 0; i < kElementTypeCount; ++i) {
+    if (static_cast<char>(kDTypes[i].kind) == descriptor.kind &&
+        kDTypes[i].bits == 8 * PyDataType_ELSIZE(&descriptor)) {
+      return static_cast<DType>(i);
+    }
+  }
+  return std::nullopt;
+}
 
 PyArrayObject* AsArray(nb::handle array) { return reinterpret_cast<PyArrayObject*>(array.ptr()); }
 PyArray_Descr* AsDescriptor(nb::handle dtype) {
@@ -126,11 +121,13 @@ class NumPy : public Framework {
       return status;
     }
     KilnTensor& tensor = value->as.tensor;
-    const nb::handle dtype = ToNumPyType(FromAbi(tensor.dtype).value_or(DType::kUInt8));
+    const DType type = FromAbi(tensor.dtype).value_or(DType::kUInt8);
+    const nb::handle dtype = ToNumPyType(type);
     if (!dtype.is_valid()) {
-      context->report(context, KILN_TYPE_ERROR,
-                      "NumPy has no bfloat16 for a result; install ml_dtypes, cast the result to "
-                      "float32, or pass arguments made by kiln.asarray");
+      const std::string message = "NumPy has no " + std::string(Name(type)) +
+                                  " for a result; install ml_dtypes, cast the result to "
+                                  "float32, or pass arguments made by kiln.asarray";
+      context->report(context, KILN_TYPE_ERROR, message.c_str());
       return KILN_TYPE_ERROR;
     }
     const std::optional<int64_t> bytes = SpanBytes(tensor);
@@ -204,17 +201,15 @@ std::optional<DType> NumPyScalarType(nb::handle scalar) {
 std::optional<DType> FromNumPyType(nb::handle dtype) {
   if (IsByteSwapped(dtype)) return std::nullopt;
   const PyArray_Descr& descriptor = *AsDescriptor(dtype);
-  for (const auto& [number, type] : kNumPyTypes) {
-    if (number == descriptor.type_num) return type;
-  }
-  if (std::string_view(descriptor.typeobj->tp_name).ends_with("bfloat16")) {
-    return DType::kBFloat16;
-  }
-  return std::nullopt;
+  if (descriptor.type_num < NPY_USERDEF) return BuiltInType(descriptor);
+  // Those of ml_dtypes have no fixed numbers.
+  const std::string_view name = descriptor.typeobj->tp_name;
+  const std::optional<DType> type = DTypeNamed(name.substr(name.rfind('.') + 1));
+  return type && IsShortFloat(*type) ? type : std::nullopt;
 }
 
 nb::handle ToNumPyType(DType type) {
-  static std::array<PyObject*, static_cast<size_t>(DType::kIndex)> known = {};
+  static std::array<PyObject*, kElementTypeCount> known = {};
   PyObject*& dtype = known[static_cast<size_t>(type)];
   if (dtype != nullptr) return dtype;
   try {

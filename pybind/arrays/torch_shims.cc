@@ -80,7 +80,7 @@ void FindCodes(TorchShims& shims) {
   };
   shims.cpu = code("device_type_cpu");
   shims.cuda = code("device_type_cuda");
-  for (int number = 0; number < static_cast<int>(DType::kIndex); ++number) {
+  for (size_t number = 0; number < kElementTypeCount; ++number) {
     const auto type = static_cast<DType>(number);
     shims.dtype_codes[number] = code("dtype_" + std::string(Name(type)));
     const size_t place = shims.dtype_codes[number];

@@ -109,7 +109,7 @@ struct TorchShims {
   int32_t cuda;                      // also under ROCm
   int32_t gpu_type;                  // what `cuda` is to Kiln
   std::vector<KilnDataType> dtypes;  // by ATen's number; no bits for one that Kiln lacks
-  std::array<int32_t, static_cast<size_t>(DType::kIndex)> dtype_codes;  // by Kiln's type
+  std::array<int32_t, kElementTypeCount> dtype_codes;  // by Kiln's type
 
   void* library;
 };

@@ -130,6 +130,19 @@ void BindStatements(nb::class_<PyBuilder>& builder) {
       });
 }
 
+// For each name: (NumPy's letter, bytes, bits of exponent, bits of fraction, greatest float).
+nb::dict ElementTypes() {
+  nb::dict types;
+  for (size_t i = 0; i < kElementTypeCount; ++i) {
+    const auto type = static_cast<DType>(i);
+    const DTypeInfo& info = Info(type);
+    types[nb::cast(info.name)] = nb::make_tuple(
+        std::string(1, static_cast<char>(info.kind)), ByteSize(type), info.exponent_bits,
+        info.fraction_bits, IsFloat(type) ? GreatestFinite(type) : 0.0);
+  }
+  return types;
+}
+
 }  // namespace
 
 TensorId PyBuilder::Id(TensorId id) const {
@@ -183,6 +196,7 @@ nb::tuple PyBuilder::FromSizes(const Indices& sizes) const {
 DType ElementTypeNamed(std::string_view name) { return ValueOrRaise(ElementTypeOfName(name)); }
 
 void BindBuilder(nb::module_& module) {
+  module.attr("ELEMENT_TYPES") = ElementTypes();
   BindModule(module);
   nb::class_<PyScalar>(module, "Scalar").def("__str__", [](const PyScalar& self) {
     return ToString(self.value);

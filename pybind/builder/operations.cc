@@ -48,7 +48,7 @@ void BindElementwise(nb::class_<PyBuilder>& builder) {
   builder
       .def("common_type",
            [](Self self, nb::handle operands) {
-             return Name(CommonType(*self, self.OperandsOf(operands)));
+             return Name(ValueOrRaise(CommonType(*self, self.OperandsOf(operands))));
            })
       .def("elementwise",
            [](Self self, std::string_view name, nb::handle operands) {
@@ -57,7 +57,8 @@ void BindElementwise(nb::class_<PyBuilder>& builder) {
            })
       .def("where",
            [](Self self, nb::handle condition, nb::handle a, nb::handle b) {
-             const DType type = CommonType(*self, std::array{self.OperandOf(a), self.OperandOf(b)});
+             const DType type =
+                 ValueOrRaise(CommonType(*self, std::array{self.OperandOf(a), self.OperandOf(b)}));
              const Operand if_true = Converted(self, "where", a, type);
              const Operand if_false = Converted(self, "where", b, type);
              return ValueOrRaise(Where(*self, self.OperandOf(condition), if_true, if_false));
@@ -84,7 +85,7 @@ void BindElementwise(nb::class_<PyBuilder>& builder) {
                                         Converted(self, operation, value, type)));
            })
       .def_static("promote_types", [](std::string_view a, std::string_view b) {
-        return Name(PromoteTypes(ElementTypeNamed(a), ElementTypeNamed(b)));
+        return Name(ValueOrRaise(PromoteTypes(ElementTypeNamed(a), ElementTypeNamed(b))));
       });
 }
 

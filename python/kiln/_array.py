@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from kiln import _core
+from kiln._base import libraries, short_floats
 from kiln._base.devices import CPU, CUDA, Device, device_name, parse_device
 from kiln._errors import KilnBufferError, KilnTypeError, KilnValueError, as_kiln_errors
 from kiln._language.core.trace import current, is_tracing
@@ -37,17 +38,14 @@ class Array(_core.Array):
         return device_name(self._device)
 
     def numpy(self) -> NDArray[Any]:
-        """A copy in host memory, once it is ready. NumPy has no bfloat16, so that is float32."""
-        import numpy as np
-
+        """A copy in host memory, once it is ready. NumPy has no bfloat16 or float8, so those are
+        float32.
+        """
         self._note_read()
-        copy = transfer(self, CPU)
-        stored = "uint16" if self._dtype == "bfloat16" else self._dtype
-        result = _numpy_view(copy, copy._address, copy.shape, copy._strides, np.dtype(stored))
-        if self._dtype == "bfloat16":
-            result = result.astype(np.uint32)
-            result <<= 16
-            return result.view(np.float32)
+        bits = _bits_of(transfer(self, CPU))
+        if libraries.numpy_lacks(self._dtype):
+            return short_floats.decoded(bits, self._dtype)
+        result: NDArray[Any] = bits.view(self._dtype)
         return result if result.flags.forc else result.copy(order="K")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -136,36 +134,20 @@ def transfer(source: Array, device: Device, *, follows: bool = False) -> Array:
     return target
 
 
-def _bfloat16_bits(values: NDArray[Any]) -> NDArray[Any]:
-    """Rounds to nearest, ties to even."""
-    import numpy as np
-
-    flat = values.reshape(-1)
-    with np.errstate(over="ignore", invalid="ignore"):
-        single = flat.astype(np.float32)
-    bits = single.view(np.uint32)
-    if not np.can_cast(flat.dtype, np.float32):
-        # Rounding twice is right only if the first goes to the odd neighbour.
-        exact = flat.astype(np.longdouble if flat.dtype.kind in "iu" else flat.dtype)
-        inexact = single != exact
-        bits -= np.abs(single) > np.abs(exact)
-        bits |= inexact
-    is_nan = np.isnan(single)
-    bits += 0x7FFF + ((bits >> 16) & 1)
-    rounded = (bits >> 16).astype(np.uint16)
-    rounded[is_nan] = 0x7FC0
-    return rounded.reshape(values.shape)
+def _bits_of(array: Array) -> NDArray[Any]:
+    """A view of an array on the CPU as unsigned integers."""
+    unsigned = libraries.numpy_dtype(f"u{array.dtype.itemsize}")
+    return _numpy_view(array, array._address, array.shape, array._strides, unsigned)
 
 
 def _from_host(values: NDArray[Any], dtype: str) -> Array:
     """A row-major array on the CPU, which may share the memory of `values`."""
     import numpy as np
 
-    if dtype != "bfloat16":
+    if not libraries.numpy_lacks(dtype):
         return _core.share(np.asarray(values, dtype=dtype, order="C"))
     array = _core.empty(values.shape, dtype, CPU)
-    bits = _numpy_view(array, array._address, array.shape, array._strides, np.dtype(np.uint16))
-    bits[...] = _bfloat16_bits(values)
+    _bits_of(array)[...] = short_floats.encoded(values, dtype)
     return array
 
 
@@ -199,8 +181,9 @@ def asarray(
     else:
         import numpy as np
 
+        is_lacking = wanted_type and libraries.numpy_lacks(wanted_type)
         with as_kiln_errors(f"asarray of a {type(x).__name__}"):
-            array = _core.share(np.array(x, None if wanted_type == "bfloat16" else wanted_type))
+            array = _core.share(np.array(x, None if is_lacking else wanted_type))
     wanted_type = wanted_type or array._dtype
     wanted_device = wanted_device or array._device
     if (wanted_type, wanted_device) == (array._dtype, array._device) and not copy:

@@ -245,6 +245,8 @@ class Program:
     def _export_object(self, path: bytes, prefix: str, /) -> None: ...
 
 RELEASE: str
+# By name: NumPy's letter, bytes, and of a float the bits of exponent and fraction and the maximum.
+ELEMENT_TYPES: dict[str, tuple[str, int, int, int, float]]
 MAX_SIZE: int
 MAX_TEXT_BYTES: int
 

@@ -49,6 +49,10 @@ std::string Describe(KilnDataType type) {
       return "float" + bits + lanes;
     case KILN_BFLOAT:
       return "bfloat" + bits + lanes;
+    case KILN_FLOAT8_E4M3FN:
+      return "float" + bits + "_e4m3fn" + lanes;
+    case KILN_FLOAT8_E5M2:
+      return "float" + bits + "_e5m2" + lanes;
     case kComplex:
       return "complex" + bits + lanes;
     case KILN_BOOL:

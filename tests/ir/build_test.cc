@@ -89,9 +89,12 @@ TEST_F(BuildTest, RoundsConstantsToTheirType) {
   EXPECT_EQ(FloatOf(pool_.Float(DType::kBFloat16, 259)), 260);
   const int64_t just_above_a_tie = (int64_t{1} << 60) + (int64_t{1} << 36) + 1;
   EXPECT_EQ(FloatOf(pool_.Integer(DType::kFloat32, just_above_a_tie)), 0x1p60 + 0x1p37);
-  EXPECT_EQ(HalfBits(DType::kFloat16, 0x1p-24), 1);
-  EXPECT_EQ(HalfBits(DType::kFloat16, -2), 0xc000);
-  EXPECT_EQ(HalfBits(DType::kBFloat16, 1), 0x3f80);
+  EXPECT_EQ(ShortFloatBits(DType::kFloat16, 0x1p-24), 1);
+  EXPECT_EQ(ShortFloatBits(DType::kFloat16, -2), 0xc000);
+  EXPECT_EQ(ShortFloatBits(DType::kBFloat16, 1), 0x3f80);
+  EXPECT_EQ(ShortFloatBits(DType::kFloat8E4M3FN, RoundTo(DType::kFloat8E4M3FN, -464)), 0xfe);
+  EXPECT_EQ(ShortFloatBits(DType::kFloat8E4M3FN, RoundTo(DType::kFloat8E4M3FN, 465)), 0x7f);
+  EXPECT_EQ(ShortFloatBits(DType::kFloat8E5M2, RoundTo(DType::kFloat8E5M2, 61440)), 0x7c);
 }
 
 TEST_F(BuildTest, LongChainsDoNotRecurse) {

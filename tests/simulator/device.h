@@ -67,6 +67,7 @@ float kiln_f16_low(unsigned pair);
 float kiln_f16_high(unsigned pair);
 unsigned kiln_pack_f16(float low, float high);
 unsigned kiln_pack_bf16(float low, float high);
+unsigned kiln_convert_e4m3(unsigned short pair);
 unsigned kiln_add_f16x2(unsigned a, unsigned b);
 unsigned kiln_sub_f16x2(unsigned a, unsigned b);
 unsigned kiln_mul_f16x2(unsigned a, unsigned b);
@@ -81,6 +82,11 @@ unsigned kiln_max_bf16x2(unsigned a, unsigned b);
 }  // extern "C"
 
 #ifdef KILN_SIMULATOR
+
+// HIP's kernels run the form for GPUs that lack this instruction.
+#ifndef __HIP__
+#define KILN_CONVERTS_E4M3
+#endif
 
 #define kiln_fetch1 kiln_load1
 #define kiln_fetch2 kiln_load2

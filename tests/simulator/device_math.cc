@@ -22,6 +22,15 @@ unsigned RoundToBf16(float x) {
   return std::isnan(x) ? kNan16 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+float FromE4m3(unsigned byte) {
+  const int exponent = static_cast<int>(byte >> 3 & 15);
+  const auto fraction = static_cast<float>(byte & 7);
+  if (exponent == 15 && fraction == 7) return NAN;
+  const float size =
+      exponent == 0 ? std::ldexp(fraction, -9) : std::ldexp(8 + fraction, exponent - 10);
+  return (byte & 0x80) != 0 ? -size : size;
+}
+
 // float32 has more than twice the bits of either type, so rounding twice is harmless.
 template <typename Operation>
 unsigned OnF16Pairs(unsigned a, unsigned b, Operation operation) {
@@ -61,6 +70,10 @@ float kiln_f16_high(unsigned pair) { return kiln_f16_low(pair >> 16); }
 unsigned kiln_pack_f16(float low, float high) { return RoundToF16(low) | RoundToF16(high) << 16; }
 unsigned kiln_pack_bf16(float low, float high) {
   return RoundToBf16(low) | RoundToBf16(high) << 16;
+}
+
+unsigned kiln_convert_e4m3(unsigned short pair) {
+  return kiln_pack_f16(FromE4m3(pair), FromE4m3(pair >> 8));
 }
 
 unsigned kiln_add_f16x2(unsigned a, unsigned b) { return OnF16Pairs(a, b, std::plus()); }

@@ -17,6 +17,7 @@ from kiln._language.core.spec import (
     Symbol,
     TensorParameter,
 )
+from kiln._language.dtypes import as_dtype
 
 # Axes in memory order, innermost first.
 Layout = tuple[tuple[int, Stride], ...]
@@ -41,7 +42,7 @@ class ArrayArgument:
         return self.layout() == tuple((i, Stride.DENSE) for i in reversed(range(len(self.shape))))
 
     def is_aligned(self) -> bool:
-        item_bytes = 1 if self.dtype == "bool" else int(self.dtype.lstrip("bfloatuin")) // 8
+        item_bytes = as_dtype(self.dtype).itemsize
         return 0 in self.shape or self.address % (item_bytes if self.device == CPU else 16) == 0
 
     def layout(self) -> Layout:

@@ -8,6 +8,7 @@ import math
 import sys
 from typing import Any
 
+from kiln import _core
 from kiln._base import libraries
 from kiln._errors import KilnAttributeError, KilnTypeError
 
@@ -46,26 +47,28 @@ class DType:
         return f"kiln.{self.name}"
 
 
-_BY_NAME: dict[str, DType] = {}
+_BY_NAME = {name: DType(name, *row[:2]) for name, row in _core.ELEMENT_TYPES.items()}
+
+bool = _BY_NAME["bool"]
+int8 = _BY_NAME["int8"]
+int16 = _BY_NAME["int16"]
+int32 = _BY_NAME["int32"]
+int64 = _BY_NAME["int64"]
+uint8 = _BY_NAME["uint8"]
+uint16 = _BY_NAME["uint16"]
+uint32 = _BY_NAME["uint32"]
+uint64 = _BY_NAME["uint64"]
+float16 = _BY_NAME["float16"]
+bfloat16 = _BY_NAME["bfloat16"]
+float32 = _BY_NAME["float32"]
+float64 = _BY_NAME["float64"]
+float8_e4m3fn = _BY_NAME["float8_e4m3fn"]
+float8_e5m2 = _BY_NAME["float8_e5m2"]
 
 
-def _define(name: str, kind: str, itemsize: int) -> DType:
-    return _BY_NAME.setdefault(name, DType(name, kind, itemsize))
-
-
-bool = _define("bool", "b", 1)
-int8 = _define("int8", "i", 1)
-int16 = _define("int16", "i", 2)
-int32 = _define("int32", "i", 4)
-int64 = _define("int64", "i", 8)
-uint8 = _define("uint8", "u", 1)
-uint16 = _define("uint16", "u", 2)
-uint32 = _define("uint32", "u", 4)
-uint64 = _define("uint64", "u", 8)
-float16 = _define("float16", "f", 2)
-bfloat16 = _define("bfloat16", "f", 2)
-float32 = _define("float32", "f", 4)
-float64 = _define("float64", "f", 8)
+def is_float8(dtype: DType) -> builtins.bool:
+    """Whether it is only stored and converted."""
+    return dtype.kind == "f" and dtype.itemsize == 1
 
 
 def _name_of(value: object) -> str | None:
@@ -124,13 +127,11 @@ class IntegerInfo:
 def finfo(type: object, /) -> FloatInfo:
     """The limits of a floating type, or of a tensor's."""
     dtype = dtype_of(type)
-    formats = {float16: (10, 15), bfloat16: (7, 127), float32: (23, 127), float64: (52, 1023)}
-    if dtype not in formats:
+    if dtype.kind != "f":
         raise KilnTypeError(f"finfo: {dtype} is not a floating type")
-    fraction_bits, top_exponent = formats[dtype]
-    eps = math.ldexp(1, -fraction_bits)
-    most = math.ldexp(2 - eps, top_exponent)
-    return FloatInfo(8 * dtype.itemsize, eps, most, -most, math.ldexp(1, 1 - top_exponent), dtype)
+    _, _, exponent_bits, fraction_bits, most = _core.ELEMENT_TYPES[dtype.name]
+    eps, least_normal = math.ldexp(1, -fraction_bits), math.ldexp(1, 2 - (1 << exponent_bits - 1))
+    return FloatInfo(8 * dtype.itemsize, eps, most, -most, least_normal, dtype)
 
 
 def iinfo(type: object, /) -> IntegerInfo:

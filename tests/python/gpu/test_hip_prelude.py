@@ -14,6 +14,7 @@ BUILT_INS = """
 unsigned __builtin_amdgcn_workitem_id_x(), __builtin_amdgcn_workgroup_id_x();
 void __syncthreads(), __threadfence_system(), __builtin_amdgcn_wave_barrier();
 #define __HIP_MEMORY_SCOPE_AGENT 4
+void __builtin_amdgcn_s_sleep(int);
 int __shfl_xor(int, int);
 unsigned long long __ballot(int), __lane_id();
 float __builtin_amdgcn_exp2f(float), __builtin_amdgcn_rcpf(float), rsqrtf(float);
@@ -28,6 +29,9 @@ extern "C" void convert(const float* x, u32* halves, u32* brains, float* back, f
     ends[i] = kiln_min(x[i], x[i + 1]);
     ends[i + 1] = kiln_max(x[i], x[i + 1]);
   }
+}
+extern "C" void widen(const u16* pairs, u32* halves, int n) {
+  for (int i = 0; i < n; ++i) halves[i] = kiln_widen_e4m3(pairs[i]);
 }
 extern "C" void copy(const char* from, char* to, bool load, bool store) {
   const kiln_b128 a = kiln_fetch16(from, load);
@@ -66,6 +70,10 @@ def test_accesses_and_conversions(simulator, tmp_path):
         np.testing.assert_array_equal(back, halves.astype(np.float32))
         np.testing.assert_array_equal(ends[::2], np.minimum(x[::2], x[1::2]))
         np.testing.assert_array_equal(ends[1::2], np.maximum(x[::2], x[1::2]))
+
+    codes, widened = np.arange(256, dtype=np.uint8), np.empty(256, np.float16)
+    functions.widen(*addresses(codes, widened), 128)
+    np.testing.assert_array_equal(widened, codes.view(ml_dtypes.float8_e4m3fn).astype(np.float16))
 
     given = np.arange(200, 232, dtype=np.uint8)
     for load, store, expected in [(1, 1, given[:31]), (0, 1, [0] * 31), (1, 0, [7] * 31)]:

@@ -18,6 +18,7 @@ from tests.python.support import philox
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = ["float32"] * 4 + ["float16", "bfloat16", "bfloat16", "float64"]
+FLOAT8 = ["float8_e4m3fn", "float8_e5m2"]
 INTEGERS = ["int8", "int16", "int32", "int64", "int64", "uint8", "uint16", "uint32", "uint64"]
 TYPES = FLOATS * 2 + INTEGERS + ["bool", "bool"]
 SIZES = [
@@ -383,6 +384,9 @@ class Program:
         r = self.random
         if r.random() < 0.4:
             return self._line("cast", f"k.astype({{0}}, {r.choice(TYPES)!r})", name)
+        if x.dtype in (np.float16, np.float32) and r.random() < 0.15:
+            stored = f"k.astype({{0}}, {r.choice(FLOAT8)!r}){r.choice(['', '.T', '[..., ::-1]'])}"
+            return self._line("exact", f"k.astype({stored}, {r.choice(FLOATS)!r})", name)
         if is_float(x.dtype) and r.random() < 0.5:
             return self._line(
                 "math", f"k.{r.choice(['tanh', 'sin', 'sigmoid', 'erfc'])}({{0}})", name

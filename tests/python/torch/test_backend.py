@@ -92,7 +92,12 @@ def test_random_numbers_are_eagers(device):
 def test_types_that_kiln_lacks(device):
     def spectrum(x):
         z = torch.fft.rfft(x + 1) * 2j
-        return z, z.abs() + 1, torch.view_as_real(z)[1:] * 2, x.to(torch.float8_e5m2).float() + 1
+        return (
+            z,
+            z.abs() + 1,
+            torch.view_as_real(z)[1:] * 2,
+            x.to(torch.float8_e5m2fnuz).float() + 1,
+        )
 
     falls_back = ["_fft_r2c", "mul", "abs", "view_as_real", "_to_copy"]
     check(spectrum, randoms(device, (3, 8)), falls_back=falls_back)

@@ -112,7 +112,7 @@ def test_a_write_bumps_the_version_counter(place):
 
 def test_tensors_without_plain_memory_are_refused():
     x = tensor(2, 2)
-    for odd in (x.to_sparse(), x.to("meta"), x.to(torch.complex64), x.to(torch.float8_e5m2)):
+    for odd in (x.to_sparse(), x.to("meta"), x.to(torch.complex64), x.to(torch.float8_e5m2fnuz)):
         with pytest.raises(kiln.Error, match="argument 1"):
             double(odd)
     with pytest.raises(kiln.Error, match="argument 1"):

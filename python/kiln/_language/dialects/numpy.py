@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from kiln._base import libraries
 from kiln._base.devices import device_name
 from kiln._errors import KilnTypeError
 from kiln._language.core import values
@@ -15,9 +16,9 @@ from kiln._language.core.tensor import Tensor
 from kiln._language.core.trace import current
 from kiln._language.dialects import operands
 from kiln._language.dialects.language import PROTOCOLS, Language
-from kiln._language.dtypes import DType, as_dtype, bfloat16, float32
+from kiln._language.dtypes import DType, as_dtype, bfloat16, float32, is_float8, uint8
 from kiln._language.numpy.functions import as_truth
-from kiln._language.ops import checks, elementwise, powers
+from kiln._language.ops import checks, elementwise, indexing, powers
 
 # What sets none of the flags that np.errstate acts on.
 _QUIET = frozenset({
@@ -29,6 +30,7 @@ _QUIET = frozenset({
     "flip", "moveaxis", "expand_dims", "broadcast_to", "shape", "ndim", "size", "zeros_like",
 }) - {"round"}  # fmt: skip
 
+_CASTS = ("array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray", "astype")
 _LOGIC = ("bitwise_and", "bitwise_or", "bitwise_xor")
 
 
@@ -46,7 +48,8 @@ def refuse_error_handlers(name: str) -> None:
 
 
 def numpy_dtype(dtype: DType) -> Any:
-    return dtype if dtype is bfloat16 and "ml_dtypes" not in sys.modules else dtype.dtype
+    is_missing = libraries.numpy_lacks(dtype.name) and "ml_dtypes" not in sys.modules
+    return dtype if is_missing else dtype.dtype
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -118,17 +121,36 @@ def _factors(given: Sequence[Any]) -> list[Tensor]:
     return [values.tensor("matmul", x, float32 if x.dtype is bfloat16 else None) for x in factors]
 
 
-def _beside_bfloat16(name: str, given: Sequence[Any]) -> Sequence[Any]:
-    """The operands in the type where bfloat16 meets a Python float, which ml_dtypes has changed."""
+def _follows_ml_dtypes() -> bool:
+    return bool(current().library == "numpy" and current().device and "ml_dtypes" in sys.modules)
+
+
+def _as_ml_dtypes_casts(x: Any, result: Any) -> Any:
+    """`result`, the cast of `x`. What an integer makes of a float8 that it cannot hold depends on
+    the version of ml_dtypes, so its answers are looked up.
+    """
+    if not (isinstance(x, Tensor) and is_float8(x.dtype) and _follows_ml_dtypes()):
+        return result
+    if result.dtype.kind not in "iu":
+        return result
+    numpy = sys.modules["numpy"]
+    with numpy.errstate(all="ignore"):
+        answers = numpy.frombuffer(bytes(range(256)), x.dtype.dtype).astype(result.dtype.dtype)
+    indexing.assign(result, values.tensor("astype", answers)[x.view(uint8)])
+    return result
+
+
+def _beside_floats(name: str, given: Sequence[Any]) -> Sequence[Any]:
+    """The operands in the type where one of ml_dtypes meets a Python float, which has changed."""
     tensors = [x for x in given if isinstance(x, Tensor)]
-    is_numpys = current().library == "numpy" and current().device and "ml_dtypes" in sys.modules
-    if not (is_numpys and tensors and all(x.dtype is bfloat16 for x in tensors)):
+    types = {x.dtype for x in tensors}
+    if len(types) != 1 or not libraries.numpy_lacks(types.pop().name) or not _follows_ml_dtypes():
         return given
     if not any(values.is_weak(x) and isinstance(x, float) for x in given):
         return given
     numpy = sys.modules["numpy"]
     samples = [
-        numpy.ones(1, bfloat16.dtype) if isinstance(x, Tensor) else 1.0 if values.is_weak(x) else x
+        numpy.ones(1, x.dtype.dtype) if isinstance(x, Tensor) else 1.0 if values.is_weak(x) else x
         for x in given
     ]
     if name == "where":
@@ -150,20 +172,21 @@ class NumPy(NumPyLike):
             return _among_truths(name, given)
         if name == "multiply":
             operands.refuse_repeated_list(given, lambda x: x._is_scalar())
-        given = tuple(_beside_bfloat16(name, given))
+        given = tuple(_beside_floats(name, given))
         return super().operate(name, *(_factors(given) if name == "matmul" else given))
 
     def call_ufunc(self, ufunc: Any, method: str, inputs: Sequence[Any], options: Options) -> Any:
         if method == "__call__" and options.get("dtype") is None:
-            inputs = _beside_bfloat16(ufunc.__name__, inputs)
+            inputs = _beside_floats(ufunc.__name__, inputs)
         inputs = _factors(inputs) if ufunc.__name__ == "matmul" else inputs
         return super().call_ufunc(ufunc, method, inputs, options)
 
     def call_numpy(self, name: str, args: Sequence[Any], options: Options) -> Any:
         if name in ("clip", "where") and not options:
             kept = int(name == "where")
-            args = [*args[:kept], *_beside_bfloat16(name, args[kept:])]
-        return super().call_numpy(name, args, options)
+            args = [*args[:kept], *_beside_floats(name, args[kept:])]
+        result = super().call_numpy(name, args, options)
+        return _as_ml_dtypes_casts(args[0], result) if name in _CASTS and args else result
 
     def attribute(self, x: Any, name: str) -> Any:
         if _is_truth(x):
@@ -176,7 +199,13 @@ class NumPy(NumPyLike):
         refuse_error_handlers(name)
         if name == "clip" and not options:
             return self.call_numpy(name, [x, *args], options)
-        return super().call_method(name, x, *args, **options)
+        result = super().call_method(name, x, *args, **options)
+        return _as_ml_dtypes_casts(x, result) if name == "astype" else result
+
+    def set_item(self, x: Any, key: Any, value: Any) -> None:
+        if isinstance(value, Tensor) and is_float8(value.dtype):
+            value = _as_ml_dtypes_casts(value, elementwise.astype(value, x.dtype, copy=False))
+        super().set_item(x, key, value)
 
     def real_class(self, x: Tensor) -> type:
         if _is_truth(x):

@@ -92,7 +92,7 @@ def saturated(x: Tensor, dtype: DType, nan: int) -> Any:
         wide >= float(limits.max + 1), limits.max, elementwise.astype(x, dtype)
     )
     result = elementwise.where(wide <= float(limits.min), limits.min, result)
-    return elementwise.where(elementwise.isnan(x), nan, result)
+    return elementwise.where(elementwise.isnan(wide), nan, result)
 
 
 def cast_natively(x: Tensor, dtype: DType) -> Any:

@@ -187,7 +187,7 @@ class PyTorch(Language):
         if arrays is None:
             torch_methods.assign(view, _operand(value))
         else:
-            indexing.set_item(view, arrays, _operand(value))
+            torch_methods.put(view, arrays, _operand(value))
 
     def attribute(self, x: Any, name: str) -> Any:
         if name in OWN_ATTRIBUTES:

@@ -16,6 +16,7 @@ from kiln._language.core.tensor import Tensor
 from kiln._language.core.trace import call_checked
 from kiln._language.dialects import operands, torch_overlaps
 from kiln._language.dialects.torch_operators import (
+    cast,
     compute,
     floating,
     is_half,
@@ -25,9 +26,19 @@ from kiln._language.dialects.torch_operators import (
     refuse_autocast,
     refuse_types,
     store,
+    stored_as,
 )
 from kiln._language.dialects.torch_shapes import dims
-from kiln._language.dtypes import DType, as_dtype, ends_of, finfo, int64, uint8
+from kiln._language.dtypes import (
+    DType,
+    as_dtype,
+    ends_of,
+    finfo,
+    float8_e4m3fn,
+    int64,
+    is_float8,
+    uint8,
+)
 from kiln._language.ops import elementwise, indexing, reductions, views
 
 Method = Callable[..., Any]
@@ -103,7 +114,7 @@ def values_and_indices(name: str, x: Tensor, found: Any, indices: Any) -> Any:
 
 
 def _converted(x: Tensor, dtype: object) -> Any:
-    return x if dtype is None else operands.cast_natively(x, as_dtype(dtype))
+    return x if dtype is None else cast(x, as_dtype(dtype))
 
 
 def _to(x: Tensor, *given: Any, dtype: Any = None, device: Any = None, copy: bool = False) -> Any:
@@ -183,7 +194,9 @@ def _fitting(name: str, value: Any, dtype: DType) -> Any:
     if (
         is_checked
         and not least <= value <= greatest
-        and (dtype.kind != "f" or math.isfinite(value))
+        and (
+            dtype.kind != "f" or math.isfinite(value) or (dtype is float8_e4m3fn and value == value)
+        )
     ):
         raise KilnValueError(f"{name}: {value!r} cannot be converted to {dtype} without overflow")
     return value
@@ -213,7 +226,7 @@ def where(condition: Any, input: Any, other: Any) -> Any:
 
 
 def _filling(name: str, x: Tensor, value: Any) -> Tensor:
-    filling = values.tensor(name, _fitting(name, value, x.dtype), x.dtype)
+    filling = values.tensor(name, stored_as(_fitting(name, value, x.dtype), x.dtype), x.dtype)
     if filling.ndim:
         raise KilnValueError(f"{name}: the value has shape {filling.shape}, not one element")
     return filling
@@ -227,14 +240,21 @@ def _masked_fill(x: Tensor, mask: Any, value: Any) -> Any:
 
 def _assigned(x: Tensor, value: Any) -> Tensor:
     torch_overlaps.require_apart("assignment", x, [value])
-    indexing.assign(x, value)
+    indexing.assign(x, stored_as(value, x.dtype))
     return x
 
 
 def assign(x: Tensor, value: Any) -> None:
     """x[...] = value. Only into a 16-bit float may a number overflow."""
-    is_checked = isinstance(value, float) and not is_half(x.dtype)
+    is_checked = is_float8(x.dtype) or (isinstance(value, float) and not is_half(x.dtype))
     _assigned(x, _fitting("assignment", value, x.dtype) if is_checked else value)
+
+
+def put(x: Tensor, arrays: Any, value: Any) -> None:
+    """x[arrays] = value"""
+    if is_float8(x.dtype):
+        value = _fitting("assignment", value, x.dtype)
+    indexing.set_item(x, arrays, stored_as(value, x.dtype))
 
 
 def _round(x: Tensor, decimals: int = 0) -> Any:

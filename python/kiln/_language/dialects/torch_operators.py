@@ -8,13 +8,23 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from kiln._base import libraries
 from kiln._errors import KilnTypeError
 from kiln._language.core import values
 from kiln._language.core.scalars import Symbolic
 from kiln._language.core.tensor import Tensor
 from kiln._language.core.trace import current, is_numpy
 from kiln._language.dialects import operands
-from kiln._language.dtypes import DType, as_dtype, finfo, float32, float64, int64
+from kiln._language.dtypes import (
+    DType,
+    as_dtype,
+    finfo,
+    float8_e4m3fn,
+    float32,
+    float64,
+    int64,
+    is_float8,
+)
 from kiln._language.ops import checks, creation, elementwise, indexing, powers, products
 
 _NOT_FOR_BOOLS = (
@@ -79,8 +89,29 @@ def is_numpy_array(x: Any) -> bool:
     return operands.is_numpys(x) and not is_number(x)
 
 
+def cast(x: Tensor, dtype: DType) -> Any:
+    """x.to(dtype). PyTorch reaches a float8 through float32."""
+    if is_float8(dtype) and x.dtype is not dtype:
+        x = operands.converted(x, float32)
+        if dtype is float8_e4m3fn and libraries.torch_saturates_e4m3():
+            x = elementwise.clip(x, finfo(dtype).min, finfo(dtype).max)
+    return operands.cast_natively(x, dtype)
+
+
+def stored_as(value: Any, dtype: DType) -> Any:
+    """What is assigned to a tensor of `dtype`, already cast if either type is a float8."""
+    is_cast = isinstance(value, Tensor) and (is_float8(dtype) or is_float8(value.dtype))
+    return cast(value, dtype) if is_cast else value
+
+
+def _refuse_mixed_float8(types: Sequence[DType]) -> None:
+    if any(map(is_float8, types)) and len(set(types)) > 1:
+        raise KilnTypeError("PyTorch does not promote float8 types; convert with x.to(dtype)")
+
+
 def promote_types(a: DType, b: DType) -> DType:
     """As NumPy's, but no integer widens a float."""
+    _refuse_mixed_float8([a, b])
     if (a.kind == "f") != (b.kind == "f"):
         return a if a.kind == "f" else b
     if a is not b and any(each.kind == "u" and each.itemsize > 1 for each in (a, b)):
@@ -96,6 +127,7 @@ def _kind(x: Any) -> int:
 
 def result_type(*given: Any) -> DType:
     """Tensors with axes decide, unless one of rank 0, or then a number, is of a higher kind."""
+    _refuse_mixed_float8([x.dtype for x in given if not is_number(x)])
     kind = max(map(_kind, given))
     tensors = [x for x in given if not is_number(x) and _kind(x) == kind]
     deciding: list[DType] = [x.dtype for x in tensors if x.ndim] or [x.dtype for x in tensors]

@@ -10,7 +10,7 @@ from kiln._language.core import values
 from kiln._language.core.scalars import Symbolic, SymbolicFloat
 from kiln._language.core.tensor import Tensor
 from kiln._language.core.trace import is_numpy
-from kiln._language.dtypes import DType, float64, iinfo
+from kiln._language.dtypes import DType, float64, iinfo, is_float8
 
 _KINDS = "buif"
 
@@ -24,7 +24,10 @@ def require_castable(name: str, value: Any, to: DType, casting: str) -> None:
     else:
         dtype = (value if isinstance(value, Tensor) else values.tensor(name, value)).dtype
         is_equal, is_kind = dtype is to, _KINDS.index(dtype.kind) <= _KINDS.index(to.kind)
-        is_safe = values.builder().promote_types(dtype.name, to.name) == to.name
+        if is_float8(dtype) or is_float8(to):  # ml_dtypes has rules of its own
+            is_safe = is_kind = is_equal
+        else:
+            is_safe = values.builder().promote_types(dtype.name, to.name) == to.name
         source = dtype.name
     rules = {"no": is_equal, "equiv": is_equal, "safe": is_safe, "same_kind": is_kind}
     if casting not in (*rules, "unsafe"):

@@ -26,7 +26,7 @@ from kiln._base.torch_compat import (
     tree_map_only,
 )
 from kiln._torch.fx.symbols import SYMBOLIC, hint_of, kind_of
-from kiln._torch.fx.values import holds, is_plain
+from kiln._torch.fx.values import FLOAT8, holds, is_plain
 
 # Longer axes are cut to this. It is even, and leaves room for windows that overlap.
 _LONGEST = 4
@@ -244,6 +244,7 @@ def _is_ordinary(tensors: Sequence[torch.Tensor], leaves: Sequence[object]) -> b
     dtype = tensors[0].dtype
     return (
         dtype.is_floating_point
+        and dtype not in FLOAT8
         and all(x.dtype == dtype and _is_row_major(x) for x in tensors)
         and all(holds(dtype, x) for x in leaves if isinstance(x, int | float))
     )

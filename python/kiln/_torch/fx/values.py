@@ -17,14 +17,9 @@ Operand = int | _core.Scalar  # there an int is a tensor's number
 # A group norm needs one axis more than its operand has, and Kiln's limit is 16.
 MAX_RANK = 15
 
-DTYPES: dict[torch.dtype, str] = {
-    getattr(torch, name): name
-    for name in (
-        *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-        *("float16", "bfloat16", "float32", "float64"),
-    )
-}
+DTYPES: dict[torch.dtype, str] = {getattr(torch, name): name for name in _core.ELEMENT_TYPES}
 HALVES = (torch.float16, torch.bfloat16)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class UnsupportedError(Exception):
@@ -113,7 +108,7 @@ def holds(dtype: torch.dtype, number: float) -> bool:
     if isinstance(number, int) and not -(2**63) <= number < 2**63:
         return False
     if dtype == torch.bool or (dtype.is_floating_point and not math.isfinite(number)):
-        return True
+        return dtype != torch.float8_e4m3fn or math.isnan(number)
     low, high = limits_of(dtype)
     return low <= number <= high
 

@@ -22,7 +22,7 @@ from kiln._torch.fx.inspection import (
     schema_or_none,
     writes_first,
 )
-from kiln._torch.fx.values import is_plain
+from kiln._torch.fx.values import FLOAT8, is_plain
 from kiln._torch.rules.table import RULES, Rule
 
 # DLPack's numbers.
@@ -112,7 +112,7 @@ class Placement:
 
     def is_host_scalar(self, fake: Any) -> bool:
         beside_gpu = self.device.type != "cpu" and is_plain(fake) and fake.is_cpu
-        return beside_gpu and fake.dim() == 0 and fake.dtype != torch.uint64
+        return beside_gpu and fake.dim() == 0 and fake.dtype not in (torch.uint64, *FLOAT8)
 
     def is_read(self, node: Node) -> bool:
         """Whether a kernel may read it. What only passes from ATen to ATen is left as it comes.

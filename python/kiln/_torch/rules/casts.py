@@ -5,14 +5,20 @@ from __future__ import annotations
 import torch
 
 from kiln import _core
-from kiln._torch.fx.values import DTYPES, HALVES, UnsupportedError
+from kiln._base import libraries
+from kiln._torch.fx.values import DTYPES, FLOAT8, HALVES, UnsupportedError, limits_of
 
 _TYPES = {name: dtype for dtype, name in DTYPES.items()}
 
 
 def convert(builder: _core.TorchBuilder, x: int, dtype: torch.dtype, device: torch.device) -> int:
     source = _TYPES[builder.dtype(x)]
-    if dtype in HALVES and source.itemsize > 2 and source != torch.float32:
+    if dtype in FLOAT8 and source != dtype:
+        x = builder.astype(x, "float32")  # eager rounds twice
+        if dtype == torch.float8_e4m3fn and libraries.torch_saturates_e4m3():
+            for name, bound in zip(("maximum", "minimum"), limits_of(dtype), strict=True):
+                x = builder.apply(name, [x, builder.cast(builder.constant(bound), "float32")])
+    elif dtype in HALVES and source.itemsize > 2 and source != torch.float32:
         x = builder.astype(x, "float32")  # eager rounds twice
     elif source.is_floating_point and not dtype.is_floating_point and dtype != torch.bool:
         x = _truncated(builder, x, source, dtype, device)

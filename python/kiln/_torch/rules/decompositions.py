@@ -23,7 +23,7 @@ from kiln._base.torch_compat import (
 from kiln._torch.fx.inspection import overlaps
 from kiln._torch.fx.miniatures import Answer, ask_eager
 from kiln._torch.fx.symbols import hint_of
-from kiln._torch.fx.values import holds, is_plain, is_rounded
+from kiln._torch.fx.values import FLOAT8, holds, is_plain, is_rounded
 from kiln._torch.rules import convolutions
 from kiln._torch.rules.formulas import FORMULAS
 from kiln._torch.rules.table import MEAN, RULES, overloads, working_type
@@ -115,6 +115,8 @@ def _where_it_is_right(op: OpOverload, rewrite: Callable[..., Any]) -> Any:
         leaves = tree_leaves((args, kwargs))
         tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
         if not all(is_plain(x) and None not in map(hint_of, x.shape) for x in tensors):
+            return NotImplemented
+        if any(x.dtype in FLOAT8 for x in tensors) and op not in overloads(_ARRANGEMENTS):
             return NotImplemented
         floats = [x.dtype for x in tensors[:1] if x.dtype.is_floating_point]
         if not all(holds(dtype, x) for x in leaves if isinstance(x, float) for dtype in floats):

@@ -19,6 +19,7 @@ from kiln._errors import KilnValueError
 from kiln._torch.fx.symbols import Symbols
 from kiln._torch.fx.values import (
     DTYPES,
+    FLOAT8,
     HALVES,
     Number,
     Operand,
@@ -142,6 +143,9 @@ class Lowering:
     def scalar(self, value: object, dtype: torch.dtype, *, wraps: bool = False) -> _core.Scalar:
         """`wraps` says that eager converts the number as it would a tensor, whatever its value."""
         builder = self.builder
+        if dtype in FLOAT8:
+            require(isinstance(value, int | float) and holds(dtype, value), "its number as float8")
+            return builder.cast(self.scalar(value, torch.float32), DTYPES[dtype])
         if isinstance(value, Number):
             scalar = value.scalar
             if not wraps:

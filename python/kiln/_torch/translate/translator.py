@@ -28,6 +28,7 @@ from kiln._torch.fx.values import (
     is_empty,
 )
 from kiln._torch.passes.placement import Placement
+from kiln._torch.rules.float8 import computes_on_float8
 from kiln._torch.rules.table import RULES, Lowering, Rule, require
 from kiln._torch.translate.calls import Callout, Calls, Crossing, Operands
 from kiln._torch.translate.draws import NodeDraws
@@ -255,6 +256,7 @@ class Translator:
 
     def _lower(self, node: Node, rule: Rule) -> object:
         require(not node.meta.get("unbacked_bindings"), "a size that depends on data")
+        require(not computes_on_float8(node, rule), "arithmetic on float8")
         result = fake_of(node)
         fakes = [result] if isinstance(result, torch.Tensor) else list(result or ())
         on_host = self._placement.is_host_scalar(result) and not schema_of(node.target).is_mutable
