@@ -199,7 +199,7 @@ ValueParts SelectPacked(const GpuWriter& writer, Expr node) {
 ValueParts WidenFloat8(const GpuWriter& writer, Expr value) {
   return MakeParts(PartCount(DType::kFloat16, value->lanes), [&](int word) {
     return StrCat(value->dtype == DType::kFloat8E5M2 ? "kiln_widen_e5m2(" : "kiln_widen_e4m3(",
-                  writer.Part(value, word / 2), word % 2 == 0 ? ")" : " >> 16)");
+                  writer.Part(value, word / 2), word % 2 == 0 ? ", false)" : ", true)");
   });
 }
 

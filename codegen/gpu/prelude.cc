@@ -166,8 +166,15 @@ KILN_BINARY(kiln_mul_bf16x2, u32, "r", u32, "r", "mul.rn.bf16x2 %0, %1, %2;")
 #endif
 #if __CUDA_ARCH__ >= 900 || __CUDA_ARCH__ == 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ > 1200
 #define KILN_CONVERTS_E4M3
-KILN_UNARY(kiln_convert_e4m3, u32, "r", u16, "h", "cvt.rn.f16x2.e4m3x2 %0, %1;")
+KILN_DEVICE u32 kiln_convert_e4m3(u32 word, bool high) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(halves[high]));
+  return word;
+}
 #endif
+// The two float8s in one half of a word, as two float16s. An e5m2 is the upper byte of one.
+KILN_DEVICE u32 kiln_widen_e5m2(u32 word, bool high) { return __byte_perm(word, 0, high ? 0x3424 : 0x1404); }
 #if __CUDA_ARCH__ >= 800
 KILN_BINARY(kiln_pack_f16, u32, "r", float, "f", "cvt.rn.f16x2.f32 %0, %2, %1;")
 KILN_BINARY(kiln_pack_bf16, u32, "r", float, "f", "cvt.rn.bf16x2.f32 %0, %2, %1;")
@@ -255,6 +262,9 @@ KILN_DEVICE u32 kiln_round_f16(float x) {
   return __builtin_bit_cast(u16, (_Float16)x);
 }
 KILN_DEVICE u32 kiln_pack_f16(float a, float b) { return kiln_round_f16(a) | kiln_round_f16(b) << 16; }
+KILN_DEVICE u32 kiln_widen_e5m2(u32 word, bool high) {
+  return high ? (word >> 8 & 0xff00u) | (word & 0xff000000u) : (word & 0xffu) << 8 | (word & 0xff00u) << 16;
+}
 KILN_DEVICE u32 kiln_mul_f16x2(u32 a, u32 b) {
   typedef _Float16 Pair __attribute__((ext_vector_type(2)));
   return __builtin_bit_cast(u32, __builtin_bit_cast(Pair, a) * __builtin_bit_cast(Pair, b));
@@ -290,15 +300,13 @@ KILN_DEVICE u32 kiln_divide(u32 n, u64 reciprocal) {
   return kiln_opaque((n * (reciprocal >> 32) + (n * (reciprocal & 0xffffffffu) >> 32)) >> 31);
 }
 
-// The two float8s in the low half of a word, as two float16s. An e5m2 is the upper byte of one.
-KILN_DEVICE u32 kiln_widen_e5m2(u32 pair) { return (pair & 0xffu) << 8 | (pair & 0xff00u) << 16; }
-KILN_DEVICE u32 kiln_widen_e4m3(u32 pair) {
+KILN_DEVICE u32 kiln_widen_e4m3(u32 word, bool high) {
 #ifdef KILN_CONVERTS_E4M3
-  return kiln_convert_e4m3(pair);
+  return kiln_convert_e4m3(word, high);
 #else
   // With a zero bit put before its exponent, it is a float16 that is 256 times too small. Only the
   // NaN carries into that bit.
-  const u32 upper = kiln_widen_e5m2(pair), magnitude = upper >> 1 & 0x3f803f80u;
+  const u32 upper = kiln_widen_e5m2(word, high), magnitude = upper >> 1 & 0x3f803f80u;
   const u32 nan = (magnitude + 0x00800080u) & 0x40004000u;
   return kiln_mul_f16x2((upper & 0x80008000u) | nan | magnitude, 0x5c005c00u);
 #endif

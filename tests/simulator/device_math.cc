@@ -72,8 +72,14 @@ unsigned kiln_pack_bf16(float low, float high) {
   return RoundToBf16(low) | RoundToBf16(high) << 16;
 }
 
-unsigned kiln_convert_e4m3(unsigned short pair) {
+unsigned kiln_convert_e4m3(unsigned word, bool high) {
+  const unsigned pair = high ? word >> 16 : word;
   return kiln_pack_f16(FromE4m3(pair), FromE4m3(pair >> 8));
+}
+
+unsigned kiln_widen_e5m2(unsigned word, bool high) {
+  const unsigned pair = high ? word >> 16 : word;
+  return (pair & 0xff) << 8 | (pair & 0xff00) << 16;
 }
 
 unsigned kiln_add_f16x2(unsigned a, unsigned b) { return OnF16Pairs(a, b, std::plus()); }

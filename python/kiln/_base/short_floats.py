@@ -30,15 +30,15 @@ def _magnitudes(name: str) -> tuple[float, ...]:
 def decoded(bits: NDArray[Any], name: str) -> NDArray[Any]:
     """The values as float32, in the same order of memory."""
     np = libraries.numpy()
+    result: NDArray[Any] = np.empty_like(bits, np.float32)
     if name == "bfloat16":
-        result: NDArray[Any] = bits.astype(np.uint32)
-        result <<= 16
-        return result.view(np.float32)
+        np.left_shift(bits, 16, out=result.view(np.uint32), dtype=np.uint32)
+        return result
     finite = _magnitudes(name)[:-1]
     table = np.full(_FLOAT8_NAN + 1, np.nan, np.float32)
-    table[len(finite) : -1][:1] = np.inf
     table[: len(finite)] = finite
-    result = np.empty_like(bits, np.float32)
+    if len(finite) < _FLOAT8_NAN:
+        table[len(finite)] = np.inf
     result[...] = np.concatenate([table, -table])[bits]
     return result
 

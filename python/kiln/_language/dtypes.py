@@ -71,6 +71,13 @@ def is_float8(dtype: DType) -> builtins.bool:
     return dtype.kind == "f" and dtype.itemsize == 1
 
 
+def refuse_float8(name: str, *operands: object) -> None:
+    """For a function that would otherwise compute in a wider type than its library does."""
+    for dtype in (getattr(x, "_dtype", None) for x in operands):
+        if isinstance(dtype, DType) and is_float8(dtype):
+            raise KilnTypeError(f"{name} does not take {dtype}; convert it to a wider float first")
+
+
 def _name_of(value: object) -> str | None:
     if isinstance(value, DType):
         return value.name

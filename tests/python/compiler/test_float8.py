@@ -165,6 +165,7 @@ def test_kilns_arrays(device, dtype):
     [
         *(lambda x: x + x, lambda x: x * np.ones(4, "f"), lambda x: x < 1, lambda x: -x),
         *(np.sum, np.max, np.argmax, np.cumsum, np.var, np.sort, lambda x: x @ x),
+        *(lambda x: np.float_power(x, 2), lambda x: np.linspace(x, 1)),
         *(lambda x: kiln.softmax(x), lambda x: np.add.at(x, [0], x[0])),
         *(lambda x: kiln.random.uniform(0, (2,), x.dtype), lambda x: kiln.concat([x, [1.0]])),
     ],

@@ -30,8 +30,8 @@ extern "C" void convert(const float* x, u32* halves, u32* brains, float* back, f
     ends[i + 1] = kiln_max(x[i], x[i + 1]);
   }
 }
-extern "C" void widen(const u16* pairs, u32* halves, int n) {
-  for (int i = 0; i < n; ++i) halves[i] = kiln_widen_e4m3(pairs[i]);
+extern "C" void widen(const u32* words, u32* halves, int n) {
+  for (int i = 0; i < n; ++i) halves[i] = kiln_widen_e4m3(words[i / 2], i % 2);
 }
 extern "C" void copy(const char* from, char* to, bool load, bool store) {
   const kiln_b128 a = kiln_fetch16(from, load);

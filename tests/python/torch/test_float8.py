@@ -99,7 +99,13 @@ def test_arithmetic_stays_in_aten(device):
     check(lambda x: [(x == x) & (x.float() > 1)], lambda: [x], ["eq"], jit=False)
     with pytest.raises(NotImplementedError):
         compiled(lambda x: x.exp())(x)
-    for function in (lambda x: x == x, lambda x: x * 2, lambda x: x + x.float(), torch.sum):
+    for function in (
+        lambda x: x == x,
+        lambda x: x * 2,
+        lambda x: x + x.float(),
+        torch.sum,
+        torch.tril,
+    ):
         with pytest.raises(kiln.Error, match=r"float8.*convert"):
             kiln.jit(function)(x)
 

@@ -25,6 +25,7 @@ from kiln._language.dialects import (
 from kiln._language.dialects.language import ATTRIBUTES, PROTOCOLS, Language
 from kiln._language.dialects.numpy import NUMPY
 from kiln._language.dialects.torch_operators import is_numpy_array, wrapped
+from kiln._language.dtypes import refuse_float8
 from kiln._language.numpy import dispatch
 from kiln._language.ops import arrange, creation, indexing
 
@@ -124,7 +125,13 @@ def _write_refusal(name: str) -> KilnTypeError:
     )
 
 
+# They only move elements, but PyTorch has them for float8 on only some devices, if any.
+_WITHOUT_FLOAT8 = ("flip", "gather", "index_copy", "masked_fill", "scatter", "take", "tril", "triu")
+
+
 def _call(name: str, function: Callable[..., Any], args: Sequence[Any], options: Options) -> Any:
+    if name.removesuffix("_") in _WITHOUT_FLOAT8:
+        refuse_float8(name, *args[:1])
     named = {_ALIASES.get(key, key): value for key, value in options.items()}
     return call_checked(name, function, *args, **named)
 

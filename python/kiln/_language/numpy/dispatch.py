@@ -12,7 +12,7 @@ from kiln._errors import KilnOperandError, KilnTypeError, KilnValueError
 from kiln._language.core import layouts, rebinding, spellings, values
 from kiln._language.core.tensor import Tensor
 from kiln._language.core.trace import call_checked
-from kiln._language.dtypes import as_dtype, dtype_of, float16
+from kiln._language.dtypes import as_dtype, dtype_of, float16, refuse_float8
 from kiln._language.numpy import (
     counting,
     creation,
@@ -158,6 +158,7 @@ def _stored(name: str, result: Any, out: Any) -> Any:
 
 
 def _call_ufunc(name: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    refuse_float8(name, *inputs)
     function = _COMPOSED_UFUNCS.get(name)
     if function is None and (name in _RENAMED_UFUNCS or hasattr(elementwise, name)):
         function = functools.partial(elementwise.apply, _RENAMED_UFUNCS.get(name, name))

@@ -14,7 +14,7 @@ from kiln._language.core.storage import Storage
 from kiln._language.core.tensor import Tensor
 from kiln._language.core.trace import builtin, operation
 from kiln._language.core.values import ShapeLike, builder, tensor, wrap
-from kiln._language.dtypes import DType, as_dtype, dtype_of, float64
+from kiln._language.dtypes import DType, as_dtype, dtype_of, float64, refuse_float8
 from kiln._language.ops import elementwise, views
 
 
@@ -138,6 +138,7 @@ def linspace(
     device: object = None,
 ) -> Any:
     """`num` evenly spaced values from start to stop, by default of their floating type."""
+    refuse_float8("linspace", start, stop)
     count = values.size("linspace", num, "the count")
     first, last = (tensor("linspace", end, float64) for end in (start, stop))
     positions = wrap(builder().iota(count))[(..., *[None] * max(first.ndim, last.ndim))]
