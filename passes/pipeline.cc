@@ -12,6 +12,7 @@
 #include "passes/graph/checks.h"
 #include "passes/graph/dead_nodes.h"
 #include "passes/graph/elide_copies.h"
+#include "passes/graph/expand_attention.h"
 #include "passes/graph/fuse.h"
 #include "passes/graph/graph.h"
 #include "passes/graph/inline.h"
@@ -47,6 +48,7 @@ struct Passes {
   KernelTable& kernels;
 
   absl::StatusOr<HostFunction> OnFunction(Function function) const {
+    runner.Run("expand_attention", ExpandAttention, function, target);
     runner.Run("cut_long_stages", CutLongStages, function);
     KILN_ASSIGN_OR_RETURN(HostFunction plan, OnGraph(function, /*arguments_overlap=*/false));
     if (MustAllowForOverlap(plan)) {

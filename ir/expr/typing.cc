@@ -48,6 +48,11 @@ bool IsWellTyped(Op op, DType type, std::span<const Expr> operands, int64_t payl
              bits <= int64_t{8} * ByteSize(key) && part < 2 &&
              type == (part == 0 ? key : DType::kIndex);
     }
+    case Op::kAttend:
+    case Op::kDot:
+      return IsFloat(type) && ByteSize(type) >= 4 && operands[0]->dtype == type &&
+             operands[1]->dtype == type &&
+             (op == Op::kDot || (operands[2]->dtype == DType::kBool && payload < 2));
     case Op::kCast:
       // A float has no defined place among the exact integers.
       return type != DType::kIndex || !IsFloat(operands[0]->dtype);

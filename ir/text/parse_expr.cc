@@ -262,12 +262,14 @@ absl::StatusOr<Expr> ExprParser::ParseOperation(std::string_view word) {
   if (op == Op::kCheckIndex) type = DType::kIndex;
   std::optional<int64_t> variety;  // a reducer, or the bits of a sort's keys
   if (op == Op::kSort) variety = ParseNumber<uint8_t>(TakePart(rest));
+  if (op == Op::kAttend) variety = 0;
   if (op == Op::kReduce || op == Op::kScan) {
     if (const auto reducer = ReducerNamed(TakePart(rest))) variety = static_cast<int64_t>(*reducer);
   }
   const auto accuracy = rest.empty() ? Accuracy::kExact : AccuracyNamed(rest);
   if (!op || !accuracy ||
-      (Info(*op).typing == OpTyping::kSpecial && op != Op::kSelect && !type && !variety)) {
+      (Info(*op).typing == OpTyping::kSpecial && op != Op::kSelect && op != Op::kDot && !type &&
+       !variety)) {
     return lexer_.ErrorAt(word, "there is no operation " + std::string(word));
   }
   KILN_RETURN_IF_ERROR(lexer_.Expect("("));
@@ -293,6 +295,7 @@ absl::StatusOr<Expr> ExprParser::ParseOperation(std::string_view word) {
     type = state[op == Op::kSort ? state.size() - 1 - part : part]->dtype;
     payload = *variety << 8 | part;
   }
+  if (op == Op::kDot && !operands.empty()) type = operands[0]->dtype;
   if (!type && std::cmp_equal(Info(*op).arity, operands.size())) type = ResultType(*op, operands);
   return Make(word, *op, type.value_or(DType::kBool), operands, payload, *accuracy);
 }

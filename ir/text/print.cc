@@ -219,6 +219,7 @@ std::string ExprPrinter::FormatAtom(Expr node) {
     case Op::kReduce:
     case Op::kScan:
     case Op::kSort:
+    case Op::kAttend:
       return absl::StrCat(CallName(node), "(", join(node->operands), ")",
                           ElementOf(node).size() > 1 ? absl::StrCat("[", PartOf(node), "]") : "");
     case Op::kLane:

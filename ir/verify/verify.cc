@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "ir/expr/attention.h"
 #include "ir/expr/reducer.h"
 #include "ir/expr/status.h"
 #include "ir/expr/traverse.h"
@@ -196,6 +197,7 @@ class Verifier {
       case Op::kReduce:
       case Op::kScan:
       case Op::kSort:
+      case Op::kDot:
         if (std::ranges::any_of(node->operands, [](Expr part) { return part->has_reduce; })) {
           return ValueError("reductions do not nest in a stage");
         }
@@ -254,13 +256,45 @@ class Verifier {
         }
       }
     }
-    KILN_RETURN_IF_ERROR(CheckScansAndSorts(stage, result.shape.size()));
+    const size_t rank = result.shape.size();
+    KILN_RETURN_IF_ERROR(Attends({&stage.value, 1}) ? CheckAttention(stage, rank)
+                                                    : CheckScansAndSorts(stage, rank));
     return Define(stage.result, Origin::kStage);
+  }
+
+  absl::Status CheckAttention(const Stage& stage, size_t rank) {
+    if (stage.reduced.size() != 2 || Simplified(stage.reduced[1])->facts.min <= 0) {
+      return ValueError("attend takes two reduced axes: the keys, and a depth that is never 0");
+    }
+    if (rank == kMaxRank) return ValueError("attend takes fewer than ", kMaxRank, " kept axes");
+    const Attention attention = AttentionIn({&stage.value, 1});
+    const Indices operands = {attention.score, attention.value, attention.mask};
+    const auto is_attend = [&](Expr node) {
+      return node->op == Op::kAttend && node->accuracy == attention.accuracy &&
+             std::ranges::equal(node->operands, operands);
+    };
+    const auto reduces = [](Expr node) { return IsReduction(node->op); };
+    if (std::ranges::any_of(PostOrder({&stage.value, 1}, is_attend), reduces)) {
+      return ValueError(
+          "the attends of a stage share their operands, and it has no other reduction");
+    }
+    const auto is_dot = [&](Expr node) { return node == attention.dot; };
+    const Indices outside = PostOrder(operands, is_dot);
+    if (attention.value->has_reduce || attention.mask->has_reduce ||
+        std::ranges::any_of(outside, reduces)) {
+      return ValueError("the only reduction inside attend is one dot, in its score");
+    }
+    const auto is_depth = [&](Expr node) {
+      return node->op == Op::kAxis && static_cast<size_t>(node->payload) > rank;
+    };
+    if (std::ranges::none_of(outside, is_depth)) return absl::OkStatus();
+    return ValueError("the depth i", rank + 1, " is used outside dot");
   }
 
   static absl::Status CheckScansAndSorts(const Stage& stage, size_t rank) {
     const std::vector<Expr> all = ReductionsIn({&stage.value, 1});
     for (const Expr node : all) {
+      if (node->op == Op::kDot) return ValueError("dot stands only in the score of attend");
       if (node->op != all[0]->op)
         return ValueError("a stage reduces, scans or sorts, but only one");
       if (node->op == Op::kReduce) continue;

@@ -80,6 +80,8 @@ class LoopVerifier {
       case Op::kReduce:
       case Op::kScan:
       case Op::kSort:
+      case Op::kAttend:
+      case Op::kDot:
       case Op::kUpdate:
       case Op::kStride:
       case Op::kAddress:

@@ -153,6 +153,7 @@ bool SuitsOneTemplate(const Graph& graph, Group group, const Target& target) {
   std::vector<Expr> all = ReductionsOf(group.members);
   const size_t plain = std::erase_if(all, [](Expr e) { return e->op == Op::kReduce; });
   if (all.empty()) return !group.ordered;
+  if (std::ranges::any_of(all, [](Expr e) { return e->op == Op::kAttend; })) return false;
   if (plain > 0) {
     if (!target.is_gpu() || !ReducesRowsFirst(graph, group)) return false;
     std::erase_if(group.members, [](const Member& member) { return member.per_row; });

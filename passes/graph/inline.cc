@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "absl/container/flat_hash_set.h"
+#include "ir/expr/attention.h"
 #include "ir/expr/build.h"
 #include "ir/expr/reducer.h"
 #include "ir/expr/traverse.h"
@@ -53,11 +55,23 @@ Expr ValueAt(const ComputeNode& producer, std::span<const Expr> load_operands) {
 double Iterations(const ComputeNode& compute) {
   uint32_t shared = 0;
   for (Expr node : ReductionsIn({&compute.value, 1})) {
-    if (node->op != Op::kReduce) shared |= node[0]->axes;
+    if (node->op == Op::kScan || node->op == Op::kSort) shared |= node[0]->axes;
   }
   double count = LikelyProduct(compute.reduced);
   for (size_t d = 0; d < compute.kept.size(); ++d) {
     if ((shared >> d & 1) == 0) count *= static_cast<double>(Likely(compute.kept[d]));
+  }
+  return count;
+}
+
+// Attention evaluates each operand about once, whatever axes the others add.
+double Evaluations(const ComputeNode& compute, Expr load, bool attends) {
+  if (!attends) return Iterations(compute);
+  Indices extents = compute.kept;
+  extents.insert(extents.end(), compute.reduced.begin(), compute.reduced.end());
+  double count = 1;
+  for (size_t d = 0; d < extents.size(); ++d) {
+    if ((load->axes >> d & 1) != 0) count *= static_cast<double>(Likely(extents[d]));
   }
   return count;
 }
@@ -105,7 +119,7 @@ class Inliner {
       InlineInto(*compute, worthwhile);
       if (compute->overwrites) NoteWrite(compute->target, position);
       if (graph_.AliasSetOf(compute->target) || compute->target == graph_.sink) continue;
-      ShareWithEqual(*compute);
+      ShareWithEqual(*compute, position);
       if (!compute->value->has_reduce) {
         producers_[compute->target] = {compute, position, WorkOf({&compute->value, 1})};
       }
@@ -116,7 +130,6 @@ class Inliner {
  private:
   void NoteWrite(TensorId tensor, size_t position) {
     last_write_[graph_.alias_sets[tensor]] = position;
-    if (!stages_.empty()) stages_ = {};
   }
 
   bool InputsChangedSince(const Producer& producer) const {
@@ -128,6 +141,7 @@ class Inliner {
 
   void InlineInto(ComputeNode& user, Policy worthwhile) {
     const Work own = WorkOf({&user.value, 1});
+    const bool attends = Attends({&user.value, 1});
     int nodes = 0;
     int words = 0;
     absl::flat_hash_set<TensorId> sources;
@@ -159,26 +173,31 @@ class Inliner {
       nodes += producer.work.nodes;
       --left;
       take_sources(producer.work);
-      NoteInlinedChecks(graph_, *producer.compute, user, operands);
+      // Attention skips what is masked, and so cannot make the producer's checks for it.
+      if (!attends) NoteInlinedChecks(graph_, *producer.compute, user, operands);
       return ValueAt(*producer.compute, operands);
     });
   }
 
-  // A stage equal to an earlier one becomes a view of it.
-  void ShareWithEqual(ComputeNode& compute) {
+  // A stage equal to an earlier one becomes a view of it, unless what they read has changed.
+  void ShareWithEqual(ComputeNode& compute, size_t position) {
     if (compute.value->op == Op::kLoad || !compute.value->reads_memory) return;
     const auto [first, is_new] = stages_.try_emplace(
-        std::tuple(compute.kept, compute.reduced, compute.value), compute.target);
+        std::tuple(compute.kept, compute.reduced, compute.value), compute.target, position);
     if (is_new) return;
-    compute.value =
-        Load(compute.value->dtype, first->second, graph_.pool().Bool(true), compute.indices);
+    const auto [tensor, since] = first->second;
+    if (InputsChangedSince({&compute, since, WorkOf({&compute.value, 1})})) {
+      first->second = {compute.target, position};
+      return;
+    }
+    compute.value = Load(compute.value->dtype, tensor, graph_.pool().Bool(true), compute.indices);
     compute.reduced.clear();
   }
 
   Graph& graph_;
   absl::flat_hash_map<TensorId, Producer> producers_;
   absl::flat_hash_map<int, size_t> last_write_;
-  absl::flat_hash_map<std::tuple<Indices, Indices, Expr>, TensorId> stages_;
+  absl::flat_hash_map<std::tuple<Indices, Indices, Expr>, std::pair<TensorId, size_t>> stages_;
 };
 
 bool IsView(const Inliner::Producer& producer) {
@@ -192,8 +211,9 @@ class CostModel {
       : graph_(graph), on_gpu_(target.is_gpu()), uses_(graph.function->tensors.size()) {
     for (const GraphNode& node : graph.nodes) {
       if (const auto* compute = std::get_if<ComputeNode>(&node)) {
+        const bool attends = Attends({&compute->value, 1});
         for (Expr load : WorkOf({&compute->value, 1}).loads)
-          Count(SourceOf(load), Iterations(*compute));
+          Count(SourceOf(load), Evaluations(*compute, load, attends));
       } else {
         for (TensorId tensor : TensorsReadBy(node)) Count(tensor, Elements(tensor));
       }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "ir/expr/attention.h"
 #include "ir/expr/expr.h"
 #include "ir/expr/op.h"
 #include "passes/analysis/estimate.h"
@@ -35,7 +36,9 @@ std::string IdentityOf(const FlatGroup& flat, const std::string& text) {
 // The others have no kernel, or one that earlier passes chose for their very sizes.
 bool MayShare(const Graph& graph, const Group& group) {
   return group.fallback.empty() && !group.ordered && !IsProduct(graph, group) &&
-         std::ranges::none_of(group.members, [](const Member& m) { return IsScatter(m); }) &&
+         std::ranges::none_of(
+             group.members,
+             [](const Member& m) { return IsScatter(m) || Attends({&m.value, 1}); }) &&
          IntegerOf(Product(graph.pool(), group.kept)) != 0;
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "ir/expr/attention.h"
 #include "ir/expr/build.h"
 #include "ir/expr/traverse.h"
 #include "passes/analysis/estimate.h"
@@ -36,8 +37,9 @@ auto At(Vector& vector, size_t position) {
   return vector.begin() + static_cast<ptrdiff_t>(position);
 }
 
-// An axis that a reshape takes apart, as a / d and a % d, becomes two.
-bool SplitOneAxis(Kernel& kernel) {
+// An axis that a reshape takes apart, as a / d and a % d, becomes two, unless it is among the last
+// `fixed` ones.
+bool SplitOneAxis(Kernel& kernel, size_t fixed) {
   Domain domain(kernel);
   if (domain.extents.size() >= kMaxAxes) return false;
   for (Expr node : PostOrder(kernel.Roots())) {
@@ -47,6 +49,7 @@ bool SplitOneAxis(Kernel& kernel) {
     if (!inner->uniform || inner->facts.min < 0 || IntegerOf(Mod(extent, inner)) != 0) continue;
     const auto position = static_cast<size_t>(node[0]->payload);
     if (kernel.ordered && position >= domain.kept) continue;
+    if (position + fixed >= domain.extents.size()) continue;
     domain.extents[position] = inner;
     domain.extents.insert(At(domain.extents, position), FloorDiv(extent, inner));
     if (position < domain.kept) ++domain.kept;
@@ -167,8 +170,12 @@ void ReplaceAxes(Kernel& kernel, Indices kept, Indices reduced, const Indices& i
 
 void ArrangeAxes(Kernel& kernel) {
   if (Sorts(kernel)) return;
-  while (SplitOneAxis(kernel)) {
+  // Attention knows its channels, keys and depth by their places. Splitting its heads tells which
+  // of them share their keys.
+  const bool attends = Attends(kernel.Roots());
+  while (SplitOneAxis(kernel, attends ? 3 : 0)) {
   }
+  if (attends) return;
   SortAxes(kernel);
   JoinAxes(kernel);
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/expr/attention.h"
 #include "ir/expr/build.h"
 #include "ir/expr/traverse.h"
 #include "passes/kernel/sorts.h"
@@ -11,6 +12,7 @@ namespace {
 
 // Leaves room for the last block to count past the end.
 constexpr int64_t kLimit = (int64_t{1} << 31) - (int64_t{1} << 24);
+constexpr int64_t kMaxAttentionStates = 64;
 
 // A uniform bound on the magnitude of an index, given those of its operands.
 Expr Magnitude(Expr node, const ExprMap& bounds) {
@@ -54,7 +56,10 @@ bool ClampsInt32(Expr node, Expr operand) {
 
 Expr FitsNarrowIndices(const Kernel& kernel, int overhang) {
   const Expr rows = Sorts(kernel) ? SortingOf(kernel).row_count : kernel.Rows();
-  Expr fits = LessEqual(rows * kernel.RowLength(), kLimit);
+  // Attention never counts its positions flat, but it may keep a state for each part of each row.
+  Expr fits = Attends(kernel.Roots())
+                  ? LessEqual(Max(rows * kMaxAttentionStates, kernel.reduced[0]), kLimit)
+                  : LessEqual(rows * kernel.RowLength(), kLimit);
   fits = And(fits, LessEqual(kernel.Rows(), kLimit));
   ExprMap bounds;
   std::vector<Expr> required;

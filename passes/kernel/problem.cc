@@ -1,5 +1,6 @@
 #include "passes/kernel/problem.h"
 
+#include "ir/expr/attention.h"
 #include "passes/analysis/estimate.h"
 #include "passes/kernel/inner_loops.h"
 #include "passes/kernel/sorts.h"
@@ -11,7 +12,7 @@ KernelFeatures FeaturesOf(const Kernel& kernel) {
   return {.accesses = AccessesOf(kernel),
           .cost = work.cost,
           .nodes = work.nodes,
-          .rereads = kernel.reduces() && !Sorts(kernel) &&
+          .rereads = kernel.reduces() && !Sorts(kernel) && !Attends(kernel.Roots()) &&
                      DistributeLoops(kernel, Rereading::kCostly).loops.size() > 1};
 }
 

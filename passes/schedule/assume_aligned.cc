@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "ir/expr/attention.h"
 #include "ir/expr/build.h"
 #include "ir/expr/polynomial.h"
 #include "ir/expr/traverse.h"
@@ -98,7 +99,7 @@ int LanesToAssume(const Problem& problem) {
 
 Alignment AssumeAligned(Kernel& kernel, const Target& target) {
   const Alignment none = {kernel.pool->Bool(true), true};
-  if (Sorts(kernel)) return none;
+  if (Sorts(kernel) || Attends(kernel.Roots())) return none;
   const Problem problem = MatchTemplate(kernel, target);
   const int lanes = LanesToAssume(problem);
   const Expr along = problem.layout.axes.back();

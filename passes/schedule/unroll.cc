@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/expr/attention.h"
 #include "ir/expr/build.h"
 #include "passes/analysis/estimate.h"
 #include "passes/analysis/strides.h"
@@ -134,7 +135,7 @@ bool Pays(const Kernel& unrolled, const Target& target) {
 std::optional<Unrolled> UnrollShortAxes(const Kernel& kernel, const Target& target) {
   const double elements = LikelyProduct(kernel.kept) * LikelyProduct(kernel.reduced);
   if (kernel.sums_columns() || kernel.ordered || kernel.scatters() || Sorts(kernel) ||
-      elements < (target.is_gpu() ? kMinGpuElements : kMinCpuElements) ||
+      Attends(kernel.Roots()) || elements < (target.is_gpu() ? kMinGpuElements : kMinCpuElements) ||
       LikelyProduct(kernel.reduced) > kMaxInterleaved) {
     return std::nullopt;
   }

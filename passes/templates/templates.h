@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "passes/kernel/split.h"
+#include "passes/templates/attention/attention.h"
 #include "passes/templates/column/column.h"
 #include "passes/templates/column_sums/column_sums.h"
 #include "passes/templates/pointwise/pointwise.h"
@@ -19,6 +20,7 @@ namespace kiln {
 // How to run one kernel. The first template here that matches the kernel, and serves the target's
 // kind of processor, chooses its schedule.
 using Schedule = std::variant<ReductionSplit,                      //
+                              attention::Gpu,                      //
                               sort::Cpu, sort::Gpu,                //
                               scan::ColumnsCpu, scan::ColumnsGpu,  //
                               scan::RowsCpu, scan::RowsGpu,        //

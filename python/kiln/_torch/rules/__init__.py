@@ -2,6 +2,7 @@
 
 from kiln._torch.rules import (
     arrange,
+    attention,
     composites,
     convolutions,
     counting,
@@ -21,6 +22,7 @@ from kiln._torch.rules import (
 # Importing them fills the table.
 __all__ = [
     "arrange",
+    "attention",
     "composites",
     "convolutions",
     "counting",

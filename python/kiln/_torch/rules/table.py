@@ -41,6 +41,7 @@ class Rule:
     lower: Callable[..., Any]
     is_view: bool  # the results share the memory of the first argument
     applies: Callable[[torch.fx.Node], bool] | None = None  # if not, the node has no rule at all
+    gives_first: bool = False  # of its results; it applies only if nothing uses the others
 
 
 RULES: dict[OpOverload, Rule] = {}
@@ -71,10 +72,14 @@ def _is_functional(op: OpOverload) -> bool:
 
 
 def rule(
-    names: str, *, is_view: bool = False, applies: Callable[[torch.fx.Node], bool] | None = None
+    names: str,
+    *,
+    is_view: bool = False,
+    applies: Callable[[torch.fx.Node], bool] | None = None,
+    gives_first: bool = False,
 ) -> Callable[[_Function], _Function]:
     def register(lower: _Function) -> _Function:
-        RULES.update(dict.fromkeys(overloads(names), Rule(lower, is_view, applies)))
+        RULES.update(dict.fromkeys(overloads(names), Rule(lower, is_view, applies, gives_first)))
         return lower
 
     return register

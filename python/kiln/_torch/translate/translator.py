@@ -258,6 +258,8 @@ class Translator:
         require(not node.meta.get("unbacked_bindings"), "a size that depends on data")
         require(not computes_on_float8(node, rule), "arithmetic on float8")
         result = fake_of(node)
+        if rule.gives_first:
+            result = [result[0], *(None for _ in result[1:])]
         fakes = [result] if isinstance(result, torch.Tensor) else list(result or ())
         on_host = self._placement.is_host_scalar(result) and not schema_of(node.target).is_mutable
         for fake in fakes:
@@ -282,7 +284,8 @@ class Translator:
             draws = NodeDraws(node, self._calls, self._placement, self._exact)
             lowering = Lowering(self._builder, self._symbols, result, self._replays, draws)
             made = rule.lower(lowering, *args, **kwargs)
-            made = [made] if isinstance(result, torch.Tensor) else made
+            if isinstance(result, torch.Tensor) or rule.gives_first:
+                made = [made, *fakes[1:]]
         if schema_of(node.target).is_mutable:
             return args[0]
         base = args[0].root if rule.is_view else None

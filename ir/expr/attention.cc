@@ -1,0 +1,47 @@
+#include "ir/expr/attention.h"
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+#include "ir/expr/build.h"
+#include "ir/expr/expr.h"
+#include "ir/expr/op.h"
+#include "ir/expr/reducer.h"
+
+namespace kiln {
+
+Expr Attend(Expr score, Expr value, Expr mask, AttendPart part, Accuracy accuracy) {
+  return score->pool->Intern(Op::kAttend, score->dtype, std::array{score, value, mask},
+                             static_cast<int>(part), accuracy);
+}
+
+Expr Dot(Expr query, Expr key) {
+  return query->pool->Intern(Op::kDot, query->dtype, std::array{query, key});
+}
+
+Expr IsUnmasked(Expr bias, Expr greatest) {
+  // PyTorch masks with -65504 for cuDNN, and transformers with the least number of the type.
+  constexpr double kMaskGap = 60000;
+  // A row that has only minus infinity, or a NaN, keeps all of its keys.
+  return Not(Less(bias, greatest - ConstantLike(greatest, kMaskGap)));
+}
+
+bool Attends(std::span<const Expr> roots) {
+  return std::ranges::any_of(roots, [](Expr root) { return root->has_reduce; }) &&
+         std::ranges::any_of(ReductionsIn(roots), [](Expr e) { return e->op == Op::kAttend; });
+}
+
+Attention AttentionIn(std::span<const Expr> roots) {
+  Attention attention;
+  for (const Expr node : ReductionsIn(roots)) {
+    if (node->op == Op::kDot) {
+      attention.dot = node;
+    } else {
+      attention = {node[0], node[1], node[2], attention.dot, node->accuracy};
+    }
+  }
+  return attention;
+}
+
+}  // namespace kiln

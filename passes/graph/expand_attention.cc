@@ -1,0 +1,130 @@
+#include "passes/graph/expand_attention.h"
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "ir/expr/attention.h"
+#include "ir/expr/build.h"
+#include "ir/expr/dtype.h"
+#include "ir/expr/expr.h"
+#include "ir/expr/op.h"
+#include "ir/expr/reducer.h"
+#include "ir/expr/shape.h"
+#include "ir/expr/traverse.h"
+#include "ir/lowered/target.h"
+#include "ir/module/module.h"
+#include "passes/analysis/estimate.h"
+#include "passes/analysis/strides.h"
+
+namespace kiln {
+namespace {
+
+// A query and its result must fit the registers of a warp.
+constexpr int64_t kMaxHeadSize = 512;
+// The template writes the score out for each of several queries and keys.
+constexpr int kMaxAttentionNodes = 400;
+
+bool IsHeadSize(Expr extent) {
+  const int64_t size = IntegerOf(extent).value_or(0);
+  return size > 0 && size <= kMaxHeadSize;
+}
+
+Expr SumOfTerms(Expr a, Expr b) {
+  return Reduce(Reducer::kSum, State{Apply(Op::kMul, {a, b}, Accuracy::kRelaxed)});
+}
+
+class AttentionExpander {
+ public:
+  AttentionExpander(Function& function, std::vector<Statement>& body)
+      : function_(function), pool_(*function.pool), body_(body) {}
+
+  void Expand(Stage& stage) {
+    const Attention attention = AttentionIn({&stage.value, 1});
+    const Expr keys = stage.reduced[0];
+    Expr score = Select(attention.mask, attention.score,
+                        ConstantLike(attention.score, -std::numeric_limits<double>::infinity()));
+    ExprMap dots;
+    if (attention.dot) dots[attention.dot] = SumOfTerms(attention.dot[0], attention.dot[1]);
+    score = SubstituteVarying(score, dots);
+
+    Indices rows = function_.tensors[stage.result].shape;
+    for (size_t d = 0; d < rows.size(); ++d) {
+      // In an empty domain, nothing may be loaded.
+      if ((score->axes >> d & 1) == 0) rows[d] = Min(rows[d], 1);
+    }
+    Indices places = rows;
+    places.push_back(keys);
+    used_axes_ = score->axes | uint32_t{1} << rows.size();
+
+    const Expr scores = Stored(score, places, stage.reduced[1]);
+    const Expr max = Stored(Reduce(Reducer::kMax, State{scores}), rows, keys);
+    const Expr weights = Stored(SoftmaxTerm(scores, max, attention.accuracy), places, {});
+    const Expr total = Stored(Reduce(Reducer::kSum, State{weights}), rows, keys);
+    ExprMap done;
+    stage.value = RewriteVarying(stage.value, done, [&](Expr node, std::span<const Expr>) {
+      if (node->op != Op::kAttend) return Expr();
+      return PartOf(node) == static_cast<int>(AttendPart::kMean)
+                 ? SumOfTerms(weights, attention.value) / total
+                 : Apply(Op::kLog, {total}, Accuracy::kRelaxed) + SoftmaxShift(max);
+    });
+    stage.reduced.resize(stage.value->has_reduce ? 1 : 0);
+  }
+
+ private:
+  // Makes a stage of `value`, and loads from it.
+  Expr Stored(Expr value, const Indices& shape, Expr reduced) {
+    const auto id = static_cast<TensorId>(function_.tensors.size());
+    function_.tensors.push_back({.dtype = value->dtype, .shape = shape});
+    body_.emplace_back(Stage{id, value->has_reduce ? Indices{reduced} : Indices(), value});
+    Indices indices = AxesOf(shape);
+    for (size_t d = 0; d < shape.size(); ++d) {
+      if ((used_axes_ >> d & 1) == 0) indices[d] = pool_.Index(0);
+    }
+    return Load(value->dtype, id, pool_.Bool(true), indices);
+  }
+
+  Function& function_;
+  ExprPool& pool_;
+  std::vector<Statement>& body_;
+  uint32_t used_axes_ = 0;
+};
+
+}  // namespace
+
+bool SuitsAttentionTemplate(const Indices& kept, const Indices& reduced, Expr value,
+                            const Target& target) {
+  if (!target.is_gpu() || kept.empty() || !IsHeadSize(kept.back()) || !IsHeadSize(reduced[1]) ||
+      reduced[0]->facts.max <= 1 || value->has_check ||
+      WorkOf({&value, 1}).nodes > kMaxAttentionNodes) {
+    return false;
+  }
+  const Attention attention = AttentionIn({&value, 1});
+  const Expr channel = AxesOf(kept).back();
+  const Expr key = Axis(static_cast<int>(kept.size()), reduced[0]);
+  return attention.score->dtype == DType::kFloat32 && !DependsOn(attention.score, channel) &&
+         !DependsOn(attention.mask, channel) &&
+         (!attention.dot ||
+          (attention.dot->dtype == DType::kFloat32 && !DependsOn(attention.dot[0], key)));
+}
+
+void ExpandAttention(Function& function, const Target& target) {
+  std::vector<Statement> body;
+  body.reserve(function.body.size());
+  for (Statement& statement : function.body) {
+    auto* stage = std::get_if<Stage>(&statement);
+    if (stage != nullptr && Attends({&stage->value, 1}) &&
+        !SuitsAttentionTemplate(function.tensors[stage->result].shape, stage->reduced, stage->value,
+                                target)) {
+      AttentionExpander(function, body).Expand(*stage);
+    }
+    body.push_back(std::move(statement));
+  }
+  function.body = std::move(body);
+}
+
+}  // namespace kiln

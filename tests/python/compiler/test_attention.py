@@ -1,0 +1,172 @@
+"""Attention in the IR, and its template on both sides of each choice that it makes."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import kiln
+from kiln import _core
+from tests.python.support.programs import link
+
+TOLERANCES = {"float32": 3e-6, "float64": 1e-12, "float16": 1e-3, "bfloat16": 8e-3}
+
+
+def normal(shape, dtype="float32", seed=0):
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape)
+    return values.astype(getattr(ml_dtypes, dtype, dtype))
+
+
+def operands(batch, heads, shared, queries, keys, depth, width, dtype="float32"):
+    shapes = [(heads * shared, queries, depth), (heads, keys, depth), (heads, keys, width)]
+    return [normal((batch, *shape), dtype, seed) for seed, shape in enumerate(shapes)]
+
+
+def reference(q, k, v, mask=None, causal=False):
+    q, k, v = (np.repeat(x.astype("float64"), q.shape[1] // x.shape[1], 1) for x in (q, k, v))
+    scores = q @ k.swapaxes(2, 3) * 0.125
+    if causal:
+        mask = np.tri(*scores.shape[2:], dtype=bool)
+    if mask is not None:
+        scores += np.where(mask, 0, -np.inf) if mask.dtype == bool else mask.astype("float64")
+    with np.errstate(invalid="ignore"):
+        greatest = scores.max(-1, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores - greatest)
+        return np.where(greatest == -np.inf, 0, weights / weights.sum(-1, keepdims=True) @ v)
+
+
+def module_for(*arrays, causal=False, symbolic=False):
+    builder = _core.TorchBuilder("attend", True)
+    shapes = [list(x.shape) for x in arrays]
+    if symbolic:
+        batch, queries, keys = (builder.symbol("size", name, 3) for name in "bqk")
+        for shape, length in zip(shapes, (queries, keys, keys, queries), strict=False):
+            shape[0], shape[2] = batch, length
+        for shape in shapes[3:]:
+            shape[3] = keys
+    q, k, v, *mask = (
+        builder.tensor_parameter(f"x{at}", x.dtype.name, shapes[at], [])
+        for at, x in enumerate(arrays)
+    )
+    scale = builder.constant(0.125)
+    module = builder.finish([builder.attention(q, k, v, (*mask, None)[0], scale, causal)])
+    assert kiln.Module.parse(str(module)) == module
+    return module
+
+
+def run(program, device, *arrays):
+    return program["attend"](*(kiln.asarray(x, device=device) for x in arrays))
+
+
+def check(device, *arrays, causal=False, program=None, expected=None):
+    program = program or link(device, module_for(*arrays, causal=causal))
+    got = run(program, device, *arrays).numpy()
+    expected = reference(*arrays, causal=causal) if expected is None else expected
+    tolerance = TOLERANCES[arrays[0].dtype.name]
+    np.testing.assert_allclose(got.astype("float64"), expected, rtol=tolerance, atol=tolerance)
+
+
+# Batch, heads of keys, heads that share each, queries, keys, and the sizes of a key and a value.
+SHAPES = {
+    "one block": ((2, 2, 1, 1, 37, 64, 64), "bfloat16"),
+    "a cluster": ((1, 2, 4, 1, 600, 64, 64), "bfloat16"),
+    "two kernels": ((1, 1, 3, 1, 1300, 128, 128), "float16"),
+    "an uneven last tile": ((9, 8, 7, 1, 5, 80, 96), "float16"),
+    "two vectors a thread": ((1, 1, 2, 3, 70, 256, 256), "float32"),
+    "odd sizes": ((1, 2, 1, 2, 150, 33, 7), "float32"),
+    "plain reductions": ((2, 1, 2, 3, 19, 8, 5), "float64"),
+    "one key": ((1, 2, 2, 2, 1, 1, 1), "float32"),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_shapes(device, name):
+    shape, dtype = SHAPES[name]
+    batch, _, _, queries, keys, *_ = shape
+    ends = np.random.default_rng(0).integers(keys // 3, keys, (batch, 1, queries, 1))
+    check(device, *operands(*shape, dtype), np.arange(keys) <= ends)
+
+
+def test_symbolic_sizes(device):
+    program = None
+    for batch, queries, keys in [(2, 3, 50), (1, 1, 2100), (1, 2, 0), (0, 1, 4), (1, 0, 4)]:
+        arrays = [*operands(batch, 1, 2, queries, keys, 32, 32), normal((batch, 1, queries, keys))]
+        program = program or link(device, module_for(*arrays, symbolic=True))
+        check(device, *arrays, program=program)
+
+
+def test_causal(device):
+    check(device, *operands(1, 2, 2, 16, 21, 32, 32), causal=True)
+
+
+def test_special_values(device):
+    q, k, v = operands(7, 1, 2, 1, 300, 32, 32)
+    bias = np.zeros((7, 1, 1, 300), "float32")
+    bias[0] = -np.inf
+    bias[1] = np.finfo("float32").min
+    bias[2, ..., 7] = np.nan
+    bias[3, ..., 290] = np.inf
+    k[4, 0, 100, 3] = np.nan
+    v[5, 0, 200, 3] = np.inf
+    bias[6, ..., :280] = -np.inf
+    check(device, q, k, v, bias)
+
+
+@pytest.mark.parametrize("masked", [-np.inf, -65504])
+def test_masked_places_are_not_read(gpu, masked):
+    q, k, v = operands(1, 1, 4, 1, 256, 64, 64, "float16")
+    seen = (np.arange(256) > 40) & (np.arange(256) < 131)
+    bias = np.where(seen, 0, masked).astype("float16")[None, None, None]
+    expected = reference(q, k, v, bias)
+    k[:, :, ~seen] = v[:, :, ~seen] = np.nan
+    check(gpu, q, k, v, bias, expected=expected)
+
+
+def text_of(value, reduced="40, 16", before=""):
+    return f"""kir 1
+function "attend" {{
+  parameter @q: float32[3, 16]
+  parameter @k: float32[40, 16]
+  parameter @pages: int64[40]
+  {before}
+  @y: float32[3, 16] over [{reduced}] = {value}
+  return @y
+}}"""
+
+
+DOT = "dot(@q[i0, i3], @k[i2, i3])"
+
+
+def test_scores_and_values_are_expressions(device):
+    paged = "@p: float32[40, 16] = @k[check_index(true, @pages[i0], 40), i1]"
+    attend = "attend(tanh(dot(@q[i0, i3], @p[i2, i3])), exp(@p[i2, i1]), i2 < i0 * 9 + 1)"
+    program = link(device, kiln.Module.parse(text_of(f"{attend}[0] - {attend}[1]", before=paged)))
+    q, k, pages = normal((3, 16)), normal((40, 16)), np.arange(40)[::-1].copy()
+    weights = np.exp(np.tanh(q @ k[pages].T)) * (np.arange(40) <= np.arange(3)[:, None] * 9)
+    total = weights.sum(1, keepdims=True)
+    expected = weights @ np.exp(k[pages]) / total - np.log(total)
+    check(device, q, k, pages, program=program, expected=expected)
+
+    pages[39] = 40  # which no query sees
+    with pytest.raises(IndexError):
+        run(program, device, q, k, pages).numpy()
+
+
+@pytest.mark.parametrize(
+    ("value", "reduced", "message"),
+    [
+        (DOT, "40, 16", "only in the score"),
+        ("attend(@k[i2, 0], @k[i2, i1], true)[0]", "40", "two reduced axes"),
+        (f"attend({DOT}, @k[i2, i1], true)[0]", "40, 0", "never 0"),
+        (f"attend({DOT}, @k[i2, i3], true)[0]", "40, 16", "outside dot"),
+        (f"attend({DOT}, {DOT}, true)[0]", "40, 16", "one dot"),
+        (f"attend({DOT} + dot(@q[i0, i3], @q[i0, i3]), 1:float32, true)[0]", "40, 16", "one dot"),
+        (f"attend({DOT}, 1:float32, true)[0] + {DOT}", "40, 16", "no other reduction"),
+        (f"attend({DOT}, 1:float32, true)[2]", "40, 16", "does not take"),
+        (f"attend({DOT}, 1:float64, true)[0]", "40, 16", "does not take"),
+        ("attend(dot(), 1:float32, true)[0]", "40, 16", "takes 2 operands"),
+        ("attend()", "40, 16", "takes 3 operands"),
+    ],
+)
+def test_refusals(value, reduced, message):
+    with pytest.raises(ValueError, match=message):
+        kiln.Module.parse(text_of(value, reduced))

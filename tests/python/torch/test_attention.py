@@ -1,0 +1,156 @@
+"""Attention with a few queries, which the PyTorch backend generates."""
+
+import contextlib
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from tests.python.support.torch_support import (  # noqa: E402
+    assert_same,
+    check,
+    compiled,
+    counting,
+    with_gradients,
+)
+
+aten = torch.ops.aten
+attention = torch.nn.functional.scaled_dot_product_attention
+HALF = {"atol": 1e-2, "rtol": 1e-2}
+SINGLE = {"atol": 2e-5, "rtol": 1e-5}
+ON_CPU = "_scaled_dot_product_flash_attention_for_cpu"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def where(request, monkeypatch):
+    """The rule builds the same stage for any device, so the CPU can stand in for a GPU."""
+    from kiln._torch.rules import attention
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    if request.param == "cuda":
+        return request.getfixturevalue("real_gpu")
+    monkeypatch.setitem(attention._MAX_QUERIES, "cpu", 16)
+    return "cpu"
+
+
+def operands(device, queries, keys, *, shared=1, size=64, dtype=torch.bfloat16):
+    """The queries lie as a projection leaves them."""
+    query = torch.randn(2, queries, 2 * shared, size, device=device, dtype=dtype).transpose(1, 2)
+    return query, *torch.randn(2, 2, 2, keys, size, device=device, dtype=dtype)
+
+
+def repeated(x, count):
+    return x[:, :, None].expand(-1, -1, count, -1, -1).flatten(1, 2)
+
+
+def only(kernel, device):
+    if device == "cpu":
+        return contextlib.nullcontext()
+    return torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, kernel))
+
+
+def test_a_step_of_decoding(where):
+    def step(query, keys, values, new, position):
+        keys.index_copy_(2, position, new)
+        values.index_copy_(2, position, new * 2)
+        mask = (torch.arange(keys.shape[2], device=where) <= position).expand(2, 1, 1, -1)
+        return attention(query * 2, repeated(keys, 4), repeated(values, 4), mask)
+
+    def calls():
+        query, keys, values = operands(where, 1, 1024, shared=4)
+        state = query, keys.clone(), values.clone(), keys[:, :, :1].clone()
+        return [(*state, torch.tensor([at], device=where)) for at in (0, 511, 1023)]
+
+    check(step, calls, tolerance=HALF)
+
+
+@pytest.mark.parametrize("kernel", ["CUDNN_ATTENTION", "EFFICIENT_ATTENTION", "FLASH_ATTENTION"])
+def test_each_kernel_of_a_gpu(real_gpu, kernel):
+    def forms(query, key, value, bias):
+        results = [attention(query, key, value, scale=0.2)]
+        results.append(attention(query, key[:, :, :5], value[:, :, :5], is_causal=True))
+        if kernel != "EFFICIENT_ATTENTION":
+            results.append(attention(query, key[:, :1], value[:, :1], enable_gqa=True))
+        if kernel != "FLASH_ATTENTION":
+            results.append(attention(query, key, value, bias))
+            results.append(attention(query, key, value, bias > 0))
+            results.append(attention(query, key, value, is_causal=True))
+        return results
+
+    def calls():
+        bias = torch.randn(2, 1, 5, 3000, device="cuda", dtype=torch.bfloat16)
+        bias[0, 0, 1] = -torch.inf
+        return [(*operands("cuda", 5, 3000, size=96), bias)]
+
+    torch.compiler.reset()
+    with only(kernel, "cuda"):
+        check(forms, calls, tolerance=HALF)
+
+
+def test_the_overloads_of_a_gpu_give_only_their_first_result(where):
+    """On a CPU they have no kernel, so nothing but the rule can compute them."""
+
+    def overloads(query, key, value, bias):
+        square = key[:, :, :3], value[:, :, :3]
+        return [
+            aten._scaled_dot_product_cudnn_attention(query, key, value, bias, False)[0],
+            aten._scaled_dot_product_efficient_attention(
+                query, key, value, bias.expand(2, 2, 3, 48), False, scale=0.3
+            )[0],
+            aten._scaled_dot_product_flash_attention(query, *square, 0.0, True)[0],
+        ]
+
+    query, key, value = operands(where, 3, 48)
+    bias = torch.randn(2, 1, 3, 48, device=where, dtype=torch.bfloat16)
+    with counting() as grown:
+        got = compiled(overloads)(query, key, value, bias)
+    assert not grown["fallback_ops"]
+    expected = [
+        attention(query, key, value, bias),
+        attention(query, key, value, bias, scale=0.3),
+        attention(query, key[:, :, :3], value[:, :, :3], is_causal=True),
+    ]
+    torch.testing.assert_close(got, expected, **HALF)
+
+
+def test_rows_with_every_key_masked(where):
+    def calls():
+        bias = torch.randn(2, 1, 4, 40, device=where)
+        bias[0, 0, 0], bias[0, 0, 1, :30], bias[1, 0, 0, 3:] = -torch.inf, -torch.inf, -1e9
+        bias[1, 0, 1] = -1e30
+        return [(*operands(where, 4, 40, size=80, dtype=torch.float32), bias)]
+
+    check(lambda *arguments: attention(*arguments), calls, tolerance=SINGLE)
+
+
+def test_a_symbolic_count_of_queries_is_guarded(where):
+    def grouped(query, key, value):
+        return attention(query, key, value, enable_gqa=True)
+
+    function = compiled(grouped)
+    for queries, keys, links, calls in [(3, 20, 1, 0), (16, 2500, 0, 0), (17, 20, 1, 1)]:
+        arguments = operands(where, queries, keys, shared=3)
+        for tensor in arguments:
+            torch._dynamo.mark_dynamic(tensor, 2)
+        with counting() as grown:
+            assert_same(function(*arguments), grouped(*arguments), **HALF)
+        assert (grown["links"], len(grown["fallback_ops"])) == (links, calls)
+
+
+def test_a_range_that_the_user_gave_is_not_narrowed(where):
+    arguments = operands(where, 3, 20)
+    torch._dynamo.mark_dynamic(arguments[0], 2, min=2, max=100)
+    assert_same(compiled(lambda *x: attention(*x))(*arguments), attention(*arguments), **HALF)
+
+
+def test_training_stays_in_aten():
+    def calls():
+        return [[x.clone().requires_grad_() for x in operands("cpu", 1, 9, dtype=torch.float32)]]
+
+    torch.compiler.reset()
+    with counting() as grown:
+        for arguments in calls():
+            got = with_gradients(compiled(lambda *x: attention(*x)))(*arguments)
+            assert_same(got, with_gradients(attention)(*arguments))
+    assert any(ON_CPU in name for name in grown["fallback_ops"])
