@@ -108,6 +108,14 @@ TEST(Builder, ScalarsAndAssignment) {
               ElementsAre(1, 3, 5, 7, 9, 11));
 }
 
+TEST(Builder, StoresFloat8AndRefusesItsArithmetic) {
+  EXPECT_ELEMENTS(f.AsType(x * 1.1, "float8_e5m2"), 0, 1, 2, 3.5, 4, 6);
+  Builder f("f");
+  const Value x = f.Parameter("x", {{4}, "float8_e4m3fn"});
+  ExpectError(Kind::kType, "float8_e4m3fn", [&] { f.Apply("exp", {x}); });
+  ExpectError(Kind::kType, "no common type", [&] { f.Where(x, x, f.AsType(x, "float32")); });
+}
+
 TEST(Builder, StaysUsableAfterErrors) {
   Builder f("f");
   const Value x = f.Parameter("x", kMatrix);

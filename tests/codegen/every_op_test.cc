@@ -18,7 +18,7 @@ using testing::AllOf;
 using testing::HasSubstr;
 using testing::Not;
 
-constexpr int kTensorTypes = static_cast<int>(DType::kIndex);
+constexpr int kTensorTypes = kElementTypeCount;
 
 TestKernel EveryOperation(DType type, int lanes) {
   TestKernel kernel;
@@ -34,7 +34,7 @@ TestKernel EveryOperation(DType type, int lanes) {
     if (ResultType(op, used)) store(Apply(op, used));
   }
   for (int to = 0; to < kTensorTypes; ++to) store(Cast(static_cast<DType>(to), operands[0]));
-  store(Select(Less(operands[0], operands[1]), operands[2], operands[0]));
+  store(Select(Cast(DType::kBool, operands[1]), operands[2], operands[0]));
   return kernel;
 }
 
@@ -89,8 +89,9 @@ TEST_F(RealNvrtc, MovesSixteenBytesOfEveryTypeWithNoLocalMemory) {
     const auto type = static_cast<DType>(number);
     const Expr offset = kernel.block * 16 + kernel.pool->Lane(16 / ByteSize(type));
     const Expr x = kernel.LoadAt(kernel.AddBuffer(type, false), offset);
-    kernel.body.push_back(kernel.StoreAt(kernel.AddBuffer(type, true), offset,
-                                         Max(SwapLanes(x, 1), type == DType::kBool ? x : x * x)));
+    Expr value = SwapLanes(x, 1);
+    if (!IsFloat8(type)) value = Max(value, type == DType::kBool ? x : x * x);
+    kernel.body.push_back(kernel.StoreAt(kernel.AddBuffer(type, true), offset, value));
   }
   // Each generation takes another path through the prelude.
   for (const int generation : {75, 80, 90}) {
