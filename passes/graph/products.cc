@@ -116,7 +116,10 @@ class Isolator {
 
   bool IsSmall() const {
     const auto& [side, terms, work] = on_gpu_ ? kSmallOnGpu : kSmallOnCpu;
-    return std::min(Most(free_[0]), Most(free_[1])) <= side || Most(summed_) <= terms ||
+    const double rows = std::min(Most(free_[0]), Most(free_[1]));
+    const bool streams = !on_gpu_ && rows <= 16 && Count(summed_) >= 64 &&
+                         std::max(Count(free_[0]), Count(free_[1])) >= 64;
+    return streams || rows <= side || Most(summed_) <= terms ||
            Most(free_[0]) * Most(free_[1]) * Most(summed_) <= work;
   }
 

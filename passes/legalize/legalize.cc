@@ -88,6 +88,10 @@ class Legalizer {
       value = halves_.FromFloat8(DType::kFloat32, value);
     }
     if (IsHalf(value->dtype)) value = halves_.Widen(value);
+    if (IsHalf(type) && !target_.is_gpu() && IsInteger(value->dtype) &&
+        ByteSize(value->dtype) == 1) {
+      return halves_.Narrow(type, Cast(DType::kFloat32, value));  // which holds any byte
+    }
     if (IsShortFloat(type)) return halves_.Round(type, value);
     if (IsFloat(value->dtype) && IsInteger(type)) return FloatToInteger(type, value);
     return Cast(type, value);

@@ -8,6 +8,7 @@
 #include "passes/templates/column/column.h"
 #include "passes/templates/column_sums/column_sums.h"
 #include "passes/templates/pointwise/pointwise.h"
+#include "passes/templates/product/cpu.h"
 #include "passes/templates/row/row.h"
 #include "passes/templates/scan/scan.h"
 #include "passes/templates/scatter/scatter.h"
@@ -25,6 +26,7 @@ using Schedule = std::variant<ReductionSplit,                      //
                               scan::ColumnsCpu, scan::ColumnsGpu,  //
                               scan::RowsCpu, scan::RowsGpu,        //
                               scatter::Cpu,                        //
+                              product::Cpu,                        //
                               column_sums::Gpu,                    //
                               stencil::Gpu,                        //
                               column::Cpu, column::Gpu,            //

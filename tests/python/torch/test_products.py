@@ -163,3 +163,24 @@ def test_a_replayed_product_with_odd_rows_is_padded_and_right(where, tmp_path):
     for _ in range(3):
         assert_identical([compiled(x, w)], [expected])
     assert "32832" in next(tmp_path.rglob("*.kir")).read_text()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_cpu_generates_the_products_of_few_rows(dtype):
+    def function(x, codes, w, bias):
+        linear = torch.nn.functional.linear
+        return (
+            linear(x[:1], codes.to(x.dtype)) * bias,
+            linear(x, w.T.contiguous(), bias),
+            torch.addmm(bias, x[:5], w, alpha=2, beta=-1),
+            torch.addmm(x[:, :67], x, w),
+            torch.bmm(w.T.expand(2, -1, -1), x.view(2, 8, 80).mT),
+            w.T @ x[0],
+        )
+
+    torch._dynamo.reset()
+    in_aten = ProductsInAten()
+    inputs = [small(*x, device="cpu", dtype=dtype) for x in ((16, 80), (67, 80), (80, 67), (67,))]
+    inputs[1] = inputs[1].to(torch.int8)
+    assert_identical(torch.compile(function, backend="kiln")(*inputs), function(*inputs))
+    assert in_aten.count == 0

@@ -1,12 +1,13 @@
 """Rules for the products that Kiln does in less time than ATen.
 
-On NVIDIA's GPUs it calls cuBLASLt itself. Products with a vector, and tiny ones on a CPU, fuse.
+On NVIDIA's GPUs it calls cuBLASLt itself. Products with a vector fuse, and on a CPU so do tiny ones
+and those of few rows.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch.fx import Node
@@ -20,7 +21,7 @@ from kiln._base.torch_compat import (
 )
 from kiln._torch.fx.inspection import fake_of
 from kiln._torch.fx.symbols import hint_of
-from kiln._torch.fx.values import HALVES, Tensor
+from kiln._torch.fx.values import Tensor
 from kiln._torch.rules.table import Lowering, require, rule, working_type
 
 aten = torch.ops.aten
@@ -29,7 +30,11 @@ _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 
 # The multiplications for each matrix up to which a CPU's library spends longer on its call.
 _TINY_WORK = 512
-_CACHED_ELEMENTS = 1 << 17
+# A CPU's generated kernel beats its library up to this many rows, for weights of at least so many
+# columns and terms.
+_FEW_ROWS = 16
+_LEAST_COLUMNS = 64
+_LEAST_TERMS = 64
 
 
 def _half_precision(allows_reduced: bool, allows_split: bool) -> bool | None:
@@ -66,12 +71,16 @@ def _has_library(device: torch.device) -> bool:
     )
 
 
+def _are_ones(scales: Iterable[object]) -> bool:
+    return all(type(x) in (int, float) and x == 1 for x in scales)
+
+
 def _suits_library(node: Node) -> bool:
     result = fake_of(node)
     if node.target is aten.addmm.default:
         bias = fake_of(node.args[0])
         is_row = bias.dim() > 0 and all(type(size) is int and size == 1 for size in bias.shape[:-1])
-        if not is_row or not all(type(x) in (int, float) and x == 1 for x in node.kwargs.values()):
+        if not is_row or not _are_ones(node.kwargs.values()):
             return False
     return result.dtype in _PRECISIONS and _has_library(result.device)
 
@@ -80,42 +89,46 @@ def _has_floats(node: Node) -> bool:
     return fake_of(node).dtype in _PRECISIONS
 
 
-def _are_tiny(a: torch.Tensor, b: torch.Tensor) -> bool:
+def _is_tiny(node: Node) -> bool:
+    a, b = map(fake_of, node.args[-2:])
     sizes = (*a.shape[-2:], b.shape[-1])
     is_fixed = all(type(size) is int for size in sizes)
-    return a.is_cpu and is_fixed and math.prod(sizes) <= _TINY_WORK
+    return _has_floats(node) and a.is_cpu and is_fixed and math.prod(sizes) <= _TINY_WORK
 
 
-def _is_tiny(node: Node) -> bool:
-    return _has_floats(node) and _are_tiny(*map(fake_of, node.args[-2:]))
+def _has_few_rows(node: Node) -> bool:
+    a, b = map(fake_of, node.args[-2:])
+    if not (a.is_cpu and _has_floats(node)):
+        return False
+    terms = hint_of(a.shape[-1]) or 0
+    for rows, columns, weights in (a.shape[-2], b.shape[-1], b), (b.shape[-1], a.shape[-2], a):
+        is_dense = 1 in map(hint_of, weights.stride()[-2:])
+        is_large = (hint_of(columns) or 0) >= _LEAST_COLUMNS and terms >= _LEAST_TERMS
+        if type(rows) is int and rows <= _FEW_ROWS and is_dense and is_large:
+            return True
+    return False
 
 
 def _applies(node: Node) -> bool:
-    if _is_tiny(node):
+    if _is_tiny(node) or _has_few_rows(node):
         return True
     return _suits_library(node) and _PRECISIONS[fake_of(node).dtype]() is not None
 
 
 @rule("mm.default bmm.default", applies=_applies)
 def _multiply(to: Lowering, a: Tensor, b: Tensor, bias: int | None = None) -> int:
-    return to.builder.linear(a.id, b.id, bias, bool(_PRECISIONS[to.dtype]()), to.replays)
+    require(a.dtype == b.dtype, "factors of two types")
+    coarse = not a.fake.is_cpu and bool(_PRECISIONS[to.dtype]())
+    return to.builder.linear(a.id, b.id, bias, coarse, to.replays)
 
 
-def _suits_kernel(node: Node) -> bool:
-    """Of a product with a vector. A BLAS is faster down the columns of a large matrix."""
-    a = fake_of(node.args[-2])
-    if a.is_cpu and a.dim() == 2 and a.dtype not in HALVES and hint_of(a.stride(1)) != 1:
-        return _has_floats(node) and (hint_of(a.numel()) or 0) <= _CACHED_ELEMENTS
-    return _has_floats(node)
-
-
-@rule("dot.default vdot.default mv.default", applies=_suits_kernel)
+@rule("dot.default vdot.default mv.default", applies=_has_floats)
 def _multiply_by_vector(to: Lowering, a: Tensor, b: Tensor) -> int:
     require(a.dtype == b.dtype, "factors of two types")
     return to.builder.matmul(a.id, b.id)
 
 
-@rule("addmv.default", applies=_suits_kernel)
+@rule("addmv.default", applies=_has_floats)
 @rule("baddbmm.default addbmm.default", applies=_is_tiny)
 def _scale_and_add(
     to: Lowering, bias: Tensor, a: Tensor, b: Tensor, *, beta: object = 1, alpha: object = 1
@@ -134,8 +147,9 @@ def _scale_and_add(
 
 @rule("addmm.default", applies=_applies)
 def _multiply_and_add(to: Lowering, bias: Tensor, a: Tensor, b: Tensor, **scales: object) -> int:
-    if _are_tiny(a.fake, b.fake):
+    if not _are_ones(scales.values()):
         return _scale_and_add(to, bias, a, b, **scales)
+    require(bias.dtype == a.dtype, "operands of several types")
     return _multiply(to, a, b, bias.id)
 
 

@@ -1,0 +1,91 @@
+#include "passes/templates/product/contraction.h"
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "ir/expr/build.h"
+#include "ir/expr/reducer.h"
+#include "passes/analysis/estimate.h"
+#include "passes/analysis/strides.h"
+
+namespace kiln::product {
+namespace {
+
+// The products that `element` adds up; none if it adds anything else.
+std::vector<Expr> AddedProducts(Expr element) {
+  // A sum that shares its parts would be exponentially long as a list.
+  constexpr size_t kMaxProducts = 32;
+  std::vector<Expr> products;
+  for (std::vector<Expr> left = {element}; !left.empty();) {
+    const Expr node = left.back();
+    left.pop_back();
+    if (node->op == Op::kAdd) {
+      left.insert(left.end(), {node[1], node[0]});
+    } else if (node->op == Op::kMul && node->accuracy != Accuracy::kExact &&
+               products.size() < kMaxProducts) {
+      products.push_back(node);
+    } else {
+      return {};
+    }
+  }
+  return products;
+}
+
+// Orders the two factors of a product by how many results they have to themselves.
+std::pair<int, int64_t> Breadth(const Kernel& kernel, Expr factor, Expr other, int64_t few_rows) {
+  Expr count = kernel.pool->Index(1);
+  for (const Expr axis : kernel.KeptAxes()) {
+    if (DependsOn(factor, axis) && !DependsOn(other, axis)) count = count * axis[0];
+  }
+  if (count->facts.max <= few_rows) return {0, Likely(count)};
+  return {IntegerOf(count) ? 2 : 1, Likely(count)};
+}
+
+}  // namespace
+
+std::optional<Contraction> ContractionOf(const Kernel& kernel, int64_t few_rows) {
+  if (!kernel.reduces() || kernel.ordered || kernel.scatters() || kernel.sums_columns()) {
+    return std::nullopt;
+  }
+  for (const Expr reduction : ReductionsIn(kernel.Roots())) {
+    if (reduction->op != Op::kReduce || ReducerOf(reduction) != Reducer::kSum ||
+        !IsFloat(reduction->dtype) || AddedProducts(reduction[0]).empty()) {
+      return std::nullopt;
+    }
+  }
+  Contraction found = {.sequence = DistributeLoops(kernel, Rereading::kCostly)};
+  if (found.sequence.loops.size() != 1) return std::nullopt;
+  const InnerLoop& loop = found.sequence.loops[0];
+  if (!loop.outputs.empty() || loop.reductions.empty()) return std::nullopt;
+
+  // The parts of a split sum differ in length, so they can share neither factor.
+  uint32_t of_activations = kernel.length ? kernel.length->axes : 0;
+  uint32_t of_weights = of_activations;
+  for (const Reduction& reduction : loop.reductions) {
+    if (reduction.element[0]->dtype != loop.reductions[0].element[0]->dtype) return std::nullopt;
+    found.sums.emplace_back();
+    for (const Expr product : AddedProducts(reduction.element[0])) {
+      Pair factors = {product[0], product[1]};
+      if (Breadth(kernel, product[0], product[1], few_rows) >
+          Breadth(kernel, product[1], product[0], few_rows)) {
+        std::swap(factors.activation, factors.weight);
+      }
+      of_activations |= factors.activation->axes;
+      of_weights |= factors.weight->axes;
+      found.sums.back().push_back(factors);
+    }
+  }
+  for (const Expr axis : kernel.KeptAxes()) {
+    if (axis->op != Op::kAxis) continue;
+    if ((of_weights & axis->axes) == 0) {
+      found.rows.push_back(axis);
+    } else {
+      ((of_activations & axis->axes) == 0 ? found.columns : found.batch).push_back(axis);
+    }
+  }
+  return found;
+}
+
+}  // namespace kiln::product
