@@ -1,8 +1,10 @@
 #include "codegen/llvm/memory.h"
 
 #include "codegen/llvm/helpers.h"
+#include "llvm/Analysis/VectorUtils.h"
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/InlineAsm.h"
+#include "llvm/IR/IntrinsicsX86.h"
 #include "llvm/IR/MDBuilder.h"
 #include "llvm/IR/Module.h"
 
@@ -21,6 +23,20 @@ int VectorLanes(llvm::Type* type) {
 DType InMemory(DType type) {
   if (type == DType::kBool) return DType::kUInt8;
   return type == DType::kIndex ? DType::kInt64 : type;
+}
+
+// Whether `guard` is sure to hold for any value that passes `check`.
+bool HoldsInRange(Expr guard, Expr check) {
+  const auto is_checked = [&](Expr value) { return value == check || value == check[1]; };
+  const auto is_bound = [&](Expr term) {
+    if (term->op == Op::kLessEqual) return IntegerOf(term[0]) == 0 && is_checked(term[1]);
+    return term->op == Op::kLess && is_checked(term[0]) &&
+           IntegerOf(term[1]) == IntegerOf(check[2]);
+  };
+  for (; guard->op == Op::kAnd; guard = guard[0]) {
+    if (!is_bound(guard[1])) return false;
+  }
+  return IsTrue(guard) || is_bound(guard);
 }
 
 }  // namespace
@@ -43,8 +59,11 @@ LlvmMemory::LlvmMemory(llvm::IRBuilderBase& builder, const LlvmArithmetic& arith
 }
 
 Value* LlvmMemory::Load(const Buffer& buffer, Value* data, const LaneAccess& access) {
-  const Place place = Locate(buffer.dtype, data, access, /*stores=*/false);
-  Value* value = access.scattered ? Gather(place) : LoadFrom(place, buffer);
+  Value* value = LookUp(buffer, data, access);
+  if (value == nullptr) {
+    const Place place = Locate(buffer.dtype, data, access, /*stores=*/false);
+    value = access.scattered ? Gather(place) : LoadFrom(place, buffer);
+  }
   if (access.step == -1) value = builder_.CreateVectorReverse(value);
   if (buffer.dtype == DType::kBool) return builder_.CreateIsNotNull(value);
   if (buffer.dtype != DType::kIndex) return value;
@@ -122,6 +141,55 @@ Value* LlvmMemory::Gather(const Place& place) {
     addresses = builder_.CreateSelect(place.mask, addresses, zeros);
   }
   return builder_.CreateMaskedGather(place.type, addresses, kUnaligned);
+}
+
+// A table that fits two registers is permuted, which is faster than a gather. All of it may be
+// read, since any index that passes the check may. Null for any other access.
+Value* LlvmMemory::LookUp(const Buffer& buffer, Value* data, const LaneAccess& access) {
+  const int width = target_.vector_bytes / 4;
+  const Expr offset = access.scattered;
+  if (!offset || ByteSize(buffer.dtype) > 4 || access.lanes % width != 0 || width < 8) {
+    return nullptr;
+  }
+  const bool has_base = offset->op == Op::kAdd && offset[0]->lanes == 1;
+  const Expr index = has_base ? offset[1] : offset;
+  if (index->op != Op::kCheckIndex || !IsTrue(index[0])) return nullptr;
+  const int64_t entries = IntegerOf(index[2]).value_or(0);
+  if (entries < 2 || entries > int64_t{2} * width || !HoldsInRange(access.guard, index))
+    return nullptr;
+
+  const auto vector_of = [&](int bits, int64_t lanes) {
+    return llvm::FixedVectorType::get(builder_.getIntNTy(bits), lanes);
+  };
+  const auto slice = [&](Value* vector, int first) {
+    const int there = std::min(width, VectorLanes(vector->getType()) - first);
+    return builder_.CreateShuffleVector(vector,
+                                        llvm::createSequentialMask(first, there, width - there));
+  };
+  const int bits = 8 * ByteSize(buffer.dtype);
+  if (has_base) data = builder_.CreateGEP(builder_.getIntNTy(bits), data, values_[offset[0]]);
+  Value* table = builder_.CreateZExt(LoadFrom({vector_of(bits, entries), data}, buffer),
+                                     vector_of(32, entries));
+  Value* indices = builder_.CreateTrunc(values_[index], vector_of(32, access.lanes));
+  const llvm::Intrinsic::ID permute =
+      width == 8 ? llvm::Intrinsic::x86_avx2_permd : llvm::Intrinsic::x86_avx512_permvar_si_512;
+  llvm::SmallVector<Value*, 4> parts;
+  for (int lane = 0; lane < access.lanes; lane += width) {
+    Value* own = slice(indices, lane);
+    const auto from = [&](int first) {
+      return builder_.CreateIntrinsic(permute, {}, {slice(table, first), own});
+    };
+    parts.push_back(from(0));
+    if (entries <= width) continue;
+    // A blend looks at the sign.
+    Value* is_high = builder_.CreateIsNeg(builder_.CreateShl(own, 31 - llvm::Log2_32(width)));
+    parts.back() = builder_.CreateSelect(is_high, from(width), parts.back());
+  }
+  Value* found = parts.size() == 1 ? parts[0] : llvm::concatenateVectors(builder_, parts);
+  found = builder_.CreateSelect(values_[access.guard], found,
+                                llvm::Constant::getNullValue(found->getType()));
+  return builder_.CreateBitCast(builder_.CreateTrunc(found, vector_of(bits, access.lanes)),
+                                arithmetic_.TypeOf(InMemory(buffer.dtype), access.lanes));
 }
 
 Value* LlvmMemory::LoadFrom(const Place& place, const Buffer& buffer) {

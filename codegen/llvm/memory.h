@@ -42,6 +42,7 @@ class LlvmMemory {
   Place Locate(DType type, llvm::Value* data, const LaneAccess& access, bool stores);
   llvm::Value* LaneAddress(const Place& place, int lane);
   llvm::Value* Gather(const Place& place);
+  llvm::Value* LookUp(const Buffer& buffer, llvm::Value* data, const LaneAccess& access);
   llvm::Value* LoadFrom(const Place& place, const Buffer& buffer);
   void StoreTo(const Place& place, const Buffer& buffer, llvm::Value* value);
   llvm::Value* Decoy(bool stores);

@@ -27,10 +27,11 @@ Expr WithRoundingCarry(Expr bits, int dropped) {
   return bits + ((bits >> dropped) & 1) + ((int64_t{1} << (dropped - 1)) - 1);
 }
 
-// Arithmetic on widened halves passes on one of their NaNs or makes the default one. Neither has
-// low bits that could carry.
+// Arithmetic on widened halves and integers passes on one of their NaNs or makes the default one.
+// Neither has low bits that could carry.
 bool HasShortNaNs(Expr value) {
   auto is_widened = [](Expr x) {
+    if (x->op == Op::kCast && IsInteger(x[0]->dtype)) return true;
     return x->op == Op::kBitcast &&
            ((x[0]->op == Op::kShiftLeft && IntegerOf(x[0][1]) == 16) ||
             (x[0]->op == Op::kAnd && IntegerOf(x[0][1]) == ~int64_t{0xffff}));

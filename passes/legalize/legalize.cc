@@ -12,6 +12,7 @@
 #include "passes/legalize/half.h"
 #include "passes/legalize/math.h"
 #include "passes/legalize/philox.h"
+#include "passes/legalize/small_integers.h"
 
 namespace kiln {
 namespace {
@@ -50,6 +51,10 @@ class Legalizer {
 
  private:
   Expr Replacement(Expr node, std::span<const Expr> operands) {
+    if (const Expr whole = target_.is_gpu() ? Expr() : small_integers_.Visit(node, operands)) {
+      if (!IsHalf(node->dtype)) return Cast(node->dtype, whole);
+      return halves_.Narrow(node->dtype, Cast(DType::kFloat32, whole));
+    }
     if (node->op == Op::kCast) {
       const Expr paired = IsHalf(node->dtype) ? WithoutWidening(node->dtype, node[0]) : Expr();
       return paired ? paired : LowerCast(node->dtype, operands[0]);
@@ -88,10 +93,6 @@ class Legalizer {
       value = halves_.FromFloat8(DType::kFloat32, value);
     }
     if (IsHalf(value->dtype)) value = halves_.Widen(value);
-    if (IsHalf(type) && !target_.is_gpu() && IsInteger(value->dtype) &&
-        ByteSize(value->dtype) == 1) {
-      return halves_.Narrow(type, Cast(DType::kFloat32, value));  // which holds any byte
-    }
     if (IsShortFloat(type)) return halves_.Round(type, value);
     if (IsFloat(value->dtype) && IsInteger(type)) return FloatToInteger(type, value);
     return Cast(type, value);
@@ -137,6 +138,7 @@ class Legalizer {
 
   const Target& target_;
   Halves halves_;
+  SmallIntegers small_integers_;
   ExprMap done_;
 };
 

@@ -117,3 +117,42 @@ def test_a_long_sum_does_not_drift():
     ones = np.ones((32, x.size), "int8")
     for result in kiln.jit(both_layouts)(x, ones, ones.T.copy()):
         np.testing.assert_allclose(result, x.astype("float64").sum(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, "float16", "float32"])
+def test_bytes_that_are_unpacked_round_as_numpy_does(dtype):
+    def function(signed, unsigned, scale):
+        a, b = signed.astype(dtype), unsigned.astype(dtype)
+        low, high = (signed & 15).astype(dtype), (signed >> 4).astype(dtype)
+        return (
+            (low - 8) * scale,
+            high * scale,
+            b + b + 1,
+            b - a,
+            (unsigned >> 4).astype(dtype) - low,
+        )
+
+    codes = np.arange(256, dtype="uint8")
+    scale = np.resize([0.3, -1.7, np.inf, np.nan, -0.0, 1e-7, 3e3], 256).astype(dtype)
+    arrays = codes.view("int8"), codes[::-1].copy(), scale
+    with np.errstate(all="ignore"):
+        for result, expected in zip(kiln.jit(function)(*arrays), function(*arrays), strict=True):
+            np.testing.assert_array_equal(result.astype(float), expected.astype(float))
+
+
+@pytest.mark.parametrize("level", ["x86-64-v3", "x86-64-v4"])
+def test_small_tables_are_permuted_in_registers(level, tmp_path):
+    def function(codes, wide, short, by_row):
+        own = np.take_along_axis(by_row, codes, 1)
+        return wide[codes], short[codes % 5], own, np.pad(short, (0, 11))[codes]
+
+    codes = whole(3, 77, dtype="int64", low=-11, high=11)
+    arrays = codes, whole(16, high=99), whole(5, dtype="float16"), whole(3, 11, dtype="int8")
+    program = link_for(level, tmp_path, module_of(function, *arrays))
+    program.dump(tmp_path / "dump")
+    assert "permd" in (tmp_path / "dump/host.ll").read_text().replace("permvar", "permd")
+    skip_unless_it_runs(level)
+    assert_right(program["f"](*arrays), function, *arrays)
+    codes[1, 3] = 11
+    with pytest.raises(IndexError):
+        program["f"](*arrays)
