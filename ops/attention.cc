@@ -115,8 +115,8 @@ absl::StatusOr<TensorId> ScaledDotProductAttention(FunctionBuilder& builder, Ten
     return Attend(score, Cast(wide, builder.Read(value, at_key)), mask, which,
                   WorkingAccuracy(type));
   };
-  const Expr is_empty = Equal(part(AttendPart::kLogSumExp),
-                              ConstantLike(score, -std::numeric_limits<double>::infinity()));
+  const Expr is_empty =
+      Equal(part(AttendPart::kMax), ConstantLike(score, -std::numeric_limits<double>::infinity()));
   return builder.AddStage(
       shape, Cast(type, Select(is_empty, ConstantLike(score, 0), part(AttendPart::kMean))),
       reduced);

@@ -13,6 +13,7 @@
 #include "passes/graph/dead_nodes.h"
 #include "passes/graph/elide_copies.h"
 #include "passes/graph/expand_attention.h"
+#include "passes/graph/find_attention.h"
 #include "passes/graph/fuse.h"
 #include "passes/graph/graph.h"
 #include "passes/graph/inline.h"
@@ -66,6 +67,7 @@ struct Passes {
     runner.Run("merge_nested_writes", MergeNestedWrites, graph);
     runner.Run("elide_copies", ElideCopies, graph);
     runner.Run("inline_views", InlineViews, graph);
+    if (target.is_gpu()) runner.Run("find_attention", FindAttention, graph, target);
     runner.Run("isolate_products", IsolateProducts, graph, target);
     runner.Run("inline_cheap_stages", InlineCheapStages, graph, target);
     runner.Run("stage_overlapping_writes", StageOverlappingWrites, graph);

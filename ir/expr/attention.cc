@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <span>
 
 #include "ir/expr/build.h"
@@ -16,6 +17,11 @@ Expr Attend(Expr score, Expr value, Expr mask, AttendPart part, Accuracy accurac
                              static_cast<int>(part), accuracy);
 }
 
+Expr AttendLinearly(Expr weight, Expr value, Expr mask) {
+  return weight->pool->Intern(Op::kAttend, weight->dtype, std::array{weight, value, mask},
+                              kLinearAttention);
+}
+
 Expr Dot(Expr query, Expr key) {
   return query->pool->Intern(Op::kDot, query->dtype, std::array{query, key});
 }
@@ -25,6 +31,10 @@ Expr IsUnmasked(Expr bias, Expr greatest) {
   constexpr double kMaskGap = 60000;
   // A row that has only minus infinity, or a NaN, keeps all of its keys.
   return Not(Less(bias, greatest - ConstantLike(greatest, kMaskGap)));
+}
+
+Expr Attention::Masked() const {
+  return ConstantLike(score, is_linear ? 0 : -std::numeric_limits<double>::infinity());
 }
 
 bool Attends(std::span<const Expr> roots) {
@@ -38,7 +48,8 @@ Attention AttentionIn(std::span<const Expr> roots) {
     if (node->op == Op::kDot) {
       attention.dot = node;
     } else {
-      attention = {node[0], node[1], node[2], attention.dot, node->accuracy};
+      attention = {node[0],       node[1],        node[2],
+                   attention.dot, node->accuracy, node->payload == kLinearAttention};
     }
   }
   return attention;

@@ -13,13 +13,19 @@
 namespace kiln {
 
 enum class AttendPart : uint8_t {
-  kMean,       // of the values, weighed by the softmax of the scores; NaN if no key has any weight
-  kLogSumExp,  // of the scores
+  kMean,   // of the values, weighed by the softmax of the scores; NaN if no key has any weight
+  kMax,    // of the scores
+  kTotal,  // of SoftmaxTerm(score, max)
 };
 
 // Runs over the keys. Where `mask` is false the score counts as minus infinity, and the value may
 // count as zero. The score and the value are both float32 or both float64.
 Expr Attend(Expr score, Expr value, Expr mask, AttendPart part, Accuracy accuracy);
+
+// With no softmax: the sum of weight * value over the keys. Where `mask` is false the weight counts
+// as zero, and so may the value.
+Expr AttendLinearly(Expr weight, Expr value, Expr mask);
+inline constexpr int64_t kLinearAttention = 1 << 8;  // its payload
 
 // The sum of query * key over the depth.
 Expr Dot(Expr query, Expr key);
@@ -30,11 +36,15 @@ Expr IsUnmasked(Expr bias, Expr greatest);
 
 // The operands that all parts of a stage's attention share.
 struct Attention {
-  Expr score;
+  Expr score;  // or the weight
   Expr value;
   Expr mask;
   Expr dot;  // null if the score has none
   Accuracy accuracy = Accuracy::kExact;
+  bool is_linear = false;
+
+  // The score that a masked key counts as.
+  Expr Masked() const;
 };
 
 bool Attends(std::span<const Expr> roots);

@@ -8,6 +8,7 @@
 #include <string>
 #include <utility>
 
+#include "ir/expr/attention.h"
 #include "ir/expr/build.h"
 #include "ir/expr/reducer.h"
 #include "ir/expr/status.h"
@@ -262,7 +263,12 @@ absl::StatusOr<Expr> ExprParser::ParseOperation(std::string_view word) {
   if (op == Op::kCheckIndex) type = DType::kIndex;
   std::optional<int64_t> variety;  // a reducer, or the bits of a sort's keys
   if (op == Op::kSort) variety = ParseNumber<uint8_t>(TakePart(rest));
-  if (op == Op::kAttend) variety = 0;
+  if (op == Op::kAttend) {
+    std::string_view after = rest;
+    const bool is_linear = TakePart(after) == "linear";
+    if (is_linear) rest = after;
+    variety = is_linear ? kLinearAttention >> 8 : 0;
+  }
   if (op == Op::kReduce || op == Op::kScan) {
     if (const auto reducer = ReducerNamed(TakePart(rest))) variety = static_cast<int64_t>(*reducer);
   }
@@ -293,6 +299,7 @@ absl::StatusOr<Expr> ExprParser::ParseOperation(std::string_view word) {
     }
     // A sort takes a rank and a key, and gives a key and a position.
     type = state[op == Op::kSort ? state.size() - 1 - part : part]->dtype;
+    if (op == Op::kAttend) type = state[0]->dtype;
     payload = *variety << 8 | part;
   }
   if (op == Op::kDot && !operands.empty()) type = operands[0]->dtype;

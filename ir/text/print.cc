@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "ir/expr/attention.h"
 #include "ir/expr/build.h"
 #include "ir/expr/reducer.h"
 #include "ir/expr/traverse.h"
@@ -62,6 +63,7 @@ std::string CallName(Expr node) {
   if (node->op == Op::kReduce || node->op == Op::kScan)
     name.append(".").append(Name(ReducerOf(node)));
   if (node->op == Op::kSort) absl::StrAppend(&name, ".", KeyBitsOf(node));
+  if (node->op == Op::kAttend && node->payload == kLinearAttention) name.append(".linear");
   if (node->op == Op::kUpdate) name.append(".").append(Name(CombinerOf(node)));
   if (node->accuracy != Accuracy::kExact) name.append(".").append(Name(node->accuracy));
   return name;

@@ -271,6 +271,7 @@ class Verifier {
     const Indices operands = {attention.score, attention.value, attention.mask};
     const auto is_attend = [&](Expr node) {
       return node->op == Op::kAttend && node->accuracy == attention.accuracy &&
+             (node->payload == kLinearAttention) == attention.is_linear &&
              std::ranges::equal(node->operands, operands);
     };
     const auto reduces = [](Expr node) { return IsReduction(node->op); };

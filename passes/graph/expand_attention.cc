@@ -1,8 +1,8 @@
 #include "passes/graph/expand_attention.h"
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <span>
 #include <utility>
 #include <variant>
@@ -46,8 +46,7 @@ class AttentionExpander {
   void Expand(Stage& stage) {
     const Attention attention = AttentionIn({&stage.value, 1});
     const Expr keys = stage.reduced[0];
-    Expr score = Select(attention.mask, attention.score,
-                        ConstantLike(attention.score, -std::numeric_limits<double>::infinity()));
+    Expr score = Select(attention.mask, attention.score, attention.Masked());
     ExprMap dots;
     if (attention.dot) dots[attention.dot] = SumOfTerms(attention.dot[0], attention.dot[1]);
     score = SubstituteVarying(score, dots);
@@ -68,9 +67,8 @@ class AttentionExpander {
     ExprMap done;
     stage.value = RewriteVarying(stage.value, done, [&](Expr node, std::span<const Expr>) {
       if (node->op != Op::kAttend) return Expr();
-      return PartOf(node) == static_cast<int>(AttendPart::kMean)
-                 ? SumOfTerms(weights, attention.value) / total
-                 : Apply(Op::kLog, {total}, Accuracy::kRelaxed) + SoftmaxShift(max);
+      if (attention.is_linear) return SumOfTerms(scores, attention.value);
+      return std::array{SumOfTerms(weights, attention.value) / total, max, total}[PartOf(node)];
     });
     stage.reduced.resize(stage.value->has_reduce ? 1 : 0);
   }

@@ -181,7 +181,8 @@ class Inliner {
 
   // A stage equal to an earlier one becomes a view of it, unless what they read has changed.
   void ShareWithEqual(ComputeNode& compute, size_t position) {
-    if (compute.value->op == Op::kLoad || !compute.value->reads_memory) return;
+    const Expr value = compute.value;
+    if (value->op == Op::kLoad || !(value->reads_memory || value->has_reduce)) return;
     const auto [first, is_new] = stages_.try_emplace(
         std::tuple(compute.kept, compute.reduced, compute.value), compute.target, position);
     if (is_new) return;

@@ -1,7 +1,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <utility>
 #include <vector>
 
@@ -52,7 +51,7 @@ class TileEmitter {
         in_head_(AxisBinding(pool_).WithFlat(form_.heads, head_)),
         always_(pool_.Bool(true)),
         zero_(pool_.Float(DType::kFloat32, 0)),
-        lowest_(pool_.Float(DType::kFloat32, -std::numeric_limits<double>::infinity())) {
+        masked_(form_.Masked()) {
     for (int r = 0; r < schedule.rows; ++r) rows_.push_back(InRow(pool_.Index(r)));
     for (const Expr node :
          PostOrder(std::array{form_.mask, form_.score}, [](Expr e) { return e->op == Op::kDot; })) {
@@ -94,7 +93,7 @@ class TileEmitter {
   Values RunOverKeys() {
     Values state;
     for (int r = 0; r < schedule_.rows; ++r) {
-      state.push_back(lowest_);
+      state.push_back(masked_);
       state.resize(state.size() + StateSize() - 1, zero_);
       lanes_.resize(lanes_.size() + 2, 1);
       lanes_.resize(state.size(), schedule_.vector);
@@ -216,7 +215,7 @@ class TileEmitter {
         for (size_t k = 0; k < keys.size(); ++k) {
           AxisBinding& binding = keys[k].in_row[r];
           if (form_.dot) binding.Bind(form_.dot, dots[(k * rows_.size()) + r]);
-          scores.push_back(Select(keys[k].wanted[r], binding(form_.score), lowest_));
+          scores.push_back(Select(keys[k].wanted[r], binding(form_.score), masked_));
         }
         Accumulate(keys, scores, is_first ? nullptr : &carried[r * StateSize()], next);
       }
@@ -250,16 +249,24 @@ class TileEmitter {
   // Appends a row's state to `next`. `old` points to what it was, if anything.
   void Accumulate(const std::vector<Key>& keys, const Values& scores, const Expr* old,
                   Values& next) const {
-    Expr max = FoldPairwise(Reducer::kMax, scores);
-    if (old != nullptr) max = Max(max, old[0]);
-    Values weights;
-    for (const Expr score : scores) weights.push_back(SoftmaxTerm(score, max, form_.accuracy));
-    const Expr decay = old != nullptr ? SoftmaxTerm(old[0], max, form_.accuracy) : Expr();
-    const Expr total = FoldPairwise(Reducer::kSum, weights);
-    next.push_back(max);
-    next.push_back(old != nullptr ? MultiplyAdd(old[1], decay, total) : total);
+    Values weights = scores;
+    Expr decay;
+    if (form_.is_linear) {
+      next.insert(next.end(), 2, zero_);
+    } else {
+      Expr max = FoldPairwise(Reducer::kMax, scores);
+      if (old != nullptr) max = Max(max, old[0]);
+      for (Expr& weight : weights) weight = SoftmaxTerm(weight, max, form_.accuracy);
+      if (old != nullptr) decay = SoftmaxTerm(old[0], max, form_.accuracy);
+      const Expr total = FoldPairwise(Reducer::kSum, weights);
+      next.push_back(max);
+      next.push_back(decay ? MultiplyAdd(old[1], decay, total) : total);
+      // A weight that is not finite spoils the mean through the total.
+      if (form_.value == zero_) return next.resize(next.size() + keys[0].value.size(), zero_);
+    }
     for (size_t v = 0; v < keys[0].value.size(); ++v) {
-      Expr sum = old != nullptr ? old[2 + v] * decay : Expr();
+      Expr sum = old != nullptr ? old[2 + v] : Expr();
+      if (decay) sum = sum * decay;
       for (size_t k = 0; k < keys.size(); ++k) {
         sum = sum ? MultiplyAdd(keys[k].value[v], weights[k], sum) : keys[k].value[v] * weights[k];
       }
@@ -312,7 +319,7 @@ class TileEmitter {
         partials.push_back(
             {both[t], both[teams_ + t], builder_.Read(sums, element + (t * elements), always_)});
       }
-      const Partial merged = Merged(partials, form_.accuracy);
+      const Partial merged = Merged(partials, form_);
       if (schedule_.clustered) {
         builder_.Store(posted, element, merged.sum, always_);
         builder_.Store(posted, (row * 2) + pairs, merged.max, Equal(channel, 0));
@@ -341,7 +348,7 @@ class TileEmitter {
         partials.push_back({both[0], both[1], read((row * form_.width) + channel)});
       }
       StoreResults(builder_, kernel_, form_, head_, SharedRow(row), channel,
-                   Merged(partials, form_.accuracy));
+                   Merged(partials, form_));
     });
     // A block's shared memory goes with it.
     builder_.Barrier(/*cluster=*/true);
@@ -361,7 +368,7 @@ class TileEmitter {
   const AxisBinding in_head_;
   const Expr always_;
   const Expr zero_;
-  const Expr lowest_;
+  const Expr masked_;
   std::vector<AxisBinding> rows_;
   Values score_loads_;           // of the mask too, but not of the dot product
   std::vector<Values> queries_;  // the thread's vectors, for each row

@@ -1,13 +1,13 @@
 #include "passes/templates/attention/attention_merge.h"
 
-#include <cstddef>
+#include <array>
 #include <cstdint>
 #include <numeric>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "ir/expr/attention.h"
 #include "ir/expr/build.h"
 #include "ir/expr/dtype.h"
 #include "ir/expr/expr.h"
@@ -28,13 +28,19 @@ int StatisticsOf(const Kernel& kernel) { return static_cast<int>(kernel.buffers.
 
 }  // namespace
 
-Partial Merged(const std::vector<Partial>& partials, Accuracy accuracy) {
+Partial Merged(const std::vector<Partial>& partials, const Form& form) {
+  if (form.is_linear) {
+    Partial merged = {form.Masked(), form.Masked(), partials[0].sum};
+    for (const Partial& partial : std::span(partials).subspan(1))
+      merged.sum = merged.sum + partial.sum;
+    return merged;
+  }
   std::vector<Expr> maxima;
   maxima.reserve(partials.size());
   for (const Partial& partial : partials) maxima.push_back(partial.max);
   Partial merged = {.max = FoldPairwise(Reducer::kMax, maxima)};
   for (const Partial& partial : partials) {
-    const Expr weight = SoftmaxTerm(partial.max, merged.max, accuracy);
+    const Expr weight = SoftmaxTerm(partial.max, merged.max, form.accuracy);
     const bool is_first = !merged.sum;
     merged.total =
         is_first ? partial.total * weight : MultiplyAdd(partial.total, weight, merged.total);
@@ -49,12 +55,11 @@ void StoreResults(LoopBuilder& builder, const Kernel& kernel, const Form& form, 
                             .WithFlat(form.heads, head)
                             .WithFlat(form.shared, shared_row)
                             .With({form.channel}, {channel});
+  const Expr mean =
+      form.is_linear ? whole.sum : whole.sum * Apply(Op::kReciprocal, {whole.total}, form.accuracy);
   for (const Expr node : ReductionsIn(kernel.Roots())) {
-    if (node->op != Op::kAttend) continue;
-    binding.Bind(node,
-                 PartOf(node) == static_cast<int>(AttendPart::kMean)
-                     ? whole.sum * Apply(Op::kReciprocal, {whole.total}, form.accuracy)
-                     : Apply(Op::kLog, {whole.total}, form.accuracy) + SoftmaxShift(whole.max));
+    if (node->op == Op::kAttend)
+      binding.Bind(node, std::array{mean, whole.max, whole.total}[PartOf(node)]);
   }
   for (const Output& output : kernel.outputs) {
     builder.Store(output.buffer, binding(output.offset), binding(output.value),
@@ -94,7 +99,7 @@ Lowered LowerMerge(const Kernel& kernel, int parts) {
                           load(SumsOf(kernel), (((row * parts) + part) * form.width) + channel)});
     }
     StoreResults(builder, kernel, form, FloorDiv(row, form.shared_count),
-                 Mod(row, form.shared_count), channel, Merged(partials, form.accuracy));
+                 Mod(row, form.shared_count), channel, Merged(partials, form));
   });
   return std::move(builder).Finish();
 }

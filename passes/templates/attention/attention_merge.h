@@ -11,7 +11,7 @@
 
 namespace kiln::attention {
 
-// Over some of the keys. The weights are SoftmaxTerm(score, max).
+// Over some of the keys. The weights are SoftmaxTerm(score, max). Linear attention has only a sum.
 struct Partial {
   Expr max;
   Expr total;  // of the weights
@@ -22,7 +22,7 @@ inline Expr MultiplyAdd(Expr a, Expr b, Expr c) {
   return Apply(Op::kFma, {a, b, c}, Accuracy::kRelaxed);
 }
 
-Partial Merged(const std::vector<Partial>& partials, Accuracy accuracy);
+Partial Merged(const std::vector<Partial>& partials, const Form& form);
 
 // Stores the kernel's outputs for a row, which counts along the heads and then the shared axes.
 void StoreResults(LoopBuilder& builder, const Kernel& kernel, const Form& form, Expr head,

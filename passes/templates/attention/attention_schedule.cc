@@ -39,6 +39,7 @@ constexpr int64_t kMaxLanes = 8;
 // Smaller teams would leave a block too many states to merge. The largest fits any warp.
 constexpr int64_t kMinTeam = 8;
 constexpr int64_t kMaxTeam = 32;
+constexpr int64_t kMinThreads = 64;  // a whole warp anywhere
 // A thread merges all parts of its result at once.
 constexpr int64_t kMaxParts = 32;
 constexpr int64_t kResidentBlocks = 2;
@@ -72,7 +73,11 @@ Gpu ScheduleFor(const Form& form, const Target& target, int64_t keys) {
       std::clamp(static_cast<int64_t>(std::bit_ceil<uint64_t>(vectors)), kMinTeam, kMaxTeam);
   const int64_t elements = Ceil(vectors, team) * lanes;
   const int64_t unroll = std::clamp<int64_t>(kElementsInFlight / elements, 1, kMaxUnroll);
-  const int64_t steps = std::max<int64_t>(Ceil(keys, kUsualBlock / team * unroll), 1);
+  const int64_t threads = std::clamp<int64_t>(
+      static_cast<int64_t>(
+          std::bit_ceil<uint64_t>(Ceil(std::min(keys, kShortContext), unroll) * team)),
+      kMinThreads, kUsualBlock);
+  const int64_t steps = std::max<int64_t>(Ceil(keys, threads / team * unroll), 1);
 
   const int64_t shared = std::max<int64_t>(Likely(form.shared_count), 1);
   const int64_t heads = std::max<int64_t>(Likely(form.head_count), 1);
@@ -92,7 +97,7 @@ Gpu ScheduleFor(const Form& form, const Target& target, int64_t keys) {
                 .team = static_cast<int>(team),
                 .rows = static_cast<int>(rows),
                 .unroll = static_cast<int>(unroll),
-                .threads = kUsualBlock,
+                .threads = static_cast<int>(threads),
                 .parts = static_cast<int>(parts),
                 .clustered = clustered};
   if (const char* tuned = std::getenv("K_ATTEND")) {  // TUNING

@@ -121,6 +121,75 @@ def test_masked_places_are_not_read(gpu, masked):
     check(gpu, q, k, v, bias, expected=expected)
 
 
+def written_out(q, k, v, bias):
+    """As Gemma 2 has it."""
+    k, v = (kiln.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+    scores = kiln.tanh(q @ k.mT * 0.125 / 4) * 4 + bias
+    return kiln.softmax(scores.astype("float32"), axis=-1).astype(q.dtype) @ v
+
+
+def both_ways(q, k, v, seen):
+    """As GPT-2 has it, where a row may be masked in part by each mask."""
+    least = float(np.finfo("float32").min)
+    causal = kiln.arange(k.shape[2]) <= kiln.arange(q.shape[2])[:, None] + 9
+    scores = kiln.where(causal, q @ k.mT / 8, least) + kiln.where(seen, 0, least).astype(q.dtype)
+    return kiln.softmax(scores, axis=-1) @ v
+
+
+def on_both(gpu, function, arrays):
+    """On a CPU, what is written out stays so."""
+    jitted = kiln.jit(function)
+    results = [jitted(*(kiln.asarray(x, device=at) for x in arrays)) for at in (gpu, "cpu")]
+    return [np.asarray(x.numpy(), "float32") for x in results]
+
+
+def attention_kernels(gpu, function, arrays, folder):
+    specs = (kiln.Spec(x.shape, x.dtype.name) for x in arrays)
+    link(gpu, kiln.jit(function).module(*specs, name="f")).dump(folder)
+    return (folder / "fused.txt").read_text().count(" over [300, ")
+
+
+@pytest.mark.parametrize(("dtype", "passes"), [("float32", 1), ("bfloat16", 2)])
+def test_written_out(gpu, dtype, passes, tmp_path):
+    q, k, v = operands(3, 2, 2, 2, 300, 48, 48, dtype)
+    bias = np.zeros((3, 1, 2, 300), q.dtype)
+    bias[0, :, :, 200:] = bias[0, :, 1, :70] = bias[1, :, 0] = ml_dtypes.finfo(q.dtype).min
+    bias[2, :, 0] = -np.inf
+    assert attention_kernels(gpu, written_out, (q, k, v, bias), tmp_path) >= passes
+    got, expected = on_both(gpu, written_out, (q, k, v, bias))
+    np.testing.assert_allclose(got, expected, atol=TOLERANCES[dtype] / 4)
+    assert np.isnan(got[2, :, 0]).all()
+    if dtype == "bfloat16":  # about half would differ if the probabilities were not rounded
+        assert (got == expected)[:2].mean() > 0.97
+
+
+def test_masks_that_only_together_hide_a_row(gpu, tmp_path):
+    arrays = [*operands(1, 2, 1, 3, 300, 32, 32), np.arange(300) > 9]
+    assert attention_kernels(gpu, both_ways, arrays, tmp_path) > 0
+    np.testing.assert_allclose(*on_both(gpu, both_ways, arrays), atol=3e-6)
+
+
+def test_what_is_not_found(gpu, tmp_path):
+    def returns_weights(q, k, v):
+        weights = kiln.softmax(q @ k.mT, axis=-1)
+        return weights @ v, weights
+
+    def over_queries(q, k, v):
+        return kiln.softmax(q @ k.mT, axis=-2) @ v
+
+    def scales_weights(q, k, v):
+        return (kiln.softmax(q @ k.mT, axis=-1) * 2) @ v
+
+    def writes_between(q, k, v):
+        scores = q @ k.mT
+        k *= 2
+        return kiln.softmax(scores, axis=-1) @ v
+
+    for function in (returns_weights, over_queries, scales_weights, writes_between):
+        arrays = operands(1, 1, 1, 2, 300, 8, 8)
+        assert attention_kernels(gpu, function, arrays, tmp_path / function.__name__) == 0
+
+
 def text_of(value, reduced="40, 16", before=""):
     return f"""kir 1
 function "attend" {{
@@ -139,7 +208,10 @@ DOT = "dot(@q[i0, i3], @k[i2, i3])"
 def test_scores_and_values_are_expressions(device):
     paged = "@p: float32[40, 16] = @k[check_index(true, @pages[i0], 40), i1]"
     attend = "attend(tanh(dot(@q[i0, i3], @p[i2, i3])), exp(@p[i2, i1]), i2 < i0 * 9 + 1)"
-    program = link(device, kiln.Module.parse(text_of(f"{attend}[0] - {attend}[1]", before=paged)))
+    program = link(
+        device,
+        kiln.Module.parse(text_of(f"{attend}[0] - {attend}[1] - log({attend}[2])", before=paged)),
+    )
     q, k, pages = normal((3, 16)), normal((40, 16)), np.arange(40)[::-1].copy()
     weights = np.exp(np.tanh(q @ k[pages].T)) * (np.arange(40) <= np.arange(3)[:, None] * 9)
     total = weights.sum(1, keepdims=True)
@@ -161,7 +233,8 @@ def test_scores_and_values_are_expressions(device):
         (f"attend({DOT}, {DOT}, true)[0]", "40, 16", "one dot"),
         (f"attend({DOT} + dot(@q[i0, i3], @q[i0, i3]), 1:float32, true)[0]", "40, 16", "one dot"),
         (f"attend({DOT}, 1:float32, true)[0] + {DOT}", "40, 16", "no other reduction"),
-        (f"attend({DOT}, 1:float32, true)[2]", "40, 16", "does not take"),
+        (f"attend({DOT}, 1:float32, true)[3]", "40, 16", "no part 3"),
+        (f"attend.linear({DOT}, 1:float32, true)[1]", "40, 16", "does not take"),
         (f"attend({DOT}, 1:float64, true)[0]", "40, 16", "does not take"),
         ("attend(dot(), 1:float32, true)[0]", "40, 16", "takes 2 operands"),
         ("attend()", "40, 16", "takes 3 operands"),
