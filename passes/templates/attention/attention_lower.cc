@@ -155,7 +155,7 @@ class TileEmitter {
     return binding(value);
   }
 
-  // The thread's vectors of `value`, which runs along `axis`. They are zero where nothing is read.
+  // The thread's vectors of `value`, which runs along `axis`. What is not read counts as zero.
   Values FetchVectors(Expr value, const AxisBinding& at_key, Expr axis, int64_t size) {
     const Expr source = value->op == Op::kCast ? value[0] : value;
     const bool is_zeroed =
@@ -164,7 +164,9 @@ class TileEmitter {
     for (const Expr start : Starts(size)) {
       AxisBinding binding = at_key.With({axis}, {Lanes(start)}, Less(start, size));
       const Expr vector = Fetched(value, binding);
-      vectors.push_back(is_zeroed ? vector : Select(binding.mask(), vector, zero_));
+      // The score of a key that is not read is dropped anyway.
+      const Expr counts = axis == form_.channel ? binding.mask() : Less(start, size);
+      vectors.push_back(is_zeroed ? vector : Select(counts, vector, zero_));
     }
     return vectors;
   }

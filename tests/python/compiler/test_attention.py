@@ -1,12 +1,14 @@
 """Attention in the IR, and its template on both sides of each choice that it makes."""
 
+import random
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import kiln
 from kiln import _core
-from tests.python.support.programs import link
+from tests.python.support.programs import SOAK, link
 
 TOLERANCES = {"float32": 3e-6, "float64": 1e-12, "float16": 1e-3, "bfloat16": 8e-3}
 
@@ -58,7 +60,7 @@ def run(program, device, *arrays):
 
 
 def check(device, *arrays, causal=False, program=None, expected=None):
-    program = program or link(device, module_for(*arrays, causal=causal))
+    program = program or link(device.partition(":")[0], module_for(*arrays, causal=causal))
     got = run(program, device, *arrays).numpy()
     expected = reference(*arrays, causal=causal) if expected is None else expected
     tolerance = TOLERANCES[arrays[0].dtype.name]
@@ -86,11 +88,26 @@ def test_shapes(device, name):
     check(device, *operands(*shape, dtype), np.arange(keys) <= ends)
 
 
+@pytest.mark.parametrize("seed", range(150 if SOAK else 4))
+def test_random_shapes(gpu, seed):
+    r = random.Random(seed)
+    depth = r.choice([1, 5, 24, 32, 64, 80, 96, 100, 128, 192, 256])
+    counts = [r.choice(x) for x in ([1, 3], [1, 2], [1, 2, 3, 8], [1, 1, 2, 16])]
+    keys = r.randint(2, r.choice([9, 200, 3000 // max(counts)]))
+    dtype = r.choice(["float32", "float16", "bfloat16"])
+    arrays = operands(*counts, keys, depth, r.choice([depth, depth, 40]), dtype)
+    shape = [r.choice([1, n]) for n in (counts[0], counts[1] * counts[2], counts[3])]
+    noise = normal((*shape, keys), dtype, seed)
+    bias = np.where(noise > 1, noise, -np.inf).astype(noise.dtype)
+    masks = r.choice([[], [noise > 0], [bias]])
+    check(gpu, *arrays, *masks, causal=not masks and r.random() < 0.5)
+
+
 def test_symbolic_sizes(device):
     program = None
     for batch, queries, keys in [(2, 3, 50), (1, 1, 2100), (1, 2, 0), (0, 1, 4), (1, 0, 4)]:
         arrays = [*operands(batch, 1, 2, queries, keys, 32, 32), normal((batch, 1, queries, keys))]
-        program = program or link(device, module_for(*arrays, symbolic=True))
+        program = program or link(device.partition(":")[0], module_for(*arrays, symbolic=True))
         check(device, *arrays, program=program)
 
 
@@ -243,3 +260,13 @@ def test_scores_and_values_are_expressions(device):
 def test_refusals(value, reduced, message):
     with pytest.raises(ValueError, match=message):
         kiln.Module.parse(text_of(value, reduced))
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
+def test_it_compiles_for_amd(real_hiprtc, arch):
+    module = module_for(*operands(1, 2, 4, 1, 1024, 64, 64, "bfloat16"), np.ones(1024, bool))
+    assert link(f"hip:{arch}", module).stats["kernels"] == 2
+
+
+def test_warps_of_64_lanes(simulator):
+    check("hip:0", *operands(1, 2, 4, 1, 400, 64, 64, "bfloat16"), np.arange(400) < 211)

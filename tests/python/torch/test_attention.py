@@ -1,7 +1,5 @@
 """Attention with a few queries, which the PyTorch backend generates."""
 
-import contextlib
-
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -18,7 +16,6 @@ aten = torch.ops.aten
 attention = torch.nn.functional.scaled_dot_product_attention
 HALF = {"atol": 1e-2, "rtol": 1e-2}
 SINGLE = {"atol": 2e-5, "rtol": 1e-5}
-ON_CPU = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -44,9 +41,7 @@ def repeated(x, count):
     return x[:, :, None].expand(-1, -1, count, -1, -1).flatten(1, 2)
 
 
-def only(kernel, device):
-    if device == "cpu":
-        return contextlib.nullcontext()
+def only(kernel):
     return torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, kernel))
 
 
@@ -84,7 +79,7 @@ def test_each_kernel_of_a_gpu(real_gpu, kernel):
         return [(*operands("cuda", 5, 3000, size=96), bias)]
 
     torch.compiler.reset()
-    with only(kernel, "cuda"):
+    with only(kernel):
         check(forms, calls, tolerance=HALF)
 
 
@@ -145,12 +140,35 @@ def test_a_range_that_the_user_gave_is_not_narrowed(where):
 
 
 def test_training_stays_in_aten():
-    def calls():
-        return [[x.clone().requires_grad_() for x in operands("cpu", 1, 9, dtype=torch.float32)]]
-
+    arguments = [x.clone().requires_grad_() for x in operands("cpu", 1, 9, dtype=torch.float32)]
     torch.compiler.reset()
     with counting() as grown:
-        for arguments in calls():
-            got = with_gradients(compiled(lambda *x: attention(*x)))(*arguments)
-            assert_same(got, with_gradients(attention)(*arguments))
-    assert any(ON_CPU in name for name in grown["fallback_ops"])
+        got = with_gradients(compiled(lambda *x: attention(*x)))(*arguments)
+    assert_same(got, with_gradients(attention)(*arguments))
+    assert "aten._scaled_dot_product_flash_attention_for_cpu.default" in grown["fallback_ops"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_written_out_and_decomposed_forms(real_gpu, dtype, tmp_path):
+    def forms(query, key, value, bias):
+        scores = (query @ repeated(key, 2).mT * 0.125 / 30).tanh() * 30 + bias
+        capped = scores.softmax(-1, dtype=torch.float32).to(dtype) @ repeated(value, 2)
+        return capped, attention(query, key, value, bias == 0, enable_gqa=True)
+
+    def calls():
+        for queries, keys in [(3, 700), (5, 300)]:
+            bias = torch.zeros(2, 1, queries, keys, device="cuda", dtype=dtype)
+            bias[0, ..., 200:] = bias[1, :, 0] = torch.finfo(dtype).min
+            arguments = *operands("cuda", queries, keys, shared=2, dtype=dtype), bias
+            for tensor in arguments:
+                torch._dynamo.mark_dynamic(tensor, 2)
+            torch._dynamo.mark_dynamic(bias, 3)
+            yield arguments
+
+    torch.compiler.reset()
+    tolerance = SINGLE if dtype == torch.float32 else HALF
+    with only("MATH"):
+        check(forms, calls, tolerance=tolerance, options={"dump": tmp_path})
+    (fused,) = (path.read_text() for path in tmp_path.glob("*/fused.txt"))
+    assert "attend" in fused
+    assert "softmax" not in fused

@@ -16,7 +16,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from kiln._torch.fx.inspection import fake_of, named_arguments, parts_in_use
 from kiln._torch.fx.symbols import hint_of
 from kiln._torch.fx.values import HALVES, Tensor, is_empty
-from kiln._torch.rules.table import Lowering, require, rule, working_type
+from kiln._torch.rules.table import Lowering, overloads, require, rule, working_type
+
+aten = torch.ops.aten
 
 _Lower = Callable[..., int]
 
@@ -25,6 +27,7 @@ _MAX_QUERIES = {"cuda": 16, "cpu": 1}
 _MAX_HEAD_SIZE = 256
 # A size that is known to be smaller was given its range by the user, which no guard may narrow.
 _UNBOUNDED = 2**40
+_BEFORE_THE_VALUES = overloads("where _to_copy clone expand view _unsafe_view")
 
 
 def _are_few(queries: int | torch.SymInt, most: int) -> bool:
@@ -34,6 +37,21 @@ def _are_few(queries: int | torch.SymInt, most: int) -> bool:
     is_small_now = (hint_of(queries) or math.inf) <= most
     is_free = not statically_known_true(queries <= _UNBOUNDED)
     return is_small_now and is_free and bool(queries <= most)
+
+
+def guard_written_out(graph: torch.fx.Graph) -> None:
+    """Bounds the queries of each softmax that weighs values, so that the compiler may fuse it."""
+    for softmax in graph.find_nodes(op="call_function", target=aten._softmax.default):
+        fake = fake_of(softmax)
+        if not fake.is_cuda or fake.dim() < 3 or softmax.args[1] not in (-1, fake.dim() - 1):
+            continue
+        node = softmax
+        while len(node.users) == 1 and node.target is not aten.bmm.default:
+            (node,) = node.users
+            if node.target not in _BEFORE_THE_VALUES:
+                break
+        if node.target is aten.bmm.default:
+            _are_few(fake.shape[-2], _MAX_QUERIES["cuda"])
 
 
 def _agree(a: torch.Tensor, b: torch.Tensor, *axes: int) -> bool:

@@ -32,6 +32,7 @@ from kiln._torch.passes.attention_seeds import move_seeds
 from kiln._torch.passes.in_place import update_in_place
 from kiln._torch.passes.placement import Placement
 from kiln._torch.passes.repeats import merge_repeats
+from kiln._torch.rules.attention import guard_written_out
 from kiln._torch.run import failures, replay, transforms
 from kiln._torch.run.audit import has_custom_operators, without_audit
 from kiln._torch.run.strides import TracedStrides
@@ -88,6 +89,8 @@ class CompiledGraph:
         self._graph = graph
         _drop_idle_detaches(graph.graph)
         update_in_place(graph.graph)
+        if role == "inference":
+            guard_written_out(graph.graph)
         self._placement = Placement(graph.graph)
         merge_repeats(graph.graph, self._placement)
         self._on_gpu = self._placement.device.type != "cpu"
