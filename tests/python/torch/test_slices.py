@@ -87,11 +87,11 @@ def test_scatters_in_a_row_make_no_copies(tmp_path):
 
 def test_a_cache_that_aten_reads(tmp_path):
     def attend(cache, q, at):
-        cache[:, :, at : at + 1] = q
+        cache[:, :, at : at + 1] = q[:, :, :1]
         return torch.nn.functional.scaled_dot_product_attention(q, cache, cache)
 
     def calls():
-        return [(torch.randn(1, 4, 256, 32), torch.randn(1, 4, 1, 32), 7)]
+        return [(torch.randn(1, 4, 256, 32), torch.randn(1, 4, 20, 32), 7)]
 
     attention = ["_scaled_dot_product_flash_attention_for_cpu"]
     check(attend, calls, falls_back=attention, options={"dump": tmp_path})

@@ -13,9 +13,10 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from kiln._errors import KilnValueError
 from kiln._torch.fx.inspection import fake_of, named_arguments, parts_in_use
 from kiln._torch.fx.symbols import hint_of
-from kiln._torch.fx.values import HALVES, Tensor, is_empty
+from kiln._torch.fx.values import HALVES, Tensor, UnsupportedError, is_empty
 from kiln._torch.rules.table import Lowering, overloads, require, rule, working_type
 
 aten = torch.ops.aten
@@ -23,7 +24,7 @@ aten = torch.ops.aten
 _Lower = Callable[..., int]
 
 # Beyond these, a library's tiled products gain more than reading the keys in place does.
-_MAX_QUERIES = {"cuda": 16, "cpu": 1}
+_MAX_QUERIES = {"cuda": 16, "cpu": 4}
 _MAX_HEAD_SIZE = 256
 # A size that is known to be smaller was given its range by the user, which no guard may narrow.
 _UNBOUNDED = 2**40
@@ -108,7 +109,10 @@ def _attend(
     require(isinstance(scale, int | float) and 0 < scale < math.inf, "its scale")
     mask = None if bias is None else _unexpanded(to, bias)
     factor = to.scalar(scale, working_type(query.dtype))
-    return to.builder.attention(query.id, key.id, value.id, mask, factor, bool(causal))
+    try:
+        return to.builder.attention(query.id, key.id, value.id, mask, factor, bool(causal))
+    except KilnValueError:
+        raise UnsupportedError("shapes that do not fit") from None
 
 
 def _have_one_size(a: Tensor, b: Tensor, axis: int) -> bool:
