@@ -143,3 +143,22 @@ def test_generation_does_not_compile_for_each_token(device):
     assert len(expected[0, 9:].unique()) > 3
     assert grown["links"] <= 3
     assert python_run_by(lambda: model.generate(prompt, **settings))[0] == []
+
+
+@pytest.mark.parametrize(("name", "more"), [("gpt2", {}), ("llama", {"intermediate_size": 80})])
+def test_generate_with_a_static_cache_compiles_one_step(name, more, device):
+    sizes = {"hidden_size": 64, "vocab_size": 96, "initializer_range": 0.5}
+    model, inputs = build(name, device, **sizes, **more)
+    config = transformers.CompileConfig(backend="kiln", fullgraph=True)
+    config._compile_all_devices = True  # or a CPU would run it uncompiled
+    settings = {"do_sample": False, "min_new_tokens": 12, "max_new_tokens": 12, "pad_token_id": 0}
+    with counting() as grown:
+        for prompt in inputs["input_ids"][:1], inputs["input_ids"][1:, :5]:
+            expected = model.eval().generate(prompt, **settings)
+            got = model.generate(
+                prompt, **settings, cache_implementation="static", compile_config=config
+            )
+            assert torch.equal(got, expected)
+            assert len(expected[0, -12:].unique()) > 3
+    assert grown["links"] == 1
+    assert not [x for x in grown["fallback_ops"] if "mm." in x]

@@ -30,11 +30,11 @@ _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 
 # The multiplications for each matrix up to which a CPU's library spends longer on its call.
 _TINY_WORK = 512
-# A CPU's generated kernel beats its library up to this many rows, for weights of at least so many
-# columns and terms.
+# With sums of this many terms, a CPU's generated kernel beats its library for up to 16 rows. If the
+# columns are fewer than that, it does so for up to 4.
+_LONG_SUM = 64
 _FEW_ROWS = 16
-_LEAST_COLUMNS = 64
-_LEAST_TERMS = 64
+_FEWER_ROWS = 4
 
 
 def _half_precision(allows_reduced: bool, allows_split: bool) -> bool | None:
@@ -98,13 +98,11 @@ def _is_tiny(node: Node) -> bool:
 
 def _has_few_rows(node: Node) -> bool:
     a, b = map(fake_of, node.args[-2:])
-    if not (a.is_cpu and _has_floats(node)):
+    if not (a.is_cpu and _has_floats(node)) or (hint_of(a.shape[-1]) or 0) < _LONG_SUM:
         return False
-    terms = hint_of(a.shape[-1]) or 0
     for rows, columns, weights in (a.shape[-2], b.shape[-1], b), (b.shape[-1], a.shape[-2], a):
-        is_dense = 1 in map(hint_of, weights.stride()[-2:])
-        is_large = (hint_of(columns) or 0) >= _LEAST_COLUMNS and terms >= _LEAST_TERMS
-        if type(rows) is int and rows <= _FEW_ROWS and is_dense and is_large:
+        most = _FEW_ROWS if (hint_of(columns) or 0) >= _FEW_ROWS else _FEWER_ROWS
+        if type(rows) is int and rows <= most and 1 in map(hint_of, weights.stride()[-2:]):
             return True
     return False
 
