@@ -1,6 +1,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>  // TUNING
 #include <utility>
 #include <vector>
 
@@ -63,7 +64,8 @@ class TileEmitter {
     MergeTeams(RunOverKeys());
     Lowered lowered = std::move(builder_).Finish();
     if (schedule_.clustered) lowered.function.cluster = schedule_.parts;
-    lowered.function.min_resident_blocks = 512 / schedule_.threads;
+    lowered.function.min_resident_blocks =
+        (std::getenv("K_ONE") ? 384 : 512) / schedule_.threads;  // TUNING
     return lowered;
   }
 
@@ -106,15 +108,26 @@ class TileEmitter {
     const Values own_queries = LoadQueries();
     const Expr steps =
         CeilDiv(kernel_.reduced[0], int64_t{teams_} * schedule_.unroll * schedule_.parts);
+    const Values needed_first = Needed(pool_.Index(0));
     if (IntegerOf(steps) == 1) {
-      std::vector<Key> keys = LoadKeys(pool_.Index(0));
+      std::vector<Key> keys = LoadKeys(pool_.Index(0), needed_first);
       ShareQueries(own_queries);
       return Step(keys, state, /*is_first=*/true);
     }
+    Prefetch(pool_.Index(0), needed_first);
     ShareQueries(own_queries);
-    return builder_.For(steps, state, lanes_, [&](Expr step, const Values& carried) {
-      std::vector<Key> keys = LoadKeys(step);
-      return Step(keys, carried, /*is_first=*/false);
+    // Each step finds out which keys the next one needs, whose loads then wait for no mask.
+    const auto size = std::ssize(state);
+    state.insert(state.end(), needed_first.begin(), needed_first.end());
+    std::vector<int> lanes = lanes_;
+    lanes.resize(state.size(), 1);
+    return builder_.For(steps, state, lanes, [&](Expr step, const Values& carried) {
+      std::vector<Key> keys = LoadKeys(step, {carried.begin() + size, carried.end()});
+      const Values needed = Needed(step + 1);
+      Prefetch(step + 1, needed);
+      Values next = Step(keys, {carried.begin(), carried.begin() + size}, /*is_first=*/false);
+      next.insert(next.end(), needed.begin(), needed.end());
+      return next;
     });
   }
 
@@ -171,33 +184,77 @@ class TileEmitter {
     return vectors;
   }
 
-  std::vector<Key> LoadKeys(Expr step) {
+  // Of the team's keys in this step. They may lie beyond the last.
+  Values Positions(Expr step) const {
     const int teams_in_warp = warp_ / schedule_.team;
     const Expr warp = (step * (schedule_.threads / warp_)) + FloorDiv(builder_.thread(), warp_);
     const Expr chunk = (warp * schedule_.parts) + part_;
     const Expr team = Mod(FloorDiv(builder_.thread(), schedule_.team), teams_in_warp);
-    std::vector<Key> keys(schedule_.unroll);
     Values positions;
-    for (Key& key : keys) {
-      positions.push_back((((chunk * schedule_.unroll) + std::ssize(positions)) * teams_in_warp) +
-                          team);
-      const Expr exists = Less(positions.back(), kernel_.reduced[0]);
-      key.needed = pool_.Bool(false);
-      for (const AxisBinding& row : rows_) {
-        AxisBinding& binding =
-            key.in_row.emplace_back(row.With({form_.key_axis}, {positions.back()}, exists));
-        for (const Expr load : score_loads_) builder_.Evaluate(binding(load));
-        key.wanted.push_back(And(exists, binding(form_.mask)));
-        key.needed = Or(key.needed, key.wanted.back());
-      }
+    for (int k = 0; k < schedule_.unroll; ++k)
+      positions.push_back((((chunk * schedule_.unroll) + k) * teams_in_warp) + team);
+    return positions;
+  }
+
+  // With nothing loaded yet.
+  Key KeyAt(Expr position) const {
+    Key key;
+    const Expr exists = Less(position, kernel_.reduced[0]);
+    for (const AxisBinding& row : rows_) {
+      key.in_row.push_back(row.With({form_.key_axis}, {position}, exists));
+      key.wanted.push_back(And(exists, key.in_row.back()(form_.mask)));
     }
+    return key;
+  }
+
+  // For each of the team's keys, whether any row wants it.
+  Values Needed(Expr step) {
+    Values needed;
+    for (const Expr position : Positions(step)) {
+      Expr any = pool_.Bool(false);
+      for (const Expr wanted : KeyAt(position).wanted) any = Or(any, wanted);
+      needed.push_back(any);
+    }
+    for (const Expr load : WorkOf(needed).loads) builder_.Evaluate(load);
+    return needed;
+  }
+
+  // Registers hold one step's keys and values. The cache fetches the next one's meanwhile.
+  void Prefetch(Expr step, const Values& needed) {
+    if (std::getenv("K_NOPRE")) return;  // TUNING
+    const Values positions = Positions(step);
+    const auto prefetch = [&](Expr value, Expr axis, int64_t size) {
+      for (const Expr load : WorkOf({&value, 1}).loads) {
+        if (!DependsOn(load, axis) || !DependsOn(load, form_.key_axis) || load->has_check) continue;
+        for (size_t k = 0; k < positions.size(); ++k) {
+          for (const Expr start : Starts(size)) {
+            const Expr at = in_head_.With({form_.key_axis}, {positions[k]}, needed[k])
+                                .With({axis}, {start}, Less(start, size))(load);
+            if (at->op == Op::kLoad) builder_.Prefetch(static_cast<int>(at->payload), at[1], at[0]);
+          }
+        }
+      }
+    };
+    prefetch(form_.key, form_.depth_axis, form_.depth);
+    prefetch(form_.value, form_.channel, form_.width);
+  }
+
+  std::vector<Key> LoadKeys(Expr step, const Values& needed) {
+    std::vector<Key> keys;
     std::vector<AxisBinding> at_keys;
-    for (size_t k = 0; k < keys.size(); ++k) {
-      at_keys.push_back(in_head_.With({form_.key_axis}, {positions[k]}, keys[k].needed));
-      keys[k].key = FetchVectors(form_.key, at_keys[k], form_.depth_axis, form_.depth);
+    for (const Expr position : Positions(step)) {
+      at_keys.push_back(in_head_.With({form_.key_axis}, {position}, needed[keys.size()]));
+      Key& key = keys.emplace_back(KeyAt(position));
+      key.needed = needed[keys.size() - 1];
+      key.key = FetchVectors(form_.key, at_keys.back(), form_.depth_axis, form_.depth);
     }
     for (size_t k = 0; k < keys.size(); ++k)
       keys[k].value = FetchVectors(form_.value, at_keys[k], form_.channel, form_.width);
+    for (Key& key : keys) {
+      for (AxisBinding& binding : key.in_row) {
+        for (const Expr load : score_loads_) builder_.Evaluate(binding(load));
+      }
+    }
     return keys;
   }
 
