@@ -29,13 +29,16 @@
 #include "passes/host/assign_memory.h"
 #include "passes/host/batch_groups.h"
 #include "passes/host/batch_launches.h"
+#include "passes/host/dependent_launch.h"
 #include "passes/host/emit_steps.h"
+#include "passes/host/gather_neighbours.h"
 #include "passes/host/kernel_families.h"
 #include "passes/host/kernel_table.h"
 #include "passes/host/variant_passes.h"
 #include "passes/kernel/arrange_axes.h"
 #include "passes/kernel/flatten.h"
 #include "passes/kernel/print_kernel.h"
+#include "passes/kernel/unpack_terms.h"
 #include "passes/kernel/verify_kernel.h"
 #include "passes/legalize/legalize_host.h"
 #include "passes/templates/column_sums/pair.h"
@@ -79,6 +82,7 @@ struct Passes {
     if (target.is_gpu()) runner.Run("pair_column_sums", PairColumnSums, fused);
     KernelFamilies families;
     runner.Run("batch_groups", BatchGroups, fused, families);
+    if (target.is_gpu()) runner.Run("gather_neighbours", GatherNeighbours, fused);
     runner.Run("assign_memory", AssignMemory, fused);
 
     const auto on_group = [&](const Group& group, Tier tier) {
@@ -102,6 +106,7 @@ struct Passes {
 
   Variants OnKernel(Kernel kernel, Tier tier) const {
     runner.Run("arrange_axes", ArrangeAxes, kernel);
+    runner.Run("unpack_terms", UnpackTerms, kernel);
     Variants variants = runner.Run("narrow_indices", NarrowIndices, kernel, tier, target);
     if (tier == Tier::kFast) {
       runner.Run("unroll", UnrollVariants, variants, target);
@@ -110,6 +115,7 @@ struct Passes {
     runner.Run("schedule", ScheduleVariants, variants, tier, target);
     runner.Run("split", SplitVariants, variants, target);
     runner.Run("lower", LowerVariants, variants, target);
+    runner.Run("launch_dependently", LaunchDependently, variants, target);
     runner.Run("legalize", LegalizeVariants, variants, kernels, target);
     return variants;
   }

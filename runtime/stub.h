@@ -126,7 +126,8 @@ struct LaunchRecord {
   List<Word> arguments;
   Word blocks;
   Word threads;
-  int32_t checks_indices;
+  int16_t checks_indices;
+  int16_t dependent;
 };
 
 struct CallRecord {
@@ -163,6 +164,7 @@ struct Frame {
   void* heap;
   KilnStatus status;
   bool has_supplied_results;
+  bool has_launched;  // since the stub was entered, or last made a call
 };
 
 }  // namespace kiln::stub

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/strings/str_format.h"
@@ -220,6 +221,59 @@ ValueParts Narrow(const GpuWriter& writer, Expr node) {
   });
 }
 
+// The bytes of `bytes`, four to a word. Masks and shifts then take one instruction for all four.
+ValueParts WordsOf(const GpuWriter& writer, Expr bytes, int lanes) {
+  const bool shifts = bytes->op == Op::kShiftRight && bytes->dtype == DType::kUInt8;
+  const std::optional<int64_t> known =
+      shifts || bytes->op == Op::kAnd ? IntegerOf(bytes[1]) : std::nullopt;
+  if (!known) {
+    const ValueParts parts = MakeParts(lanes, [&](int lane) { return writer.Part(bytes, lane); });
+    return Regroup(ToBits(bytes->dtype, parts), 4).pieces;
+  }
+  const auto mask = static_cast<uint32_t>(0xff & (shifts ? 0xff >> *known : *known)) * 0x01010101U;
+  ValueParts words = WordsOf(writer, bytes[0], lanes);
+  for (std::string& word : words)
+    word = StrCat("(", word, shifts ? StrCat(" >> ", *known) : "", " & ", mask, "u)");
+  return words;
+}
+
+// A byte becomes the significand of a power of two, which is then subtracted. A bfloat16 has room
+// for only 7 bits, so the eighth chooses what is subtracted.
+ValueParts WidenBytes(GpuWriter& writer, Expr node) {
+  const bool is_signed = IsSigned(node[0]->dtype) && node->payload == 8;
+  const char* form = "kiln_sub_bf16x2(kiln_permute($0, 0x43u, $1), 0x43004300u)";
+  if (node->dtype == DType::kFloat16) {
+    form = is_signed ? "kiln_sub_f16x2(kiln_permute($0 ^ 0x80808080u, 0x64u, $1), 0x64806480u)"
+                     : "kiln_sub_f16x2(kiln_permute($0, 0x64u, $1), 0x64006400u)";
+  } else if (is_signed) {
+    form =
+        "kiln_sub_bf16x2(kiln_permute($0 & 0x7f7f7f7fu, 0x43u, $1), "
+        "kiln_permute($0 & 0x80808080u, 0x43u, $1))";
+  } else if (node->payload == 8) {
+    form =
+        "kiln_add_bf16x2(kiln_permute($0 & 0x7f7f7f7fu, 0x43u, $1), "
+        "kiln_sub_bf16x2(kiln_permute($0 & 0x80808080u, 0x43u, $1), 0x43804380u))";
+  }
+  const ValueParts words = writer.Declare("u32", WordsOf(writer, node[0], node->lanes));
+  return MakeParts(node->lanes / 2, [&](int pair) {
+    return absl::Substitute(form, words[pair / 2], pair % 2 == 0 ? "0x4140" : "0x4342");
+  });
+}
+
+ValueParts MultiplyTile(GpuWriter& writer, Expr node) {
+  const ValueParts sums = writer.Declare(
+      "float", MakeParts(node->lanes, [&](int lane) { return writer.Part(node[0], lane); }), false);
+  for (int word = 0; word < node->payload / 2; word += 2) {
+    ValueParts arguments = sums;
+    for (Expr terms : node->operands.subspan(1)) {
+      arguments.insert(arguments.end(), {writer.Part(terms, word), writer.Part(terms, word + 1)});
+    }
+    writer.Line("kiln_tile_product_", HalfName(node[1]->dtype), "(", absl::StrJoin(arguments, ", "),
+                ");");
+  }
+  return sums;
+}
+
 ValueParts Convert(const GpuWriter& writer, Expr node) {
   if (IsShortFloat(node->dtype) || IsShortFloat(node[0]->dtype)) return {};
   return MakeParts(node->lanes, [&](int lane) {
@@ -266,6 +320,10 @@ ValueParts Compute(GpuWriter& writer, Expr node) {
       return FromBits(node->dtype, node->lanes, ToBits(node[0]->dtype, writer.values()[node[0]]));
     case Op::kWiden:
       return IsFloat8(node[0]->dtype) ? WidenFloat8(writer, node[0]) : Widen(writer, node[0]);
+    case Op::kWidenBytes:
+      return WidenBytes(writer, node);
+    case Op::kTileProduct:
+      return MultiplyTile(writer, node);
     case Op::kNarrow:
       return Narrow(writer, node);
     case Op::kShuffle:

@@ -141,8 +141,10 @@ class Transfer {
 
   std::string LoadChunk(int bytes, const std::string& address, const std::string& guard) const {
     if (!local_) {
-      return StrCat(buffer_.written ? "kiln_load" : "kiln_fetch", bytes, "(", address, ", ", guard,
-                    ")");
+      // A fetch may be moved above the wait for the kernel that writes what it reads.
+      const bool may_change = buffer_.written || writer_.kernel().dependent;
+      const char* verb = buffer_.streamed ? "kiln_stream" : may_change ? "kiln_load" : "kiln_fetch";
+      return StrCat(verb, bytes, "(", address, ", ", guard, ")");
     }
     const std::string chunk = StrCat("*(const ", ChunkType(bytes), "*)(", address, ")");
     return IsTrue(access_.guard) ? chunk

@@ -58,6 +58,8 @@ KILN_DEVICE u32 kiln_match(u32 x, int bits) {
   return __popc(peers & (1u << threadIdx.x % 32) - 1) | __popc(peers) << 8;
 }
 #if __CUDA_ARCH__ >= 900
+KILN_DEVICE void kiln_release_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+KILN_DEVICE void kiln_await_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 KILN_DEVICE void kiln_cluster_barrier() {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   // Releases only shared memory. A plain arrival also waits for the block's global stores to land.
@@ -76,7 +78,8 @@ KILN_DEVICE const void* kiln_peer(const void* local, u32 rank) {
 #endif
 
 // Aligned accesses of so many bytes of global memory. Where `on` is false they touch nothing, and a
-// load gives zero. kiln_fetch* are for memory that the kernel does not write.
+// load gives zero. kiln_fetch* are for memory that does not change while the kernel runs, and
+// kiln_stream* for what is read only once.
 #define KILN_IF(on, access) "{ .reg .pred p; setp.ne.u32 p, " on ", 0; @p " access "; }"
 #define KILN_LOAD_WORD(name, access) \
   KILN_DEVICE u32 name(const void* at, bool on) { \
@@ -102,6 +105,7 @@ KILN_DEVICE const void* kiln_peer(const void* local, u32 rank) {
   }
 KILN_LOADS(kiln_load, "ld.global")
 KILN_LOADS(kiln_fetch, "ld.global.nc")
+KILN_LOADS(kiln_stream, "ld.global.cs")
 KILN_DEVICE void kiln_prefetch(const void* at, bool on) {
   asm volatile(KILN_IF("%1", "prefetch.global.L2 [%0]") :: "l"(at), "r"((u32)on));
 }
@@ -151,6 +155,9 @@ KILN_DEVICE float kiln_fast_log(float x) { return __logf(x); }
 KILN_DEVICE float kiln_fast_sin(float x) { return __sinf(x); }
 KILN_DEVICE float kiln_fast_cos(float x) { return __cosf(x); }
 
+// Each digit of `order` chooses a byte: 0 to 3 of `a`, or 4 to 7 of `b`.
+KILN_DEVICE u32 kiln_permute(u32 a, u32 b, u32 order) { return __byte_perm(a, b, order); }
+
 // A word holds two 16-bit floats. kiln_pack_* round to nearest even, the first into the low half.
 KILN_UNARY(kiln_f16_low, float, "f", u32, "r",
            "{ .reg .b16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, l; }")
@@ -178,6 +185,17 @@ KILN_DEVICE u32 kiln_widen_e5m2(u32 word, bool high) { return __byte_perm(word, 
 #if __CUDA_ARCH__ >= 800
 KILN_BINARY(kiln_pack_f16, u32, "r", float, "f", "cvt.rn.f16x2.f32 %0, %2, %1;")
 KILN_BINARY(kiln_pack_bf16, u32, "r", float, "f", "cvt.rn.bf16x2.f32 %0, %2, %1;")
+// Adds to 4 of the sums of a 16 x 8 tile. The words each hold two terms of a row or a column.
+#define KILN_TILE_PRODUCT(type) \
+  KILN_DEVICE void kiln_tile_product_##type(float& s0, float& s1, float& s2, float& s3, u32 upper0, \
+      u32 upper1, u32 lower0, u32 lower1, u32 column0, u32 column1) { \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32 {%0, %1, %2, %3}," \
+                 " {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+f"(s0), "+f"(s1), "+f"(s2), "+f"(s3) \
+                 : "r"(upper0), "r"(lower0), "r"(upper1), "r"(lower1), "r"(column0), "r"(column1)); \
+  }
+KILN_TILE_PRODUCT(f16)
+KILN_TILE_PRODUCT(bf16)
 // NaN if either operand is.
 KILN_BINARY(kiln_min, float, "f", float, "f", "min.NaN.f32 %0, %1, %2;")
 KILN_BINARY(kiln_max, float, "f", float, "f", "max.NaN.f32 %0, %1, %2;")
@@ -234,6 +252,7 @@ KILN_DEVICE u32 kiln_match(u32 x, int bits) {
     return on ? (Word)*(const kiln_stored##bytes*)at : (Word)0; \
   } \
   KILN_DEVICE Word kiln_fetch##bytes(const void* at, bool on) { return kiln_load##bytes(at, on); } \
+  KILN_DEVICE Word kiln_stream##bytes(const void* at, bool on) { return kiln_load##bytes(at, on); } \
   KILN_DEVICE void kiln_store##bytes(void* at, bool on, __VA_ARGS__) { \
     if (on) *(kiln_stored##bytes*)at = value; \
   }

@@ -38,6 +38,7 @@ class KernelEmitter {
     if (kernel_.members > 1) DeclareTable(name);
     if (!kernel_.schedule.empty()) writer_.Line("// ", kernel_.schedule);
     writer_.Block(Head(name), [&] {
+      if (kernel_.releases_early) writer_.Line("kiln_release_dependents();");
       DeclareLocals();
       EmitBody(kernel_.body);
     });
@@ -138,6 +139,7 @@ class KernelEmitter {
   }
 
   void Emit(const Barrier& barrier) {
+    if (barrier.earlier_kernels) return writer_.Line("kiln_await_earlier_kernels();");
     if (barrier.warp) return writer_.Line("kiln_warp_barrier();");
     const bool clustered = barrier.cluster && kernel_.cluster > 1;
     writer_.Line(clustered ? "kiln_cluster_barrier();" : "kiln_barrier();");

@@ -50,6 +50,7 @@ class GpuWriter {
   explicit GpuWriter(const LoopFunction& kernel) : kernel_(kernel) {}
 
   ScopedValues<ValueParts>& values() { return values_; }
+  const LoopFunction& kernel() const { return kernel_; }
   const std::string& text() const { return text_; }
 
   // Uniform indices keep 64 bits, since one may be a number rather than a position.

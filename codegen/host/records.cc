@@ -145,7 +145,8 @@ stub::Record StubRecords::For(const Launch& launch) {
   return table_.Add(stub::LaunchRecord{.arguments = table_.AddList(arguments),
                                        .blocks = words_.WordOf(launch.blocks),
                                        .threads = words_.WordOf(launch.threads),
-                                       .checks_indices = launch.kernel->checks_indices ? 1 : 0});
+                                       .checks_indices = launch.kernel->checks_indices,
+                                       .dependent = launch.dependent});
 }
 
 stub::Record StubRecords::For(const Call& call, const Arrived& results) {

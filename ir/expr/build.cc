@@ -296,6 +296,11 @@ Expr Match(Expr value, int bits) {
   return value->pool->Intern(Op::kMatch, DType::kUInt32, {&value, 1}, bits);
 }
 
+Expr TileProduct(Expr sums, Expr upper_row, Expr lower_row, Expr column, int lanes) {
+  return sums->pool->Intern(Op::kTileProduct, DType::kFloat32,
+                            std::array{sums, upper_row, lower_row, column}, lanes);
+}
+
 Expr StrideOf(ExprPool& pool, int tensor, int dimension) {
   return pool.Intern(Op::kStride, DType::kIndex, {}, (int64_t{tensor} << 8) | dimension);
 }

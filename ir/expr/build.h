@@ -121,6 +121,12 @@ Expr Shuffle(Expr value, int mask);
 // thread of the warp evaluates it together.
 Expr Match(Expr value, int bits);
 
+// Adds a product of 16 rows and 8 columns to `sums`, on tensor cores. Every thread of a warp of 32
+// evaluates it together. Thread 4 * g + t gives some terms of the rows g and g + 8, and the same
+// terms of column g, as 16-bit floats in 4 or more lanes. The 4 float32 lanes of `sums` are for
+// the columns 2 * t and 2 * t + 1, of row g and then of row g + 8. Payload: the terms' lanes.
+Expr TileProduct(Expr sums, Expr upper_row, Expr lower_row, Expr column, int lanes);
+
 // Host code only: the stride in elements that a tensor really has, and its first element's address.
 Expr StrideOf(ExprPool& pool, int tensor, int dimension);
 Expr AddressOf(ExprPool& pool, int tensor);

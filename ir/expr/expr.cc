@@ -40,7 +40,7 @@ void Summarize(ExprNode& node) {
   node.has_reduce = IsReduction(node.op);
   node.uniform = !node.reads_memory && !node.has_reduce && node.op != Op::kAxis &&
                  node.op != Op::kVariable && node.op != Op::kLane && node.op != Op::kUpdate &&
-                 node.op != Op::kMatch;
+                 node.op != Op::kMatch && node.op != Op::kTileProduct;
   node.axes = node.op == Op::kAxis ? uint32_t{1} << node.payload : 0;
   for (Expr operand : node.operands) {
     node.lanes = std::max(node.lanes, operand->lanes);
@@ -52,6 +52,7 @@ void Summarize(ExprNode& node) {
   }
   if (node.op == Op::kLane) node.lanes = static_cast<uint8_t>(node.payload);
   if (node.op == Op::kExtractLane) node.lanes = 1;
+  if (node.op == Op::kTileProduct) node.lanes = 4;
   node.facts = DeriveFacts(node);
 }
 

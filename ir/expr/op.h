@@ -124,10 +124,12 @@ enum class OpTyping : uint8_t {
   X(kTranspose, "transpose", -1, kSpecial, 2)           \
   X(kShuffle, "shuffle", 1, kSpecial, 2)                \
   X(kMatch, "match", 1, kSpecial, 8)                    \
+  X(kTileProduct, "tile_product", 4, kSpecial, 8)       \
   X(kStride, "stride", 0, kSpecial, 0)                  \
   X(kAddress, "address", 0, kSpecial, 0)                \
   /* Only after passes/legalize/legalize.h, which says more. */  \
   X(kWiden, "widen", 1, kSpecial, 1)                    \
+  X(kWidenBytes, "widen_bytes", 1, kSpecial, 2)         \
   X(kNarrow, "narrow", 1, kSpecial, 1)                  \
   X(kFallback, "fallback", 3, kSpecial, 2)              \
   X(kApproxExp2, "approx_exp2", 1, kFloat, 2)           \

@@ -45,6 +45,9 @@ struct Launch {
   Expr blocks;
   Expr threads;  // 1 on a CPU, where a single block runs on the calling thread
   Expr bytes;    // read and written, for people
+  // The kernel may start while the function's earlier launches run, back to its last call: none of
+  // them writes a buffer that it reads early.
+  bool dependent = false;
 };
 
 // Defines `tensor`, with its declared shape and strides, as a KILN_VIEW of the memory of `base`

@@ -31,8 +31,10 @@ struct Buffer {
   Space space = Space::kParameter;
   // Of a parameter. What a kernel writes overlaps no other buffer that it accesses.
   bool written = false;
-  int alignment = 1;     // bytes that the address is known to be a multiple of
-  int64_t elements = 0;  // of a local buffer
+  int alignment = 1;      // bytes that the address is known to be a multiple of
+  int64_t elements = 0;   // of a local buffer
+  bool streamed = false;  // it is large and read once, so a GPU's caches should let it go first
+  bool early = false;     // it is read before the wait for earlier kernels
 };
 
 struct LoopStatement;
@@ -105,6 +107,7 @@ struct If {
 struct Barrier {
   bool cluster = false;
   bool warp = false;
+  bool earlier_kernels = false;  // it waits for those instead: see LoopFunction::dependent
 };
 
 struct LoopStatement : std::variant<Evaluate, Read, Store, Prefetch, For, If, Barrier> {
@@ -133,6 +136,10 @@ struct LoopFunction {
   int cluster = 1;              // consecutive blocks that form a cluster
   bool narrow_indices = false;  // every index that matters fits 32 signed bits
   bool checks_indices = false;  // or has any other check
+  // On CUDA, it may start before the kernels ahead of it in the stream have ended. Each thread then
+  // waits for them at a barrier, before which it writes nothing. See Launch::dependent.
+  bool dependent = false;
+  bool releases_early = false;  // it lets a dependent kernel start as soon as it has itself
   std::vector<Failure> failures;
   Body body;
   // Above 1, a launch runs this many independent members. Its arguments are then, for each member

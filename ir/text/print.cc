@@ -232,6 +232,8 @@ std::string ExprPrinter::FormatAtom(Expr node) {
     case Op::kTranspose:
     case Op::kShuffle:
     case Op::kMatch:
+    case Op::kTileProduct:
+    case Op::kWidenBytes:
       return absl::StrCat(CallName(node), "(", join(node->operands), ", ", node->payload, ")");
     case Op::kStride:
       return absl::StrCat("stride(", source_name_(StrideTensor(node)), ", ", StrideDimension(node),

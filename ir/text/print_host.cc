@@ -61,8 +61,9 @@ void StepPrinter::Print(const Launch& step) {
   arguments.insert(arguments.end(), step.scalars.begin(), step.scalars.end());
   const std::string list = List(arguments);
   const std::vector<std::string> grid = printer_.Texts(std::vector{step.blocks, step.threads});
-  printer_.Line(absl::StrCat("launch ", step.kernel->name, "(", list, ") blocks ", grid[0],
-                             " threads ", grid[1], "  # ", step.kernel->schedule));
+  printer_.Line(absl::StrCat("launch ", step.dependent ? "dependent " : "", step.kernel->name, "(",
+                             list, ") blocks ", grid[0], " threads ", grid[1], "  # ",
+                             step.kernel->schedule));
 }
 
 void StepPrinter::Print(const View& step) {

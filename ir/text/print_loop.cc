@@ -21,12 +21,15 @@ class LoopPrinter {
                                function.min_resident_blocks, ", cluster ", function.cluster,
                                ", indices of ", function.narrow_indices ? 32 : 64, " bits"));
     if (function.members > 1) printer_.Line(absl::StrCat("members ", function.members));
+    if (function.dependent)
+      printer_.Line(function.releases_early ? "dependent, releases early" : "dependent");
     for (size_t b = 0; b < function.buffers.size(); ++b) {
       const Buffer& buffer = function.buffers[b];
       printer_.Line(absl::StrCat(
           "buffer ", BufferName(static_cast<int>(b)), ": ", std::string(Name(buffer.dtype)),
           buffer.space == Space::kLocal ? absl::StrCat("[", buffer.elements, "] local") : "",
-          " aligned ", buffer.alignment, buffer.written ? " written" : ""));
+          " aligned ", buffer.alignment, buffer.written ? " written" : "",
+          buffer.streamed ? " streamed" : "", buffer.early ? " early" : ""));
     }
     for (Expr scalar : function.scalars) printer_.Line(absl::StrCat("scalar ", Declared(scalar)));
     for (const auto& [divisor, reciprocal] : function.reciprocals) {
@@ -107,6 +110,7 @@ class LoopPrinter {
   }
 
   void Print(const Barrier& barrier) {
+    if (barrier.earlier_kernels) return printer_.Line("wait for earlier kernels");
     printer_.Line(barrier.cluster ? "barrier cluster" : barrier.warp ? "barrier warp" : "barrier");
   }
 

@@ -49,6 +49,11 @@ bool IsWellTypedWhenLowered(Expr node) {
     case Op::kWiden:
       if (IsFloat8(node[0]->dtype)) return node->dtype == DType::kFloat16;
       return IsHalf(node[0]->dtype) && node->dtype == DType::kFloat32;
+    case Op::kWidenBytes:
+      return IsInteger(node[0]->dtype) && ByteSize(node[0]->dtype) == 1 && IsHalf(node->dtype);
+    case Op::kTileProduct:
+      return node[0]->dtype == DType::kFloat32 && IsHalf(node[1]->dtype) &&
+             node[2]->dtype == node[1]->dtype && node[3]->dtype == node[1]->dtype;
     case Op::kNarrow:
       return node[0]->dtype == DType::kFloat32 && IsHalf(node->dtype);
     case Op::kFallback:
@@ -81,7 +86,8 @@ absl::Status VerifyNode(Expr node, const ExprPool& pool) {
   const auto fits = [&](Expr operand) {
     return operand->lanes == 1 || operand->lanes == node->lanes;
   };
-  if (node->op == Op::kExtractLane || std::ranges::all_of(node->operands, fits)) {
+  if (node->op == Op::kExtractLane || node->op == Op::kTileProduct ||
+      std::ranges::all_of(node->operands, fits)) {
     return absl::OkStatus();
   }
   return ValueError("the operands of ", ToString(node), " differ in their lanes");

@@ -225,6 +225,23 @@ bool FitsOneKernel(const Graph& graph, const Group& a, const Group& b) {
   return words <= kMaxParameterWords && reductions <= kMaxReductions;
 }
 
+bool AreIndependent(const Graph& graph, const Group& a, const Group& b) {
+  const auto memory = [&](TensorId tensor) {
+    const std::optional<int> alias_set = graph.AliasSetOf(tensor);
+    return alias_set ? ~*alias_set : tensor;
+  };
+  const auto stores_into = [&](const Group& one, const Group& other) {
+    return std::ranges::any_of(one.members, [&](const Member& store) {
+      const auto is_hit = [&](TensorId tensor) { return memory(tensor) == memory(store.target); };
+      return store.target != graph.sink &&
+             std::ranges::any_of(other.members, [&](const Member& member) {
+               return is_hit(member.target) || std::ranges::any_of(member.loads, is_hit, SourceOf);
+             });
+    });
+  };
+  return !stores_into(a, b) && !stores_into(b, a);
+}
+
 Indices Group::Axes() const {
   Indices axes = AxesOf(kept);
   for (Expr axis : AxesOf(reduced, static_cast<int>(kept.size()))) axes.push_back(axis);

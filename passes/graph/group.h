@@ -47,6 +47,9 @@ Group MakeGroup(const ComputeNode& compute, size_t position);
 // Whether their sizes together are within the limits of a kernel.
 bool FitsOneKernel(const Graph& graph, const Group& a, const Group& b);
 
+// Whether neither stores to memory that the other uses. They may both make checks.
+bool AreIndependent(const Graph& graph, const Group& a, const Group& b);
+
 enum class Saving : uint8_t { kTraffic, kLaunch };
 
 // Both as one group, if a template can run that and it saves what is asked for.

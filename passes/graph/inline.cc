@@ -12,6 +12,7 @@
 #include "passes/analysis/estimate.h"
 #include "passes/graph/checks.h"
 #include "passes/graph/dead_nodes.h"
+#include "passes/graph/product_form.h"
 
 namespace kiln {
 namespace {
@@ -51,27 +52,17 @@ Expr ValueAt(const ComputeNode& producer, std::span<const Expr> load_operands) {
   return Select(guard, value, IntegerLike(value, 0));
 }
 
-// A scan or a sort reads a row once for all of its results.
-double Iterations(const ComputeNode& compute) {
-  uint32_t shared = 0;
+// Without the axes in `shared`. A scan or a sort also reads a row once for all of its results.
+double Iterations(const ComputeNode& compute, uint32_t shared = 0) {
   for (Expr node : ReductionsIn({&compute.value, 1})) {
-    if (node->op == Op::kScan || node->op == Op::kSort) shared |= node[0]->axes;
+    if (node->op == Op::kScan || node->op == Op::kSort)
+      shared |= node[0]->axes & AxisBitsOf(AxesOf(compute.kept));
   }
-  double count = LikelyProduct(compute.reduced);
-  for (size_t d = 0; d < compute.kept.size(); ++d) {
-    if ((shared >> d & 1) == 0) count *= static_cast<double>(Likely(compute.kept[d]));
-  }
-  return count;
-}
-
-// Attention evaluates each operand about once, whatever axes the others add.
-double Evaluations(const ComputeNode& compute, Expr load, bool attends) {
-  if (!attends) return Iterations(compute);
   Indices extents = compute.kept;
   extents.insert(extents.end(), compute.reduced.begin(), compute.reduced.end());
   double count = 1;
   for (size_t d = 0; d < extents.size(); ++d) {
-    if ((load->axes >> d & 1) != 0) count *= static_cast<double>(Likely(extents[d]));
+    if ((shared >> d & 1) == 0) count *= static_cast<double>(Likely(extents[d]));
   }
   return count;
 }
@@ -213,8 +204,12 @@ class CostModel {
     for (const GraphNode& node : graph.nodes) {
       if (const auto* compute = std::get_if<ComputeNode>(&node)) {
         const bool attends = Attends({&compute->value, 1});
-        for (Expr load : WorkOf({&compute->value, 1}).loads)
-          Count(SourceOf(load), Evaluations(*compute, load, attends));
+        const uint32_t rows = FewRowsOf(*compute);
+        for (Expr load : WorkOf({&compute->value, 1}).loads) {
+          // Attention evaluates each operand about once, and a product of few rows its weights.
+          const uint32_t shared = attends ? ~load->axes : (load->axes & rows) == 0 ? rows : 0;
+          Count(SourceOf(load), Iterations(*compute, shared));
+        }
       } else {
         for (TensorId tensor : TensorsReadBy(node)) Count(tensor, Elements(tensor));
       }

@@ -1,10 +1,14 @@
 #include "passes/graph/product_form.h"
 
+#include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "ir/expr/build.h"
 #include "ir/expr/reducer.h"
 #include "ir/expr/traverse.h"
+#include "passes/analysis/estimate.h"
+#include "passes/analysis/few_rows.h"
 #include "passes/analysis/strides.h"
 
 namespace kiln {
@@ -21,6 +25,22 @@ Expr SumOfProductsIn(Expr value) {
   const bool fits = sum && ReducerOf(sum) == Reducer::kSum && sum[0]->op == Op::kMul &&
                     sum[0]->accuracy != Accuracy::kExact && ByteSize(sum->dtype) >= 4;
   return fits ? sum : Expr();
+}
+
+uint32_t FewRowsOf(const ComputeNode& compute) {
+  const Expr sum = SumOfProductsIn(compute.value);
+  if (!sum) return 0;
+  std::pair<double, uint32_t> fewest = {HUGE_VAL, 0};
+  for (const int side : {0, 1}) {
+    const uint32_t own =
+        sum[0][side]->axes & ~sum[0][1 - side]->axes & AxisBitsOf(AxesOf(compute.kept));
+    double rows = 1;
+    for (size_t d = 0; d < compute.kept.size(); ++d) {
+      if ((own >> d & 1) != 0) rows *= static_cast<double>(Likely(compute.kept[d]));
+    }
+    fewest = std::min(fewest, {rows, own});
+  }
+  return fewest.first <= kFewRows ? fewest.second : 0;
 }
 
 Expr BiasIn(Expr value, Expr sum) {

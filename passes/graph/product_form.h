@@ -12,6 +12,10 @@ Expr Uncast(Expr value);
 // The one reduction in `value`, if it is a sum of products that may be fused.
 Expr SumOfProductsIn(Expr value);
 
+// If `compute` is a product of few rows, the axes of those, as in ExprNode::axes. Its kernel reads
+// the other factor once for all of them.
+uint32_t FewRowsOf(const ComputeNode& compute);
+
 // What is added to `sum`, if `value` is only that addition.
 Expr BiasIn(Expr value, Expr sum);
 

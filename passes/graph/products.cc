@@ -9,6 +9,7 @@
 #include "ir/expr/reducer.h"
 #include "ir/expr/traverse.h"
 #include "passes/analysis/estimate.h"
+#include "passes/analysis/few_rows.h"
 #include "passes/analysis/strides.h"
 #include "passes/graph/padding.h"
 #include "passes/graph/product_form.h"
@@ -26,6 +27,12 @@ struct SmallProduct {
 constexpr SmallProduct kSmallOnCpu = {.side = 4, .terms = 8, .work = 512};
 constexpr SmallProduct kSmallOnGpu = {.side = 1, .terms = 4, .work = 4096};
 
+// Without tensor cores, or down the columns of the weights, arithmetic limits a kernel with more
+// rows.
+constexpr double kFewRowsOfPlainArithmetic = 4;
+// Weights are packed this many to an integer at most.
+constexpr double kMostUnpacking = 16;
+
 // Positions among a node's axes, outermost in memory first.
 using Positions = std::vector<int>;
 
@@ -41,6 +48,23 @@ uint32_t MaskOf(std::span<const Expr> axes) {
   return mask;
 }
 
+// For each stage, whether it unpacks: it is computed from narrower or fewer elements, as quantised
+// weights are.
+using Stages = absl::flat_hash_map<TensorId, bool>;
+
+bool Unpacks(const Graph& graph, const ComputeNode& stage, const Stages& earlier) {
+  const auto is_packed = [&](Expr load) {
+    const auto known = earlier.find(SourceOf(load));
+    if (known != earlier.end() && known->second) return true;
+    const Tensor& source = graph.tensor(SourceOf(load));
+    const bool is_large = kMostUnpacking * LikelyProduct(source.shape) >= LikelyProduct(stage.kept);
+    return is_large && source.dtype != DType::kBool &&
+           (ByteSize(source.dtype) < ByteSize(stage.value->dtype) || IsInteger(source.dtype));
+  };
+  return !stage.value->has_reduce &&
+         std::ranges::any_of(WorkOf({&stage.value, 1}).loads, is_packed);
+}
+
 // A factor or the result, seen as matrices.
 struct Matrices {
   Expr value;
@@ -54,10 +78,11 @@ class Isolator {
   // The nodes that lay out operands, by shape, strides and value.
   using Copies = absl::flat_hash_map<std::tuple<Indices, Indices, Expr>, TensorId>;
 
-  Isolator(Graph& graph, const Target& target, const absl::flat_hash_set<TensorId>& stages,
-           Copies& copies, std::vector<GraphNode>& nodes, const ComputeNode& compute, Expr sum)
+  Isolator(Graph& graph, const Target& target, const Stages& stages, Copies& copies,
+           std::vector<GraphNode>& nodes, const ComputeNode& compute, Expr sum)
       : graph_(graph),
         on_gpu_(target.is_gpu()),
+        has_tensor_cores_(target.generation >= 80),
         stages_(stages),
         copies_(copies),
         nodes_(nodes),
@@ -76,7 +101,7 @@ class Isolator {
   }
 
   void Run() {
-    if (IsSmall()) {
+    if (IsSmall() || (on_gpu_ && HasFewRows())) {
       // An expanded factor would have each sum computed many times over.
       if (is_repeated_) {
         Finish(sum_, Store({sum_, batch_, free_[0], free_[1]}, compute_.reduced, false));
@@ -127,6 +152,26 @@ class Isolator {
     double count = 1;
     for (const int p : positions) count *= static_cast<double>(Likely(extents_[p]));
     return count;
+  }
+
+  // Whether a generated kernel reads the larger factor once, and as fast as memory gives it.
+  bool HasFewRows() const {
+    const size_t side = Most(free_[0]) <= Most(free_[1]) ? 1 : 0;
+    const double rows = Most(free_[1 - side]);
+    const Expr weight = Uncast(sum_[0][side]);
+    const std::optional<StridedAccess> access =
+        AccessOf(graph_, weight, axes_, /*as_declared=*/true);
+    if (rows > kFewRows || !access ||
+        !SuitsProductOfFewRows(Count(batch_), Count(free_[side]), Count(summed_)))
+      return false;
+    const auto stage = stages_.find(access->tensor);
+    const bool unpacks = stage != stages_.end() && stage->second;
+    const int last = InMemoryOrder(summed_, *access).back();
+    if (Likely(access->strides[last]) != 1) return unpacks && rows <= kFewRowsOfPlainArithmetic;
+    const bool is_aligned = Likely(extents_[last]) % 8 == 0 &&
+                            IsAligned({weight, batch_, free_[side], summed_, access});
+    return is_aligned && (unpacks || rows <= kFewRowsOfPlainArithmetic ||
+                          (has_tensor_cores_ && IsHalf(weight->dtype)));
   }
 
   // It must be strided whatever the tensor's real layout is. The strides are the expected ones.
@@ -307,7 +352,8 @@ class Isolator {
 
   Graph& graph_;
   const bool on_gpu_;
-  const absl::flat_hash_set<TensorId>& stages_;
+  const bool has_tensor_cores_;
+  const Stages& stages_;
   Copies& copies_;
   std::vector<GraphNode>& nodes_;
   const ComputeNode& compute_;
@@ -325,12 +371,13 @@ class Isolator {
 
 void IsolateProducts(Graph& graph, const Target& target) {
   if (target.kind == DeviceKind::kHip) return;
-  absl::flat_hash_set<TensorId> stages;
+  Stages stages;
   Isolator::Copies copies;
   std::vector<GraphNode> nodes;
   for (GraphNode& node : graph.nodes) {
     const auto* compute = std::get_if<ComputeNode>(&node);
-    if (compute != nullptr && !compute->overwrites) stages.insert(compute->target);
+    if (compute != nullptr && !compute->overwrites)
+      stages.emplace(compute->target, Unpacks(graph, *compute, stages));
     const Expr sum = compute != nullptr ? SumOfProductsIn(compute->value) : Expr();
     if (sum && compute->target != graph.sink &&
         compute->kept.size() + compute->reduced.size() <= kMaxRank) {

@@ -19,7 +19,9 @@
 #include "passes/analysis/estimate.h"
 #include "passes/graph/graph.h"
 #include "passes/host/batch_groups.h"
+#include "passes/host/dependent_launch.h"
 #include "passes/host/kernel_table.h"
+#include "passes/host/side_by_side.h"
 
 namespace kiln {
 namespace {
@@ -31,15 +33,22 @@ constexpr int64_t kMaxThreadsInGrid = INT32_MAX;
 // A CPU does less work than this sooner on the calling thread than by waking the others.
 constexpr int64_t kMinParallelBytes = 1 << 19;
 
+constexpr int64_t kShortLaunchBytes = 4 << 20;
+
 // The launch that is all of the step, or all of its first case, if it can be a member of another.
 const Launch* LikelyLaunch(const Step& step) {
   const auto* choose = std::get_if<Choose>(&step);
   if (choose != nullptr && choose->cases.front().steps.size() != 1) return nullptr;
   const auto* launch =
       std::get_if<Launch>(choose != nullptr ? &choose->cases.front().steps.front() : &step);
-  return launch != nullptr && !launch->kernel->checks_indices && launch->kernel->cluster == 1
-             ? launch
-             : nullptr;
+  return launch != nullptr && launch->kernel->cluster == 1 ? launch : nullptr;
+}
+
+// A longer kernel would lose more, by having the registers of another, than a launch costs. Those
+// that stream weights are alike.
+bool IsShort(const Launch& launch) {
+  return Likely(launch.bytes) <= kShortLaunchBytes ||
+         std::ranges::any_of(launch.kernel->buffers, &Buffer::streamed);
 }
 
 class LaunchBatcher {
@@ -50,7 +59,8 @@ class LaunchBatcher {
   Steps Run(Steps steps) {
     for (Step& step : steps) {
       const Launch* launch = LikelyLaunch(step);
-      if (launch == nullptr) {
+      // A CPU's checks must stay ahead of what follows them.
+      if (launch == nullptr || (launch->kernel->checks_indices && !target_.is_gpu())) {
         Flush();
         done_.push_back(std::move(step));
         continue;
@@ -94,13 +104,14 @@ class LaunchBatcher {
   }
 
   void Flush() {
+    Steps left;
     for (Steps& alike : waiting_) {
       const Launch& first = *LikelyLaunch(alike.front());
       const size_t most = kMaxTableWords / (first.buffers.size() + first.scalars.size() + 1);
       // Powers of two leave few sizes of table to compile.
       const size_t members = std::min(most, std::bit_ceil(alike.size()));
-      if (alike.size() < kMinBatch / 2 || members < 2) {
-        std::ranges::move(alike, std::back_inserter(done_));
+      if (alike.size() < kMinBatch / 2 || members < 2 || first.kernel->checks_indices) {
+        std::ranges::move(alike, std::back_inserter(left));
         continue;
       }
       for (size_t begin = 0; begin < alike.size(); begin += members) {
@@ -108,6 +119,7 @@ class LaunchBatcher {
                   members);
       }
     }
+    for (std::span<Step> rest = left; !rest.empty();) rest = rest.subspan(AddSideBySide(rest));
     waiting_.clear();
     kinds_.clear();
     is_written_.clear();
@@ -142,14 +154,56 @@ class LaunchBatcher {
     } else if (Likely(joined.bytes) < kMinParallelBytes) {
       applies = pool.Bool(false);
     }
+    Add(std::move(joined), applies, steps);
+  }
+
+  // Returns how many of the first steps it has taken.
+  size_t AddSideBySide(std::span<Step> steps) {
+    ExprPool& pool = graph_.pool();
+    Launch joined = {.blocks = pool.Index(0),
+                     .threads = LikelyLaunch(steps.front())->threads,
+                     .bytes = pool.Index(0)};
+    std::vector<const LoopFunction*> functions;
+    std::vector<Expr> ends;
+    Expr applies = pool.Bool(true);
+    for (const Step& step : steps) {
+      const Launch& launch = *LikelyLaunch(step);
+      functions.push_back(launch.kernel.get());
+      if (!target_.is_gpu() || launch.threads != joined.threads || !IsShort(launch) ||
+          !FitSideBySide(functions)) {
+        functions.pop_back();
+        break;
+      }
+      ends.push_back(joined.blocks = joined.blocks + Max(launch.blocks, 0));
+      joined.bytes = joined.bytes + launch.bytes;
+      std::ranges::copy(launch.buffers, std::back_inserter(joined.buffers));
+      std::ranges::copy(launch.scalars, std::back_inserter(joined.scalars));
+      if (const auto* choose = std::get_if<Choose>(&step))
+        applies = And(applies, choose->cases.front().condition);
+    }
+    if (functions.size() < 2) {
+      done_.push_back(std::move(steps.front()));
+      return 1;
+    }
+    joined.kernel = kernels_.Beside(functions);
+    std::ranges::copy(ends, std::back_inserter(joined.scalars));
+    applies =
+        And(applies, LessEqual(joined.blocks, kMaxThreadsInGrid / joined.kernel->max_threads));
+    Add(std::move(joined), applies, steps.first(functions.size()));
+    return functions.size();
+  }
+
+  // `joined` where it `applies`, and elsewhere the steps that it stands for.
+  void Add(Launch joined, Expr applies, std::span<Step> steps) {
     Steps apart(std::make_move_iterator(steps.begin()), std::make_move_iterator(steps.end()));
+    joined.dependent = MayStartEarly(graph_, joined);
     if (IsTrue(applies)) {
       done_.emplace_back(std::move(joined));
     } else if (IsFalse(applies)) {
       std::ranges::move(apart, std::back_inserter(done_));
     } else {
       done_.emplace_back(
-          Choose{{{applies, {std::move(joined)}}, {pool.Bool(true), std::move(apart)}}});
+          Choose{{{applies, {std::move(joined)}}, {graph_.pool().Bool(true), std::move(apart)}}});
     }
   }
 

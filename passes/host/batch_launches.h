@@ -5,6 +5,9 @@
 //      launch scale(@1, 1000) blocks 1 threads 256
 //
 //   => launch scale(@0, @1, 4096, 4, 1000, 5) blocks 5 threads 256
+//
+// On a GPU, a few short launches of different kernels become one of a kernel that runs them side by
+// side.
 #pragma once
 
 #include "ir/lowered/host.h"

@@ -10,6 +10,7 @@
 #include "ir/expr/status.h"
 #include "ir/expr/traverse.h"
 #include "passes/graph/products.h"
+#include "passes/host/dependent_launch.h"
 #include "passes/host/product_steps.h"
 
 namespace kiln {
@@ -39,6 +40,7 @@ Choose::Case Instantiate(const Graph& graph, const FlatGroup& flat, const Varian
   for (const Variant::Part& part : variant.parts) {
     Launch launch = part.launch.value();
     for (TensorId& buffer : launch.buffers) buffer = tensors[buffer];
+    launch.dependent = MayStartEarly(graph, launch);
     for (Expr& scalar : launch.scalars) scalar = convert(scalar);
     for (Expr* expr : {&launch.blocks, &launch.threads, &launch.bytes}) *expr = convert(*expr);
     option.steps.emplace_back(std::move(launch));

@@ -1,6 +1,7 @@
 #include "passes/host/kernel_table.h"
 
 #include "ir/text/print_lowered.h"
+#include "passes/host/side_by_side.h"
 #include "passes/kernel/print_kernel.h"
 #include "passes/legalize/legalize.h"
 
@@ -33,6 +34,13 @@ std::shared_ptr<const LoopFunction> KernelTable::WithMembers(
     batched.members = members;
     shared = std::make_shared<const LoopFunction>(std::move(batched));
   }
+  return shared;
+}
+
+std::shared_ptr<const LoopFunction> KernelTable::Beside(
+    const std::vector<const LoopFunction*>& functions) {
+  std::shared_ptr<const LoopFunction>& shared = joint_[functions];
+  if (!shared) shared = std::make_shared<const LoopFunction>(SideBySide(functions));
   return shared;
 }
 

@@ -30,12 +30,16 @@ class KernelTable {
   std::shared_ptr<const LoopFunction> WithMembers(
       const std::shared_ptr<const LoopFunction>& function, int members);
 
+  // See passes/host/side_by_side.h.
+  std::shared_ptr<const LoopFunction> Beside(const std::vector<const LoopFunction*>& functions);
+
  private:
   // These two are keyed by text.
   absl::node_hash_map<std::pair<std::string, Tier>, Variants> compiled_;
   absl::flat_hash_map<std::string, std::shared_ptr<const LoopFunction>> legalized_;
   absl::flat_hash_map<std::pair<const LoopFunction*, int>, std::shared_ptr<const LoopFunction>>
       batched_;
+  absl::flat_hash_map<std::vector<const LoopFunction*>, std::shared_ptr<const LoopFunction>> joint_;
 };
 
 }  // namespace kiln

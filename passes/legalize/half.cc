@@ -108,6 +108,16 @@ Expr Integer64RoundedToOdd(Expr value) {
                 Cast(DType::kFloat64, Cast(type, odd)));
 }
 
+// For an integer that fits a byte: 7 if it is known to lie in [0, 127], and otherwise 8. Else 0.
+int BitsOfByte(Expr value) {
+  if (!IsInteger(value->dtype) || value->dtype == DType::kIndex) return 0;
+  const bool masks = value->op == Op::kAnd;
+  const bool shifts = value->op == Op::kShiftRight && value->dtype == DType::kUInt8;
+  const int64_t known = masks || shifts ? IntegerOf(value[1]).value_or(-1) : -1;
+  if (masks ? known >= 0 && known < 128 : known > 0) return 7;
+  return ByteSize(value->dtype) == 1 ? 8 : 0;
+}
+
 // A float32 that rounds to the same value of the short `type` as `value` does.
 Expr Float32StandIn(DType type, Expr value) {
   if (value->dtype == DType::kFloat64) return Float64RoundedToOdd(value);
@@ -164,6 +174,12 @@ Expr Halves::FromFloat8(DType type, Expr value) {
 }
 
 Expr Halves::Round(DType type, Expr value) {
+  // A GPU converts integers at an eighth of the rate at which it does arithmetic.
+  if (const int bits = BitsOfByte(value);
+      bits > 0 && IsHalf(type) && value->lanes >= 4 && HasInstruction(Op::kSub, type)) {
+    if (ByteSize(value->dtype) > 1) value = Cast(DType::kUInt8, value);
+    return value->pool->Intern(Op::kWidenBytes, type, {&value, 1}, bits);
+  }
   value = Float32StandIn(type, value);
   if (value->op == Op::kConstant) return Cast(type, value);
   if (Converts(type)) return value->pool->Intern(Op::kNarrow, type, {&value, 1});

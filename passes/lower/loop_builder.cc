@@ -6,6 +6,7 @@
 #include "ir/expr/build.h"
 #include "ir/expr/reducer.h"
 #include "ir/expr/traverse.h"
+#include "passes/lower/statements.h"
 
 namespace kiln {
 namespace {
@@ -14,14 +15,6 @@ namespace {
 bool HostComputes(Expr node) {
   return node->uniform && node->op != Op::kConstant &&
          (node->dtype == DType::kBool || ByteSize(node->dtype) >= 4);
-}
-
-void ForEachStatement(Body& body, absl::FunctionRef<void(LoopStatement&)> visit) {
-  for (LoopStatement& statement : body) {
-    visit(statement);
-    if (auto* loop = std::get_if<For>(&statement)) ForEachStatement(loop->body, visit);
-    if (auto* branch = std::get_if<If>(&statement)) ForEachStatement(branch->body, visit);
-  }
 }
 
 // Numbers the buffers in use from 0, in their old order. Returns -1 for the others.
@@ -114,6 +107,10 @@ void LoopBuilder::Barrier(bool cluster) { open_.back().emplace_back(kiln::Barrie
 
 void LoopBuilder::WarpBarrier() { open_.back().emplace_back(kiln::Barrier{.warp = true}); }
 
+void LoopBuilder::AwaitEarlierKernels() {
+  open_.back().emplace_back(kiln::Barrier{.earlier_kernels = true});
+}
+
 int LoopBuilder::AddLocal(DType type, int64_t elements) {
   buffers_.push_back(
       {.dtype = type, .space = Space::kLocal, .alignment = 16, .elements = elements});
@@ -200,30 +197,9 @@ Lowered LoopBuilder::Finish() && {
   if (function.checks_indices) function.failures = kernel_.failures;
   const std::vector<int> numbers = KeepUsedBuffers(std::move(buffers_), nodes, lowered);
 
-  // Variables go first and in their order, which keeps outer loops ahead of inner ones in sums.
-  auto move_variable = [&](Expr& variable) { variable = Import(*function.pool, variable, moved); };
-  move_variable(function.block = block_);
-  if (thread_) move_variable(function.thread = thread_);
-  ForEachStatement(function.body, [&](LoopStatement& statement) {
-    if (auto* loop = std::get_if<kiln::For>(&statement)) {
-      move_variable(loop->counter);
-      for (Carried& carried : loop->carried) move_variable(carried.variable);
-    } else if (auto* read = std::get_if<kiln::Read>(&statement)) {
-      move_variable(read->variable);
-      read->buffer = numbers[read->buffer];
-    } else if (auto* store = std::get_if<kiln::Store>(&statement)) {
-      store->buffer = numbers[store->buffer];
-    } else if (auto* prefetch = std::get_if<kiln::Prefetch>(&statement)) {
-      prefetch->buffer = numbers[prefetch->buffer];
-    }
-  });
-  ForEachExpr(function.body, [&](Expr& root) {
-    root = Rewrite(root, moved, [&](Expr node, std::span<const Expr> operands) {
-      if (operands.empty()) return function.pool->Intern(node->op, node->dtype, {}, node->payload);
-      if (node->op != Op::kLoad) return Expr();
-      return Load(node->dtype, numbers[node->payload], operands[0], operands.subspan(1));
-    });
-  });
+  function.block = Import(*function.pool, block_, moved);
+  if (thread_) function.thread = Import(*function.pool, thread_, moved);
+  MoveBody(function.body, *function.pool, moved, numbers, 0);
   if (function.narrow_indices) AddReciprocals(lowered);
   return lowered;
 }

@@ -35,6 +35,8 @@ class LoopBuilder {
   void Prefetch(int buffer, Expr offset, Expr guard = {});
   void Barrier(bool cluster = false);
   void WarpBarrier();
+  // Until here the kernel has only loaded. Without this call, it waits at its start.
+  void AwaitEarlierKernels();
 
   int AddLocal(DType type, int64_t elements);
   Expr Read(int buffer, Expr offset, Expr guard, Expr peer = {});

@@ -9,6 +9,7 @@
 #include "passes/templates/column_sums/column_sums.h"
 #include "passes/templates/pointwise/pointwise.h"
 #include "passes/templates/product/cpu.h"
+#include "passes/templates/product/gpu.h"
 #include "passes/templates/row/row.h"
 #include "passes/templates/scan/scan.h"
 #include "passes/templates/scatter/scatter.h"
@@ -29,6 +30,7 @@ using Schedule = std::variant<ReductionSplit,                      //
                               product::Cpu,                        //
                               column_sums::Gpu,                    //
                               stencil::Gpu,                        //
+                              product::Gpu,                        //
                               column::Cpu, column::Gpu,            //
                               row::Cpu, row::Gpu,                  //
                               transpose::Cpu, transpose::Gpu,      //

@@ -196,7 +196,7 @@ Error CheckLimits(const Gpu& gpu, const char* kernel, const LaunchConfig& config
   };
   constexpr int64_t kMaxBlocksAlongYOrZ = 65535;
   const GpuVendor& vendor = *gpu.driver->vendor;
-  const auto& [grid, block, shared_bytes] = config;
+  const auto& [grid, block, shared_bytes, dependent] = config;
   const int64_t max_threads = gpu.properties.max_threads;
   // Extents out of range fail before anything that is computed from them.
   const auto extent = [&](int axis) { return std::clamp<int64_t>(block[axis], 1, max_threads); };
@@ -218,6 +218,23 @@ Error CheckLimits(const Gpu& gpu, const char* kernel, const LaunchConfig& config
                                   std::to_string(limit.most)};
   }
   return {};
+}
+
+// Returns the driver's code.
+int Enqueue(const Gpu& gpu, void* function, const LaunchConfig& config, void* stream,
+            void** arguments) {
+  const GpuApi& api = gpu.driver->api;
+  const auto& [grid, block, shared_bytes, dependent] = config;
+  if (!dependent || !gpu.properties.launches_dependents) {
+    return api.launch(function, grid[0], grid[1], grid[2], block[0], block[1], block[2],
+                      shared_bytes, stream, arguments, nullptr);
+  }
+  const DependentLaunch attribute;
+  CudaLaunch launch = {.stream = stream, .attributes = &attribute, .attribute_count = 1};
+  std::ranges::copy(grid, launch.grid);
+  std::ranges::copy(block, launch.block);
+  launch.shared_bytes = shared_bytes;
+  return api.launch_with_attributes(&launch, function, arguments, nullptr);
 }
 
 // Returns whether a call is being recorded.
@@ -289,9 +306,7 @@ Error Launch(const KilnContext& context, KilnKernelSlot& slot, const LaunchConfi
   std::vector<void*> many(arguments.size() > few.size() ? arguments.size() : 0);
   void** addresses = many.empty() ? few.data() : many.data();
   for (size_t i = 0; i < arguments.size(); ++i) addresses[i] = const_cast<uint64_t*>(&arguments[i]);
-  const auto& [grid, block, shared_bytes] = config;
-  const int code = driver.api.launch(handle, grid[0], grid[1], grid[2], block[0], block[1],
-                                     block[2], shared_bytes, context.stream, addresses, nullptr);
+  const int code = Enqueue(*gpu, handle, config, context.stream, addresses);
   if (code == 0) return {};
   // After a trap every launch fails, and only the record has the cause.
   if (Error fault = ConsumeAllFaults()) return fault;
@@ -313,13 +328,6 @@ Error Synchronize() {
 }  // namespace kiln::runtime
 
 namespace runtime = kiln::runtime;
-
-KilnStatus kiln_gpu_launch(KilnContext* context, KilnKernelSlot* slot, int64_t blocks,
-                           int64_t threads, const uint64_t* arguments, int32_t argument_count) {
-  const runtime::LaunchConfig config = {.grid = {blocks, 1, 1}, .block = {threads, 1, 1}};
-  return Report(context,
-                runtime::Launch(*context, *slot, config, std::span(arguments, argument_count)));
-}
 
 KilnStatus kiln_gpu_fault_record(KilnContext* context, KilnKernelSlot* slot, KilnFault** record) {
   runtime::NoteCheck(*context);

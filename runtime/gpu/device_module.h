@@ -45,11 +45,6 @@ struct KilnFault {
 
 // Each of these reports its own failure through the context.
 
-// Launches on the context's device and stream. Kernel parameter i is read from the low bytes of
-// `arguments[i]`. No blocks is no launch.
-KilnStatus kiln_gpu_launch(KilnContext* context, KilnKernelSlot* slot, int64_t blocks,
-                           int64_t threads, const uint64_t* arguments, int32_t argument_count);
-
 // The fault record of the slot's module for contexts with these flags, to pass to a kernel. The
 // first request makes it.
 KilnStatus kiln_gpu_fault_record(KilnContext* context, KilnKernelSlot* slot, KilnFault** record);
@@ -70,9 +65,11 @@ struct LaunchConfig {
   std::array<int64_t, 3> grid = {1, 1, 1};
   std::array<int64_t, 3> block = {1, 1, 1};
   int64_t shared_bytes = 0;
+  bool dependent = false;  // the kernel itself waits for those ahead of it
 };
 
-// kiln_gpu_launch, for any grid and block.
+// Launches on the context's device and stream. Kernel parameter i is read from the low bytes of
+// `arguments[i]`. No blocks is no launch.
 Error Launch(const KilnContext& context, KilnKernelSlot& slot, const LaunchConfig& config,
              std::span<const uint64_t> arguments);
 

@@ -20,7 +20,8 @@ struct GpuProperties {
   int max_threads = 0;   // of a block
   int shared_bytes = 0;  // of a block
   int l2_bytes = 0;
-  int driver_release = 0;  // the newest CUDA that the driver knows, such as 13; 0 for HIP
+  int driver_release = 0;            // the newest CUDA that the driver knows, such as 13; 0 for HIP
+  bool launches_dependents = false;  // it can start a kernel early, also in a graph
 };
 
 // Fails, saying why, if there is no driver or no device. `device_type` is KILN_CUDA or KILN_ROCM.

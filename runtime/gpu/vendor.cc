@@ -38,6 +38,7 @@ int IdentifyCuda(const GpuApi& api, int device, GpuProperties* properties) {
   if (const int code = api.driver_version(&version)) return code;
   properties->driver_release = CudaReleaseOf(version);
   properties->generation = major * 10 + minor;
+  properties->launches_dependents = major >= 9 && version >= 12030;
   properties->arch = "sm_" + std::to_string(properties->generation);
   return 0;
 }

@@ -22,6 +22,23 @@ struct MemoryPoolProperties {
   unsigned char reserved[72] = {};
 };
 
+// CUlaunchAttribute. This one lets a kernel start before the one ahead of it has ended.
+struct DependentLaunch {
+  int id = 6;
+  alignas(8) int allowed = 1;
+  unsigned char reserved[60] = {};
+};
+
+// CUlaunchConfig
+struct CudaLaunch {
+  unsigned grid[3];
+  unsigned block[3];
+  unsigned shared_bytes;
+  void* stream;
+  const DependentLaunch* attributes;
+  unsigned attribute_count;
+};
+
 // The vendors agree on these.
 inline constexpr unsigned kNonBlockingStream = 1;
 inline constexpr unsigned kUntimedEvent = 2;
@@ -72,6 +89,7 @@ using HostFunction = void (*)(void*);
   X(get_function, "cuModuleGetFunction", "hipModuleGetFunction", void**, void*, const char*)       \
   X(launch, "cuLaunchKernel", "hipModuleLaunchKernel", void*, unsigned, unsigned, unsigned,        \
     unsigned, unsigned, unsigned, unsigned, void*, void**, void**)                                 \
+  X(launch_with_attributes, "cuLaunchKernelEx", "", const CudaLaunch*, void*, void**, void**)      \
   X(launch_on_host, "cuLaunchHostFunc", "hipLaunchHostFunc", void*, HostFunction, void*)           \
   X(capture_info, "cuStreamGetCaptureInfo_v2", "hipStreamGetCaptureInfo_v2", void*, int*,          \
     uint64_t*, void**, void**, size_t*)                                                            \

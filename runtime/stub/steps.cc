@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstdint>
 #include <cstdlib>
+#include <utility>
 
 #include "runtime/cpu/processor.h"
 #include "runtime/gpu/device_module.h"
@@ -295,14 +296,19 @@ extern "C" KilnStatus kiln_stub_launch(Frame* frame, Record launch, KilnKernelSl
     if (frame->status != KILN_OK) return frame->status;
     arguments[count++] = reinterpret_cast<intptr_t>(fault);
   }
-  return frame->status =
-             kiln_gpu_launch(frame->context, kernel, blocks, frame->words[record.threads],
-                             reinterpret_cast<const uint64_t*>(arguments), count);
+  // Other code's kernels may write anything, so nothing may start before they have ended.
+  const bool follows_own = std::exchange(frame->has_launched, true);
+  const kiln::runtime::LaunchConfig config = {.grid = {blocks, 1, 1},
+                                              .block = {frame->words[record.threads], 1, 1},
+                                              .dependent = record.dependent != 0 && follows_own};
+  const std::span values(reinterpret_cast<const uint64_t*>(arguments), count);
+  return frame->status = Report(frame->context, Launch(*frame->context, *kernel, config, values));
 } catch (const std::exception& exception) {
   return Fail(*frame, exception);
 }
 
 extern "C" KilnStatus kiln_stub_call(Frame* frame, Record call, KilnFunction callee) try {
+  frame->has_launched = false;
   const auto& record = Read<CallRecord>(*frame, call);
   const std::span<const Value> declared = Read(*frame, record.results.values);
   auto* const arguments = ScratchOf<KilnValue>(*frame);

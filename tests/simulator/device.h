@@ -29,6 +29,11 @@ unsigned kiln_shuffle(unsigned x, int mask);
 void kiln_warp_barrier();
 unsigned kiln_match(unsigned x, int bits);
 void kiln_cluster_barrier();
+void kiln_await_earlier_kernels();
+// Fails in a kernel that may have started before earlier ones ended.
+void kiln_require_early_access();
+// `words` are this thread's terms of two rows and a column.
+void kiln_multiply_tile(float* sums, const unsigned* words, bool is_bf16);
 const void* kiln_peer(const void* local, unsigned rank);
 // This block's copy of the shared array that `id` stands for.
 void* kiln_shared(int id, unsigned long bytes);
@@ -89,11 +94,19 @@ unsigned kiln_max_bf16x2(unsigned a, unsigned b);
 #define KILN_CONVERTS_E4M3
 #endif
 
-#define kiln_fetch1 kiln_load1
-#define kiln_fetch2 kiln_load2
-#define kiln_fetch4 kiln_load4
-#define kiln_fetch8 kiln_load8
-#define kiln_fetch16 kiln_load16
+// A GPU may move a fetch above the wait for earlier kernels.
+#define KILN_LOADS(bytes, Value)                            \
+  inline Value kiln_fetch##bytes(const void* at, bool on) { \
+    kiln_require_early_access();                            \
+    return kiln_load##bytes(at, on);                        \
+  }                                                         \
+  inline Value kiln_stream##bytes(const void* at, bool on) { return kiln_load##bytes(at, on); }
+KILN_LOADS(1, unsigned)
+KILN_LOADS(2, unsigned)
+KILN_LOADS(4, unsigned)
+KILN_LOADS(8, kiln_b64)
+KILN_LOADS(16, kiln_b128)
+inline void kiln_release_dependents() {}
 
 // The C math library. <math.h> would take longer to compile than most kernels.
 extern "C" {
@@ -127,6 +140,22 @@ KILN_DEVICE unsigned kiln_f32_bits(float x) { return __builtin_bit_cast(unsigned
 KILN_DEVICE unsigned long long kiln_f64_bits(double x) {
   return __builtin_bit_cast(unsigned long long, x);
 }
+
+KILN_DEVICE unsigned kiln_permute(unsigned a, unsigned b, unsigned order) {
+  const unsigned long long bytes = (unsigned long long)b << 32 | a;
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i) word |= (bytes >> 8 * (order >> 4 * i & 7) & 0xff) << 8 * i;
+  return word;
+}
+template <bool kIsBf16, typename... Words>
+KILN_DEVICE void KilnTileProduct(float& s0, float& s1, float& s2, float& s3, Words... terms) {
+  float sums[] = {s0, s1, s2, s3};
+  const unsigned words[] = {terms...};
+  kiln_multiply_tile(sums, words, kIsBf16);
+  s0 = sums[0], s1 = sums[1], s2 = sums[2], s3 = sums[3];
+}
+#define kiln_tile_product_f16 KilnTileProduct<false>
+#define kiln_tile_product_bf16 KilnTileProduct<true>
 
 // Threads take turns only at barriers and shuffles, so a load and a store are atomic together.
 template <typename T>

@@ -61,7 +61,8 @@ const char* BrokenLimit(const Function& function, const Device& device, unsigned
 
 unsigned Product(KilnDim3 extents) { return extents.x * extents.y * extents.z; }
 
-Result Run(const Function& function, KilnDim3 grid, KilnDim3 block, std::vector<uint64_t> values) {
+Result Run(const Function& function, KilnDim3 grid, KilnDim3 block, std::vector<uint64_t> values,
+           bool dependent) {
   Module& module = *function.module;
   if (module.library == nullptr) return Fail(kInvalidHandle, "the module was unloaded");
   module.launched_in = module.device->synchronizations;
@@ -75,8 +76,48 @@ Result Run(const Function& function, KilnDim3 grid, KilnDim3 block, std::vector<
                                      .lanes = static_cast<unsigned>(module.device->lanes),
                                      .device = module.device->id,
                                      .grid_extents = grid,
-                                     .block_extents = block});
+                                     .block_extents = block,
+                                     .dependent = dependent});
   return error.empty() ? kSuccess : Fail(kLaunchFailed, error);
+}
+
+// CUlaunchConfig
+struct LaunchConfig {
+  struct Attribute {
+    int id;
+    alignas(8) int value;
+  };
+
+  KilnDim3 grid;
+  KilnDim3 block;
+  unsigned shared_bytes;
+  void* stream;
+  const Attribute* attribute;
+  unsigned attribute_count;
+};
+
+int Enqueue(const Function* function, KilnDim3 grid, KilnDim3 block, unsigned shared_bytes,
+            void* stream, void** arguments, void** extra, bool dependent) {
+  return EnterStream(stream, [&](Device& device, Graph* graph) {
+    if (shared_bytes != 0 || extra != nullptr) {
+      return Fail(kInvalidValue, "dynamic shared memory and `extra` are not simulated");
+    }
+    const unsigned blocks = Product(grid);
+    const unsigned threads = Product(block);
+    if (function->module->library == nullptr)
+      return Fail(kInvalidHandle, "the module was unloaded");
+    if (const char* broken = BrokenLimit(*function, device, blocks, threads)) {
+      return Fail(kInvalidValue, broken);
+    }
+    Record(GetDriver().launches, function->name + " " + std::to_string(blocks) + " " +
+                                     std::to_string(threads) + " " + std::to_string(device.id) +
+                                     " " + std::to_string(reinterpret_cast<uintptr_t>(stream)));
+    std::vector<uint64_t> values(function->kernel->argument_count);
+    for (size_t i = 0; i < values.size(); ++i) std::memcpy(&values[i], arguments[i], 8);
+    if (graph == nullptr) return Run(*function, grid, block, values, dependent);
+    graph->work.emplace_back([=] { return Run(*function, grid, block, values, dependent); });
+    return kSuccess;
+  });
 }
 
 }  // namespace
@@ -135,28 +176,19 @@ int cuModuleGetFunction(Function** function, Module* module, const char* name) {
 int cuLaunchKernel(const Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                    unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                    void* stream, void** arguments, void** extra) {
-  return EnterStream(stream, [&](Device& device, Graph* graph) {
-    if (shared_bytes != 0 || extra != nullptr) {
-      return Fail(kInvalidValue, "dynamic shared memory and `extra` are not simulated");
-    }
-    const KilnDim3 grid = {grid_x, grid_y, grid_z};
-    const KilnDim3 block = {block_x, block_y, block_z};
-    const unsigned blocks = Product(grid);
-    const unsigned threads = Product(block);
-    if (function->module->library == nullptr)
-      return Fail(kInvalidHandle, "the module was unloaded");
-    if (const char* broken = BrokenLimit(*function, device, blocks, threads)) {
-      return Fail(kInvalidValue, broken);
-    }
-    Record(GetDriver().launches, function->name + " " + std::to_string(blocks) + " " +
-                                     std::to_string(threads) + " " + std::to_string(device.id) +
-                                     " " + std::to_string(reinterpret_cast<uintptr_t>(stream)));
-    std::vector<uint64_t> values(function->kernel->argument_count);
-    for (size_t i = 0; i < values.size(); ++i) std::memcpy(&values[i], arguments[i], 8);
-    if (graph == nullptr) return Run(*function, grid, block, values);
-    graph->work.emplace_back([=] { return Run(*function, grid, block, values); });
-    return kSuccess;
-  });
+  return Enqueue(function, {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes,
+                 stream, arguments, extra, /*dependent=*/false);
+}
+
+int cuLaunchKernelEx(const LaunchConfig* config, const Function* function, void** arguments,
+                     void** extra) {
+  constexpr int kProgrammaticSerialization = 6;
+  const bool dependent = config->attribute_count == 1 &&
+                         config->attribute->id == kProgrammaticSerialization &&
+                         config->attribute->value == 1;
+  if (!dependent) return Fail(kInvalidValue, "only a dependent launch is simulated");
+  return Enqueue(function, config->grid, config->block, config->shared_bytes, config->stream,
+                 arguments, extra, dependent);
 }
 
 }  // extern "C"

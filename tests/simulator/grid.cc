@@ -5,6 +5,7 @@
 #include "tests/simulator/grid.h"
 
 #include <algorithm>
+#include <bit>
 #include <cfenv>
 #include <cstdint>
 #include <cstring>
@@ -35,6 +36,8 @@ struct Thread {
   unsigned offered = 0;  // to a shuffle
   unsigned received = 0;
   unsigned mask = 0;
+  const unsigned* terms = nullptr;  // offered to a product of tiles
+  bool has_awaited = false;         // the earlier kernels
 };
 
 struct Block {
@@ -64,6 +67,39 @@ unsigned CountMatches(std::span<const Thread> warp, size_t lane) {
 }
 
 size_t InOrder(size_t i, size_t count, unsigned turn) { return turn % 2 == 0 ? i : count - 1 - i; }
+
+// What the kernels since the last ordinary launch have stored to. Any of them may still be running.
+class UnsettledMemory {
+ public:
+  void StartKernel(bool dependent) {
+    if (!dependent) granules_.clear();
+    earlier_ = granules_.size();
+    is_sorted_ = false;
+  }
+
+  void Store(const void* address) {
+    if (granules_.empty() || granules_.back() != Granule(address))
+      granules_.push_back(Granule(address));
+  }
+
+  bool EarlierKernelStored(const void* address) {
+    const std::span earlier = std::span(granules_).first(earlier_);
+    if (!std::exchange(is_sorted_, true)) std::ranges::sort(earlier);
+    return std::ranges::binary_search(earlier, Granule(address));
+  }
+
+ private:
+  // No access is wider.
+  static uintptr_t Granule(const void* address) {
+    return reinterpret_cast<uintptr_t>(address) / 16;
+  }
+
+  std::vector<uintptr_t> granules_;
+  size_t earlier_ = 0;
+  bool is_sorted_ = false;
+};
+
+UnsettledMemory unsettled;
 
 class Launch;
 Launch* running = nullptr;
@@ -104,6 +140,32 @@ class Launch {
     return thread_->received;
   }
 
+  void AwaitEarlierKernels() { thread_->has_awaited = true; }
+
+  void RequireEarlyAccess() {
+    if (grid_.dependent) Trap("a dependent kernel fetches");
+  }
+
+  // The second wait keeps each thread's terms alive until all have read them.
+  void MultiplyTile(float* sums, const unsigned* words, bool is_bf16, const void* site) {
+    thread_->terms = words;
+    Shuffle(0, 0, site);
+    const unsigned lane = thread_index() % 32;
+    const Thread* warp = thread_ - lane;
+    const auto term = [&](unsigned thread, unsigned first_word, unsigned k) {
+      const unsigned bits = warp[thread].terms[first_word + (k / 2)] >> (16 * (k % 2));
+      return is_bf16 ? std::bit_cast<float>(bits << 16) : kiln_f16_low(bits);
+    };
+    for (unsigned s = 0; s < 4; ++s) {
+      const unsigned column = (2 * (lane % 4)) + (s % 2);
+      for (unsigned k = 0; k < 16; ++k) {
+        sums[s] += term((lane / 4 * 4) + (k / 4), s / 2 * 2, k % 4) *
+                   term((4 * column) + (k / 4), 4, k % 4);
+      }
+    }
+    Shuffle(0, 0, site);
+  }
+
   void* Shared(int id, size_t bytes) {
     for (const SharedArray& array : arrays_) {
       if (array.id == id) return &block_->shared[array.offset];
@@ -136,13 +198,17 @@ class Launch {
     Abandon();
   }
 
-  char* Global(const void* address, size_t bytes) {
+  char* Global(const void* address, size_t bytes, bool stores) {
     char* host = Translate(grid_.device, address, bytes);
-    if (host == nullptr) {
+    const bool is_early = grid_.dependent && !thread_->has_awaited;
+    if (is_early && (stores || unsettled.EarlierKernelStored(address))) {
+      FailThread("it races with earlier kernels, for which it has not waited");
+    } else if (host == nullptr) {
       FailThread(DescribeAccess(grid_.device, address, bytes));
     } else if (reinterpret_cast<uintptr_t>(address) % bytes != 0) {
       FailThread("an access of " + std::to_string(bytes) + " bytes is misaligned");
     } else {
+      if (stores) unsettled.Store(address);
       return host;
     }
     Abandon();
@@ -151,6 +217,9 @@ class Launch {
  private:
   static void ThreadMain() {
     running->grid_.kernel->run(running->grid_.arguments);
+    // The next kernel waits only for this one.
+    if (running->grid_.dependent && !running->thread_->has_awaited)
+      running->Trap("a dependent kernel ends without waiting");
     running->Abandon();
   }
 
@@ -259,13 +328,13 @@ class Launch {
 template <typename Value>
 Value Load(const void* at, bool on) {
   Value value = {};
-  if (on) std::memcpy(&value, running->Global(at, sizeof(value)), sizeof(value));
+  if (on) std::memcpy(&value, running->Global(at, sizeof(value), false), sizeof(value));
   return value;
 }
 
 template <typename Value>
 void Store(void* at, bool on, Value value) {
-  if (on) std::memcpy(running->Global(at, sizeof(value)), &value, sizeof(value));
+  if (on) std::memcpy(running->Global(at, sizeof(value), true), &value, sizeof(value));
 }
 
 }  // namespace
@@ -275,6 +344,7 @@ std::string RunGrid(const Grid& grid) {
   fenv_t host_mode;
   fegetenv(&host_mode);
   fesetenv(FE_DFL_ENV);
+  unsettled.StartKernel(grid.dependent);
   Launch launch(grid);
   running = &launch;
   std::string error = launch.Run();
@@ -307,6 +377,11 @@ void kiln_cluster_barrier() {
 }
 unsigned kiln_shuffle(unsigned x, int mask) {
   return running->Shuffle(x, mask, __builtin_return_address(0));
+}
+void kiln_await_earlier_kernels() { running->AwaitEarlierKernels(); }
+void kiln_require_early_access() { running->RequireEarlyAccess(); }
+void kiln_multiply_tile(float* sums, const unsigned* words, bool is_bf16) {
+  running->MultiplyTile(sums, words, is_bf16, __builtin_return_address(0));
 }
 void kiln_warp_barrier() { running->Shuffle(0, 0, __builtin_return_address(0)); }
 unsigned kiln_match(unsigned x, int bits) {

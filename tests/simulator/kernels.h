@@ -60,8 +60,8 @@ class Kernel {
   // The message of the failure, or "".
   std::string Launch(KilnContext context, int64_t blocks, int64_t threads,
                      const std::vector<uint64_t>& arguments = {}) {
-    const KilnStatus status = kiln_gpu_launch(&context, &slot_, blocks, threads, arguments.data(),
-                                              static_cast<int32_t>(arguments.size()));
+    const runtime::LaunchConfig config = {.grid = {blocks, 1, 1}, .block = {threads, 1, 1}};
+    const KilnStatus status = Report(&context, runtime::Launch(context, slot_, config, arguments));
     return status == KILN_OK ? "" : kiln_last_error();
   }
 

@@ -107,19 +107,6 @@ std::optional<Group> Paired(const Graph& graph, const Group& rows, const Group& 
   return independent && shares ? std::optional(std::move(paired)) : std::nullopt;
 }
 
-// Whether `later` may run before `earlier`.
-bool Commute(const Graph& graph, const Group& earlier, const Group& later) {
-  const auto feeds = [&](const Group& a, const Group& b) {
-    return std::ranges::any_of(a.members, [&](const Member& store) {
-      return graph.AliasSetOf(store.target) || store.target == graph.sink ||
-             std::ranges::any_of(b.members, [&](const Member& member) {
-               return std::ranges::count(member.loads, store.target, SourceOf) > 0;
-             });
-    });
-  };
-  return !feeds(earlier, later) && !feeds(later, earlier);
-}
-
 // Moves `second` into a group near the end of `nodes`, if one can be its partner.
 bool JoinPartner(const Graph& graph, std::vector<FusedNode>& nodes, Group& second) {
   for (FusedNode& node : nodes | std::views::reverse | std::views::take(kPartnersTried)) {
@@ -132,7 +119,7 @@ bool JoinPartner(const Graph& graph, std::vector<FusedNode>& nodes, Group& secon
       node = *std::move(paired);
       return true;
     }
-    if (!Commute(graph, *first, second)) return false;
+    if (!AreIndependent(graph, *first, second)) return false;
   }
   return false;
 }

@@ -43,7 +43,27 @@ std::pair<int, int64_t> Breadth(const Kernel& kernel, Expr factor, Expr other, i
   return {IntegerOf(count) ? 2 : 1, Likely(count)};
 }
 
+std::vector<Expr> Side(const Contraction& product, Expr Pair::* side) {
+  std::vector<Expr> values;
+  for (const std::vector<Pair>& sum : product.sums) {
+    for (const Pair& pair : sum) values.push_back(pair.*side);
+  }
+  return values;
+}
+
 }  // namespace
+
+std::vector<Expr> Contraction::Activations() const { return Side(*this, &Pair::activation); }
+std::vector<Expr> Contraction::Weights() const { return Side(*this, &Pair::weight); }
+
+std::vector<Expr> Contraction::MainLoads(Expr along) const {
+  std::vector<Expr> loads = WorkOf(Weights()).loads;
+  std::erase_if(loads, [&](Expr load) {
+    return (load[1]->axes & AxisBitsOf(columns)) == 0 ||
+           StrideAlong(load[1], along) != along->pool->Index(1);
+  });
+  return loads;
+}
 
 std::optional<Contraction> ContractionOf(const Kernel& kernel, int64_t few_rows) {
   if (!kernel.reduces() || kernel.ordered || kernel.scatters() || kernel.sums_columns()) {

@@ -31,6 +31,12 @@ struct Contraction {
   Indices batch;  // the kept axes, in three parts
   Indices rows;
   Indices columns;
+
+  std::vector<Expr> Activations() const;
+  std::vector<Expr> Weights() const;
+  // The loads of weights that run through memory `along` this axis, unlike those of scales or
+  // tables.
+  std::vector<Expr> MainLoads(Expr along) const;
 };
 
 // Nothing unless the kernel is sums of products that may be fused, all of one type, and functions

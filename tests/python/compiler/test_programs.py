@@ -146,7 +146,7 @@ def test_wrong_kinds_of_argument():
 
 
 def test_any_name_works(device):
-    names = ["exp", "main", "int", "größe", 'a"b\\c', "kiln_gpu_launch", "memcpy", "a b"]
+    names = ["exp", "main", "int", "größe", 'a"b\\c', "kiln_stub_launch", "memcpy", "a b"]
     modules = [unary(lambda x, k=k: kiln.exp(x * 0) + k, name) for k, name in enumerate(names)]
     program = link(device, *modules)
     for k, name in enumerate(names):

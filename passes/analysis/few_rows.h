@@ -1,0 +1,16 @@
+// Which products are bound by reading their larger factor, so that a generated kernel which does
+// that once serves them better than a library.
+#pragma once
+
+namespace kiln {
+
+// With more rows, a library's arithmetic gains more than storing the weights for it costs.
+inline constexpr int kFewRows = 16;
+
+// For a GPU's blocks, each of which takes a few outputs. Short sums leave most of their threads
+// without terms, and few blocks leave processors idle, which only a short kernel can afford.
+inline bool SuitsProductOfFewRows(double batches, double outputs, double terms) {
+  return outputs >= 16 && terms >= 256 && (batches * outputs >= 512 || terms <= 16384);
+}
+
+}  // namespace kiln

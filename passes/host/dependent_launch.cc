@@ -1,0 +1,78 @@
+#include "passes/host/dependent_launch.h"
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "passes/analysis/estimate.h"
+#include "passes/lower/statements.h"
+
+namespace kiln {
+namespace {
+
+// While a kernel that moves more runs, the next one's blocks would hold processors that other
+// streams could use, and would crowd onto those that are free first.
+constexpr int64_t kShortKernelBytes = 16 << 20;
+
+bool Waits(const LoopStatement& statement) {
+  const auto* barrier = std::get_if<Barrier>(&statement);
+  return barrier != nullptr && barrier->earlier_kernels;
+}
+
+// Returns false if the kernel has no wait.
+bool MarkEarlyBuffers(LoopFunction& function) {
+  std::vector<Expr> before;
+  bool has_waited = false;
+  ForEachStatement(function.body, [&](LoopStatement& statement) {
+    has_waited |= Waits(statement);
+    const auto* evaluate = std::get_if<Evaluate>(&statement);
+    if (evaluate != nullptr && !has_waited) before.push_back(evaluate->value);
+  });
+  if (!has_waited) return false;
+  for (Expr load : WorkOf(before).loads) function.buffers[load->payload].early = true;
+  return true;
+}
+
+void RemoveWaits(Body& body) {
+  std::erase_if(body, Waits);
+  for (LoopStatement& statement : body) {
+    if (auto* loop = std::get_if<For>(&statement)) RemoveWaits(loop->body);
+  }
+}
+
+}  // namespace
+
+void LaunchDependently(Variants& variants, const Target& target) {
+  if (!target.is_gpu()) return;
+  for (Variant& variant : variants) {
+    for (Variant::Part& part : variant.parts) {
+      Launch& launch = part.launch.value();
+      LoopFunction function = *launch.kernel;
+      function.dependent = target.kind == DeviceKind::kCuda && target.generation >= 90;
+      if (!function.dependent) {
+        RemoveWaits(function.body);
+      } else if (MarkEarlyBuffers(function)) {
+        // It is one of a chain that keeps memory busy in this way.
+        function.releases_early = true;
+      } else {
+        function.body.emplace(function.body.begin(), Barrier{.earlier_kernels = true});
+        function.releases_early = Likely(launch.bytes) <= kShortKernelBytes;
+      }
+      launch.kernel = std::make_shared<const LoopFunction>(std::move(function));
+    }
+  }
+}
+
+bool MayStartEarly(const Graph& graph, const Launch& launch) {
+  const size_t per_member = launch.buffers.size() / launch.kernel->members;
+  for (size_t b = 0; b < launch.buffers.size(); ++b) {
+    const TensorId tensor = launch.buffers[b];
+    const bool is_settled = graph.external.contains(tensor) && !graph.AliasSetOf(tensor);
+    if (launch.kernel->buffers[b % per_member].early && !is_settled) return false;
+  }
+  return launch.kernel->dependent;
+}
+
+}  // namespace kiln

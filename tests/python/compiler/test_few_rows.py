@@ -1,0 +1,135 @@
+"""Products of a few rows with weights that are expressions. Small whole numbers keep them exact."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import kiln
+from tests.python.support.calling import assert_same, on
+from tests.python.support.programs import link
+
+BFLOAT16 = ml_dtypes.bfloat16
+
+
+def whole(*shape, dtype="float16", low=-2, high=3):
+    return np.random.default_rng(shape).integers(low, high, shape).astype(dtype)
+
+
+def check(device, function, *arrays):
+    dtype = arrays[0].dtype
+    compiled = kiln.jit(lambda *xs: [y.astype(dtype).astype("float64") for y in function(*xs)])
+    results = compiled(*(on(device, x) for x in arrays))
+    wide = [x.astype("float64") if x.dtype in (BFLOAT16, "float16") else x for x in arrays]
+    for result, expected in zip(results, function(*wide), strict=True):
+        assert_same(result, expected.astype(dtype).astype("float64"))
+
+
+def kernels_of(function, *arrays, folder, target="cuda:sm_90"):
+    specs = [kiln.Spec(x.shape, x.dtype.name) for x in arrays]
+    link(target, kiln.jit(function).module(*specs, name="f")).dump(folder)
+    return (folder / "kernels.txt").read_text()
+
+
+def linear(x, w):
+    return (x @ w.T,)
+
+
+def four_bits(x, packed, scale):
+    codes = np.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:2], -1)
+    return (x @ ((codes.astype(x.dtype) - 8) * scale).reshape(len(packed), -1).T,)
+
+
+def four_bit_arguments(rows, outputs, groups, group, dtype="float16"):
+    packed = whole(outputs, groups, group // 2, dtype="uint8", low=0, high=256)
+    return whole(rows, groups * group, dtype=dtype), packed, whole(outputs, groups, 1, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "terms", "dtype"),
+    [
+        (1, 32, 256, BFLOAT16),
+        (3, 21, 2056, "float16"),
+        (8, 40, 264, BFLOAT16),
+        (13, 16, 520, "float16"),
+        (2, 37, 260, "float32"),
+        (4, 17, 1000, "float64"),
+    ],
+)
+def test_plain_weights(gpu, rows, outputs, terms, dtype):
+    check(gpu, linear, whole(rows, terms, dtype=dtype), whole(outputs, terms, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, "float16", "float32"])
+@pytest.mark.parametrize("codes", ["int8", "uint8"])
+def test_every_byte_is_widened_exactly(gpu, dtype, codes):
+    weights = np.tile(np.arange(256, dtype="uint8").view(codes)[:, None], 256)
+    x = np.zeros((4, 256), dtype)
+    x[range(4), [0, 5, 130, 255]] = 1
+    check(gpu, lambda x, w: (x @ w.astype(x.dtype).T,), x, weights)
+
+
+@pytest.mark.parametrize(
+    ("rows", "groups", "group", "dtype"),
+    [(1, 4, 128, BFLOAT16), (9, 9, 32, "float16"), (2, 3, 96, "float32"), (5, 11, 24, "float16")],
+)
+def test_codes_of_four_bits(device, rows, groups, group, dtype):
+    check(device, four_bits, *four_bit_arguments(rows, 19, groups, group, dtype))
+
+
+def test_eight_codes_in_a_word_and_a_table(device):
+    def function(x, words, table):
+        codes = (words[..., None] >> np.arange(0, 32, 4, dtype="int32")) & 15
+        codes = codes.reshape(len(words), -1)
+        return x @ codes.astype(x.dtype).T, x @ table[codes].T
+
+    words = whole(24, 36, dtype="int32", low=-(2**31), high=2**31)
+    check(device, function, whole(2, 288), words, whole(16))
+
+
+def test_experts(gpu):
+    def function(x, h, up, chosen):
+        weights = up[chosen]
+        return weights @ x, (up[chosen[::-1]] @ h[..., None])[..., 0]
+
+    arrays = whole(256), whole(3, 256), whole(5, 24, 256)
+    check(gpu, function, *arrays, np.array([4, 0, 4]))
+    with pytest.raises(IndexError):
+        kiln.jit(function)(*(on(gpu, x) for x in (*arrays, np.array([1, 5, 0]))))[0].numpy()
+
+
+def layer(x, q, k, gate, up, bias):
+    return x @ q.T + bias, x @ k.T, np.maximum(x @ gate.T, 0) - x @ up.T
+
+
+def layer_arguments():
+    return whole(3, 512), whole(48, 512), whole(16, 512), whole(20, 512), -whole(20, 512), whole(48)
+
+
+def test_products_that_share_an_input(gpu):
+    check(gpu, layer, *layer_arguments())
+
+
+def test_nan_and_infinity_stay_in_their_row_and_column(gpu):
+    x, w = whole(3, 264), whole(17, 264)
+    x[1, 263], w[16, 5] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        check(gpu, linear, x, w)
+
+
+def test_any_number_of_rows(gpu):
+    function = kiln.jit(lambda x, w: (x[:, None] * w).sum(-1), dynamic=True)
+    for rows in (4, 1, 19):
+        x, w = whole(rows, 256, dtype="float32"), whole(20, 256, dtype="float32")
+        assert_same(function(on(gpu, x), on(gpu, w)), x @ w.T)
+
+
+def test_four_bits_go_straight_to_the_tensor_cores(real_nvrtc, tmp_path):
+    kernels = kernels_of(four_bits, *four_bit_arguments(8, 64, 16, 128, BFLOAT16), folder=tmp_path)
+    assert "product vector=16" in kernels
+    assert "on_tensor_cores" in kernels
+
+
+@pytest.mark.parametrize("target", ["hip:gfx942", "hip:gfx1100"])
+def test_it_compiles_for_amd(real_hiprtc, target, tmp_path):
+    arguments = four_bit_arguments(3, 64, 16, 128)
+    assert "product vector=16" in kernels_of(four_bits, *arguments, folder=tmp_path, target=target)
