@@ -4,7 +4,8 @@
 // values, and a part of the keys. In it, a *team* of neighbouring threads takes one key at a time,
 // each thread a vector of it, and keeps a running softmax for each row. The warps of all parts take
 // turns at chunks of keys, so a cache that is half filled keeps every block half busy. The teams
-// and then the parts are merged in a fixed order.
+// and then the parts are merged in a fixed order. On tensor cores, a team is a warp that takes
+// many keys at a time.
 #pragma once
 
 #include <cstddef>
@@ -39,12 +40,18 @@ std::optional<LaneLayout> Match(const Kernel& kernel, const KernelFeatures& feat
 struct Gpu {
   static constexpr TemplateInfo kInfo = {"attention", Processor::kGpu, Match};
 
-  int vector;   // lanes
-  int team;     // threads, a power of two within a warp
-  int rows;     // of a tile
-  int unroll;   // keys that a team loads before it uses any
-  int threads;  // of a block
-  int parts;    // blocks that share out the keys of a tile
+  // On tensor cores: the most rows, and the keys of a step.
+  static constexpr int kTensorRows = 8;
+  static constexpr int kTensorKeys = 32;
+
+  int vector;                    // lanes
+  int team;                      // threads, a power of two within a warp
+  int rows;                      // of a tile
+  int unroll;                    // keys that a team loads before it uses any
+  int threads;                   // of a block
+  int parts;                     // blocks that share out the keys of a tile
+  int resident;                  // blocks that a processor must have registers for
+  bool on_tensor_cores = false;  // a team is then a warp
   // The parts form a cluster, and merge through its shared memory. If not, a second kernel merges
   // them, for which `merges` is set.
   bool clustered = false;

@@ -13,6 +13,7 @@
 #include "ir/expr/build.h"
 #include "ir/expr/dtype.h"
 #include "ir/expr/expr.h"
+#include "ir/expr/op.h"
 #include "ir/expr/shape.h"
 #include "ir/lowered/target.h"
 #include "passes/analysis/estimate.h"
@@ -42,7 +43,8 @@ constexpr int64_t kMaxTeam = 32;
 constexpr int64_t kMinThreads = 64;  // a whole warp anywhere
 // A thread merges all parts of its result at once.
 constexpr int64_t kMaxParts = 32;
-constexpr int64_t kResidentBlocks = 2;
+// Larger heads would not leave a step's keys and values in registers.
+constexpr int64_t kMaxTensorHead = 128;
 // A cluster saves a launch, which takes about as long as this many steps through the keys.
 constexpr int64_t kClusterSteps = 2;
 // A symbolic number of keys gets one schedule for up to so many, and one for long contexts.
@@ -50,6 +52,8 @@ constexpr int64_t kShortContext = 2048;
 constexpr int64_t kLongContext = 8192;
 
 int64_t Ceil(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+int64_t PowerOfTwoFor(int64_t n) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(n)); }
 
 // A whole access of the narrowest type that the keys are read in.
 int64_t LanesOf(const Form& form, const Target& target) {
@@ -66,47 +70,79 @@ int64_t LanesOf(const Form& form, const Target& target) {
   return lanes;
 }
 
-Gpu ScheduleFor(const Form& form, const Target& target, int64_t keys) {
+// They round the weights to the type of the values, as ATen's kernels do.
+bool SuitsTensorCores(const Form& form, const Target& target) {
+  if (std::getenv("K_PLAIN")) return false;  // TUNING
+  const auto is_widened = [&](Expr x) {
+    return x->op == Op::kCast && IsHalf(x[0]->dtype) && x[0]->dtype == form.query[0]->dtype;
+  };
+  const auto fits = [](int64_t size) { return size % kMaxLanes == 0 && size <= kMaxTensorHead; };
+  return target.kind == DeviceKind::kCuda && target.generation >= 80 &&
+         form.accuracy == Accuracy::kCoarse && !form.is_linear && is_widened(form.query) &&
+         is_widened(form.key) && is_widened(form.value) && fits(form.depth) && fits(form.width);
+}
+
+// The shape of a block, with as many rows as it can take.
+Gpu BlockFor(const Form& form, const Target& target) {
+  const int64_t size = std::max(form.depth, form.width);
+  if (SuitsTensorCores(form, target)) {
+    return {.vector = kMaxLanes,
+            .team = target.warp_lanes,
+            .rows = Gpu::kTensorRows,
+            .unroll = Gpu::kTensorKeys,
+            .threads = kSmallBlock,
+            .parts = 1,
+            .resident = 2 * size <= kMaxTensorHead ? 3 : 2,
+            .on_tensor_cores = true};
+  }
   const int64_t lanes = LanesOf(form, target);
-  const int64_t vectors = std::max(form.depth, form.width) / lanes;
-  const int64_t team =
-      std::clamp(static_cast<int64_t>(std::bit_ceil<uint64_t>(vectors)), kMinTeam, kMaxTeam);
-  const int64_t elements = Ceil(vectors, team) * lanes;
-  const int64_t unroll = std::clamp<int64_t>(kElementsInFlight / elements, 1, kMaxUnroll);
-  const int64_t threads = std::clamp<int64_t>(
-      static_cast<int64_t>(
-          std::bit_ceil<uint64_t>(Ceil(std::min(keys, kShortContext), unroll) * team)),
-      kMinThreads, kUsualBlock);
-  const int64_t steps = std::max<int64_t>(Ceil(keys, threads / team * unroll), 1);
+  const int64_t team = std::clamp(PowerOfTwoFor(size / lanes), kMinTeam, kMaxTeam);
+  const int64_t elements = Ceil(size / lanes, team) * lanes;
+  return {
+      .vector = static_cast<int>(lanes),
+      .team = static_cast<int>(team),
+      .rows = static_cast<int>(std::clamp<int64_t>(kTileRegisters / elements, 1, kMaxRows)),
+      .unroll = static_cast<int>(std::clamp<int64_t>(kElementsInFlight / elements, 1, kMaxUnroll)),
+      .threads = kUsualBlock,
+      .parts = 1,
+      .resident = 2};
+}
+
+Gpu ScheduleFor(const Form& form, const Target& target, int64_t keys) {
+  Gpu block = BlockFor(form, target);
+  const int64_t teams = Ceil(std::min(keys, kShortContext), block.unroll);
+  const auto threads = static_cast<int>(
+      std::clamp<int64_t>(PowerOfTwoFor(teams * block.team), kMinThreads, block.threads));
+  block.resident *= block.threads / threads;
+  block.threads = threads;
+  const int64_t steps =
+      std::max<int64_t>(Ceil(keys, int64_t{threads} / block.team * block.unroll), 1);
 
   const int64_t shared = std::max<int64_t>(Likely(form.shared_count), 1);
   const int64_t heads = std::max<int64_t>(Likely(form.head_count), 1);
-  int64_t rows = std::clamp<int64_t>(kTileRegisters / elements, 1, kMaxRows);
-  rows = Ceil(shared, Ceil(shared, rows));
+  int64_t rows = Ceil(shared, Ceil(shared, block.rows));
   const auto tiles = [&] { return heads * Ceil(shared, rows); };
 
-  int64_t parts = std::clamp<int64_t>(kResidentBlocks * target.processors / tiles(), 1,
-                                      std::min(steps, kMaxParts));
-  const bool clustered =
-      parts > 1 && target.max_cluster > 1 &&
-      (parts <= target.max_cluster || steps <= kClusterSteps * target.max_cluster);
-  if (clustered) parts = std::min<int64_t>(parts, target.max_cluster);
+  // All blocks should run at once, and clusters cannot use the last few places.
+  const int64_t places = int64_t{block.resident} * target.processors;
+  int64_t parts = std::clamp<int64_t>(places / tiles(), 1, std::min(steps, kMaxParts));
+  if (target.max_cluster > 1 &&
+      (parts <= target.max_cluster || steps <= kClusterSteps * target.max_cluster)) {
+    parts = std::min<int64_t>(parts, target.max_cluster);
+    if (8 * parts * tiles() > 7 * places) parts = std::max<int64_t>(parts - 1, 1);
+    block.clustered = parts > 1;
+  }
   // Where processors would idle, smaller tiles finish sooner, and the cache serves their keys.
-  while (rows > 1 && 2 * tiles() * parts <= target.processors) rows = Ceil(rows, 2);
-  Gpu chosen = {.vector = static_cast<int>(lanes),
-                .team = static_cast<int>(team),
-                .rows = static_cast<int>(rows),
-                .unroll = static_cast<int>(unroll),
-                .threads = static_cast<int>(threads),
-                .parts = static_cast<int>(parts),
-                .clustered = clustered};
+  while (!block.on_tensor_cores && rows > 1 && 2 * tiles() * parts <= target.processors)
+    rows = Ceil(rows, 2);
+  block.rows = static_cast<int>(rows);
+  block.parts = static_cast<int>(parts);
   if (const char* tuned = std::getenv("K_ATTEND")) {  // TUNING
     int cluster = 0;
-    sscanf(tuned, "%d/%d/%d/%d/%d", &chosen.rows, &chosen.unroll, &chosen.threads, &chosen.parts,
-           &cluster);
-    chosen.clustered = cluster != 0;
+    sscanf(tuned, "%d/%d/%d/%d", &block.threads, &block.resident, &block.parts, &cluster);
+    block.clustered = cluster != 0;
   }
-  return chosen;
+  return block;
 }
 
 }  // namespace
@@ -167,8 +203,9 @@ Gpu Gpu::OfPart(size_t part) const {
 
 std::string Gpu::Describe() const {
   if (merges) return absl::StrCat("merge parts=", parts);
-  return absl::StrCat("vector=", vector, " team=", team, " rows=", rows, " unroll=", unroll,
-                      " threads=", threads, clustered ? " cluster=" : " parts=", parts);
+  return absl::StrCat(on_tensor_cores ? "tensor_cores " : "", "vector=", vector, " team=", team,
+                      " rows=", rows, " unroll=", unroll, " threads=", threads,
+                      clustered ? " cluster=" : " parts=", parts);
 }
 
 }  // namespace kiln::attention

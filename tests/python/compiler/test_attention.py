@@ -73,6 +73,7 @@ SHAPES = {
     "a cluster": ((1, 2, 4, 1, 600, 64, 64), "bfloat16"),
     "two kernels": ((1, 1, 3, 1, 1300, 128, 128), "float16"),
     "an uneven last tile": ((9, 8, 7, 1, 5, 80, 96), "float16"),
+    "several steps": ((1, 1, 5, 2, 4300, 24, 24), "bfloat16"),
     "two vectors a thread": ((1, 1, 2, 3, 70, 256, 256), "float32"),
     "odd sizes": ((1, 2, 1, 2, 150, 33, 7), "float32"),
     "plain reductions": ((2, 1, 2, 3, 19, 8, 5), "float64"),
@@ -103,10 +104,12 @@ def test_random_shapes(gpu, seed):
     check(gpu, *arrays, *masks, causal=not masks and r.random() < 0.5)
 
 
-def test_symbolic_sizes(device):
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_symbolic_sizes(device, dtype):
     program = None
     for batch, queries, keys in [(2, 3, 50), (1, 1, 2100), (1, 2, 0), (0, 1, 4), (1, 0, 4)]:
-        arrays = [*operands(batch, 1, 2, queries, keys, 32, 32), normal((batch, 1, queries, keys))]
+        arrays = operands(batch, 1, 2, queries, keys, 32, 32, dtype)
+        arrays.append(normal((batch, 1, queries, keys), dtype))
         program = program or link(device.partition(":")[0], module_for(*arrays, symbolic=True))
         check(device, *arrays, program=program)
 
@@ -115,8 +118,9 @@ def test_causal(device):
     check(device, *operands(1, 2, 2, 16, 21, 32, 32), causal=True)
 
 
-def test_special_values(device):
-    q, k, v = operands(7, 1, 2, 1, 300, 32, 32)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_special_values(device, dtype):
+    q, k, v = operands(7, 1, 2, 1, 300, 32, 32, dtype)
     bias = np.zeros((7, 1, 1, 300), "float32")
     bias[0] = -np.inf
     bias[1] = np.finfo("float32").min
