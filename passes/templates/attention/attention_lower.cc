@@ -71,6 +71,8 @@ class PlainEmitter : TileEmitter {
       lanes_.resize(lanes_.size() + 2, 1);
       lanes_.resize(state.size(), schedule_.vector);
     }
+    for (const Expr position : Positions(pool_.Index(0))) Prefetch(Unmasked(position));
+    builder_.AwaitEarlierKernels();
     // All that the first loads of keys wait for is asked for at once.
     for (const Expr load : score_loads_) {
       if (DependsOn(load, form_.key_axis)) continue;
@@ -85,7 +87,6 @@ class PlainEmitter : TileEmitter {
       ShareQueries(own_queries);
       return Step(keys, state, /*is_first=*/true);
     }
-    Prefetch(pool_.Index(0), needed_first);
     ShareQueries(own_queries);
     // Each step finds out which keys the next one needs, whose loads then wait for no mask.
     const auto size = std::ssize(state);
@@ -95,7 +96,9 @@ class PlainEmitter : TileEmitter {
     return builder_.For(steps, state, lanes, [&](Expr step, const Values& carried) {
       std::vector<Key> keys = LoadKeys(step, {carried.begin() + size, carried.end()});
       const Values needed = Needed(step + 1);
-      Prefetch(step + 1, needed);
+      const Values ahead = Positions(step + 1);
+      for (size_t k = 0; k < ahead.size(); ++k)
+        Prefetch(in_head_.With({form_.key_axis}, {ahead[k]}, needed[k]));
       Values next = Step(keys, {carried.begin(), carried.begin() + size}, /*is_first=*/false);
       next.insert(next.end(), needed.begin(), needed.end());
       return next;
@@ -156,15 +159,11 @@ class PlainEmitter : TileEmitter {
   }
 
   // Registers hold one step's keys and values. The cache fetches the next one's meanwhile.
-  void Prefetch(Expr step, const Values& needed) {
-    const Values positions = Positions(step);
-    for (size_t k = 0; k < positions.size(); ++k) {
-      const AxisBinding at_key = in_head_.With({form_.key_axis}, {positions[k]}, needed[k]);
-      for (const Expr start : Starts(form_.depth))
-        PrefetchAt(form_.key, at_key, form_.depth_axis, start);
-      for (const Expr start : Starts(form_.width))
-        PrefetchAt(form_.value, at_key, form_.channel, start);
-    }
+  void Prefetch(const AxisBinding& at_key) {
+    for (const Expr start : Starts(form_.depth))
+      PrefetchAt(form_.key, at_key, form_.depth_axis, start);
+    for (const Expr start : Starts(form_.width))
+      PrefetchAt(form_.value, at_key, form_.channel, start);
   }
 
   std::vector<Key> LoadKeys(Expr step, const Values& needed) {

@@ -124,8 +124,7 @@ class TensorEmitter : TileEmitter {
   }
 
   // Registers hold one step's keys and values. The cache fetches the next one's meanwhile.
-  void Prefetch(Expr step, Expr needed) {
-    const AxisBinding at_key = AtKey(step, lane_, needed);
+  void Prefetch(const AxisBinding& at_key) {
     for (int64_t at = 0; at < form_.depth; at += kLineElements)
       PrefetchAt(form_.key, at_key, form_.depth_axis, pool_.Index(at));
     for (int64_t at = 0; at < form_.width; at += kLineElements)
@@ -166,6 +165,8 @@ class TensorEmitter : TileEmitter {
   Values RunOverKeys() {
     Values state(SumAt(ValueVectors(), 0), zero_);
     state[0] = masked_;
+    Prefetch(Unmasked(FirstKey(pool_.Index(0)) + lane_));
+    builder_.AwaitEarlierKernels();
     for (const Expr load : score_loads_) {
       if (!DependsOn(load, form_.key_axis)) builder_.Evaluate(row_(load));
     }
@@ -178,7 +179,6 @@ class TensorEmitter : TileEmitter {
       ShareQueries(own_queries);
       return IfAny(first[1], state, [&](const Values&) { return Step(chunk, first[0], state); });
     }
-    Prefetch(pool_.Index(0), first[1]);
     ShareQueries(own_queries);
     const size_t size = state.size();
     state.insert(state.end(), first.begin(), first.end());
@@ -188,7 +188,7 @@ class TensorEmitter : TileEmitter {
       carried.resize(size);
       Chunk chunk = Load(step, needed);
       const Values next = Wanted(step + 1);
-      Prefetch(step + 1, next[1]);
+      Prefetch(AtKey(step + 1, lane_, next[1]));
       carried = IfAny(needed, carried, [&](const Values& old) { return Step(chunk, wanted, old); });
       carried.insert(carried.end(), next.begin(), next.end());
       return carried;

@@ -95,7 +95,9 @@ void TileEmitter::PrefetchAt(Expr value, const AxisBinding& at_key, Expr axis, E
   const Expr inside = Less(start, axis == form_.channel ? form_.width : form_.depth);
   AxisBinding binding = at_key.With({axis}, {start}, inside);
   for (const Expr load : WorkOf({&value, 1}).loads) {
-    if (!DependsOn(load, axis) || !DependsOn(load, form_.key_axis) || load->has_check) continue;
+    if (!DependsOn(load, axis) || !DependsOn(load, form_.key_axis) || load[0]->reads_memory ||
+        load[1]->reads_memory)
+      continue;
     const Expr at = binding(load);
     if (at->op == Op::kLoad) builder_.Prefetch(static_cast<int>(at->payload), at[1], at[0]);
   }

@@ -19,6 +19,10 @@ class TileEmitter {
 
   // The last tile repeats its last row, and stores it once.
   AxisBinding InRow(Expr row) const;
+  // At a key, whatever the mask says: for prefetching the first step before the mask may be read.
+  AxisBinding Unmasked(Expr position) const {
+    return in_head_.With({form_.key_axis}, {position}, Less(position, kernel_.reduced[0]));
+  }
   Expr Lanes(Expr start) const { return start + pool_.Lane(schedule_.vector); }
 
   // A query may be costly to compute, so each of its elements is left to one thread. The second
