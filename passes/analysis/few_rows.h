@@ -13,4 +13,8 @@ inline bool SuitsProductOfFewRows(double batches, double outputs, double terms) 
   return outputs >= 16 && terms >= 256 && (batches * outputs >= 512 || terms <= 16384);
 }
 
+// With fewer outputs a CPU's blocks are mostly empty, and shorter sums take longer to finish than
+// to add up.
+inline bool SuitsFewRowsOnCpu(double outputs, double terms) { return outputs >= 16 && terms >= 64; }
+
 }  // namespace kiln

@@ -101,7 +101,7 @@ class Isolator {
   }
 
   void Run() {
-    if (IsSmall() || (on_gpu_ && HasFewRows())) {
+    if (IsSmall() || (on_gpu_ ? HasFewRows() : HasFewRowsOnCpu(0) || HasFewRowsOnCpu(1))) {
       // An expanded factor would have each sum computed many times over.
       if (is_repeated_) {
         Finish(sum_, Store({sum_, batch_, free_[0], free_[1]}, compute_.reduced, false));
@@ -141,10 +141,7 @@ class Isolator {
 
   bool IsSmall() const {
     const auto& [side, terms, work] = on_gpu_ ? kSmallOnGpu : kSmallOnCpu;
-    const double rows = std::min(Most(free_[0]), Most(free_[1]));
-    const bool streams = !on_gpu_ && rows <= 16 && Count(summed_) >= 64 &&
-                         std::max(Count(free_[0]), Count(free_[1])) >= 64;
-    return streams || rows <= side || Most(summed_) <= terms ||
+    return std::min(Most(free_[0]), Most(free_[1])) <= side || Most(summed_) <= terms ||
            Most(free_[0]) * Most(free_[1]) * Most(summed_) <= work;
   }
 
@@ -172,6 +169,16 @@ class Isolator {
                             IsAligned({weight, batch_, free_[side], summed_, access});
     return is_aligned && (unpacks || rows <= kFewRowsOfPlainArithmetic ||
                           (has_tensor_cores_ && IsHalf(weight->dtype)));
+  }
+
+  // The same on a CPU, with factor `side` as the weights. Where the rows are only likely to be few,
+  // each call chooses, unless the library would need a wide copy of the weights.
+  bool HasFewRowsOnCpu(size_t side) const {
+    if (!SuitsFewRowsOnCpu(Count(free_[side]), Count(summed_))) return false;
+    const Expr weight = sum_[0][side];
+    const auto stage = weight->op == Op::kLoad ? stages_.find(SourceOf(weight)) : stages_.end();
+    const bool is_narrow = weight->op == Op::kCast || (stage != stages_.end() && stage->second);
+    return (is_narrow ? Count(free_[1 - side]) : Most(free_[1 - side])) <= kFewRows;
   }
 
   // It must be strided whatever the tensor's real layout is. The strides are the expected ones.

@@ -140,7 +140,7 @@ absl::StatusOr<HostFunction> EmitSteps(const FusedGraph& fused, const Target& ta
                        .requirements = graph.requirements};
   const auto emit_group = [&](const Group& group) -> absl::Status {
     KILN_ASSIGN_OR_RETURN(Steps steps, LaunchSteps(graph, group, target, compile));
-    if (IsProduct(graph, group)) steps = ProductSteps(graph, group, std::move(steps));
+    if (IsProduct(graph, group)) steps = ProductSteps(graph, group, target, std::move(steps));
     std::ranges::move(steps, std::back_inserter(plan.steps));
     return absl::OkStatus();
   };

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "passes/analysis/estimate.h"
+#include "passes/analysis/few_rows.h"
 #include "passes/analysis/strides.h"
 
 namespace kiln::product {
@@ -21,7 +22,7 @@ std::vector<Expr> CpuForm::Streams(const std::vector<Pair>& sum) const {
 }
 
 std::optional<CpuForm> CpuFormOf(const Kernel& kernel) {
-  std::optional<Contraction> contraction = ContractionOf(kernel, kMaxBlockRows);
+  std::optional<Contraction> contraction = ContractionOf(kernel, kFewRows);
   if (!contraction || contraction->columns.empty()) return std::nullopt;
   CpuForm form = {*std::move(contraction)};
   form.lanes = kernel.ReducedAxes().back();

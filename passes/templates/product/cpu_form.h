@@ -9,9 +9,6 @@
 
 namespace kiln::product {
 
-// The most rows that share one reading of the weights.
-inline constexpr int kMaxBlockRows = 16;
-
 struct CpuForm : Contraction {
   // If set, there is one axis of columns, and the weights are contiguous along it. Otherwise they
   // are along the last reduced axis.

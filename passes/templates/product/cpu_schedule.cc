@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "ir/expr/build.h"
 #include "passes/analysis/estimate.h"
+#include "passes/analysis/few_rows.h"
 #include "passes/templates/product/cpu.h"
 #include "passes/templates/product/cpu_form.h"
 #include "passes/templates/support/cpu_heuristics.h"
@@ -120,7 +121,7 @@ Cpu ScheduleFor(const Problem& problem, const CpuForm& form, int most_rows) {
 std::optional<LaneLayout> MatchOnCpu(const Kernel& kernel, const KernelFeatures& /*features*/) {
   const std::optional<CpuForm> form = CpuFormOf(kernel);
   if (!form || form->sums.size() > kMaxCpuSums ||
-      IntegerOf(CountOf(kernel, form->rows)) > kMaxBlockRows ||
+      IntegerOf(CountOf(kernel, form->rows)) > kFewRows ||
       Likely(CountOf(kernel, form->columns)) < kLeastCpuColumns ||
       Likely(kernel.RowLength()) < kLeastCpuTerms || Likely(kernel.reduced.back()) < kLeastCpuRun) {
     return std::nullopt;
@@ -132,7 +133,7 @@ Choices<Cpu> Cpu::Choose(const Problem& problem, Coverage coverage) {
   const Kernel& kernel = problem.kernel;
   const CpuForm form = CpuFormOf(kernel).value();
   const Expr rows = CountOf(kernel, form.rows);
-  const auto most_rows = static_cast<int>(std::clamp<int64_t>(rows->facts.max, 1, kMaxBlockRows));
+  const auto most_rows = static_cast<int>(std::clamp<int64_t>(rows->facts.max, 1, kFewRows));
   const Cpu whole = ScheduleFor(problem, form, most_rows);
 
   // Wide blocks, or few columns, leave too few tasks unless the terms are shared out as well.

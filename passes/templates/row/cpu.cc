@@ -32,7 +32,7 @@ constexpr int kMaxUnroll = 4;
 constexpr int kUnrolledCost = 24;
 // A longer next row would push the present one out of the second-level cache.
 constexpr int64_t kLongestNextRow = 1 << 16;
-// Rows that share an operand, as a matrix's share the vector that it multiplies, go in bands. One
+// Rows that share an operand, as points share the one that they are compared with, go in bands. One
 // load of it then serves them all, and a core reads several streams faster than one.
 constexpr int kBand = 4;
 // Shorter rows are one stream anyway, and fewer would leave much of the last band idle.

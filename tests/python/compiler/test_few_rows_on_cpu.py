@@ -156,3 +156,20 @@ def test_small_tables_are_permuted_in_registers(level, tmp_path):
     codes[1, 3] = 11
     with pytest.raises(IndexError):
         program["f"](*arrays)
+
+
+@pytest.mark.parametrize("stored", ["float32", "int8"])
+def test_any_number_of_rows(stored):
+    function = kiln.jit(both_layouts, dynamic=True)
+    for rows in (3, 1, 2, 16, 17, 0, 37):
+        arrays = arguments(rows, 70, 300, stored=stored)
+        assert_right(function(*arrays), both_layouts, *arrays)
+
+
+def test_a_call_with_few_rows_gives_the_bits_of_the_generated_kernel():
+    def linked(rows):
+        specs = kiln.Spec((rows, 512), "float32"), kiln.Spec((96, 512), "float32")
+        return link("cpu", kiln.jit(lambda x, w: x @ w.T).module(*specs, name="f"))["f"]
+
+    x, w = np.split(np.random.default_rng(0).standard_normal((112, 512), "float32"), [16])
+    np.testing.assert_array_equal(linked("m")(x, w), linked(16)(x, w))

@@ -41,7 +41,7 @@ def test_rows(device, length):
 @pytest.mark.parametrize(("shape", "dynamic"), [((2, 35, 301), False), ((1, 33, 5000), True)])
 def test_rows_that_share_a_vector_go_in_bands(shape, dynamic):
     def function(x, v, total):
-        total += x @ v
+        total += (x * v).sum(-1)
 
     update, best = kiln.jit(function, dynamic=dynamic), kiln.jit(lambda x, v: (x * v).argmax(-1))
     for rows in (shape[1], 2) if dynamic else shape[1:2]:

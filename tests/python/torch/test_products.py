@@ -165,6 +165,21 @@ def test_a_replayed_product_with_odd_rows_is_padded_and_right(where, tmp_path):
     assert "32832" in next(tmp_path.rglob("*.kir")).read_text()
 
 
+def test_a_cpu_takes_a_symbolic_count_of_rows_that_starts_small():
+    def function(x, w, codes):
+        return x @ w.T, x @ codes.to(x.dtype)
+
+    torch._dynamo.reset()
+    in_aten, links = ProductsInAten(), kiln.stats()["links"]
+    weights = small(67, 80, device="cpu"), small(80, 67, device="cpu", dtype=torch.int8)
+    compiled = torch.compile(function, backend="kiln")
+    for rows in (3, 16, 40):
+        x = small(rows, 80, device="cpu")
+        torch._dynamo.mark_dynamic(x, 0)
+        assert_identical(compiled(x, *weights), function(x, *weights))
+    assert (in_aten.count, kiln.stats()["links"]) == (0, links + 1)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_cpu_generates_the_products_of_few_rows(dtype):
     def function(x, codes, w, bias):

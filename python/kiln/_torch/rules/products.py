@@ -102,7 +102,8 @@ def _has_few_rows(node: Node) -> bool:
         return False
     for rows, columns, weights in (a.shape[-2], b.shape[-1], b), (b.shape[-1], a.shape[-2], a):
         most = _FEW_ROWS if (hint_of(columns) or 0) >= _FEW_ROWS else _FEWER_ROWS
-        if type(rows) is int and rows <= most and 1 in map(hint_of, weights.stride()[-2:]):
+        count = hint_of(rows)
+        if count is not None and count <= most and 1 in map(hint_of, weights.stride()[-2:]):
             return True
     return False
 
