@@ -19,6 +19,9 @@ namespace {
 // With fewer, blocks are mostly empty, or their sums take longer to finish than to add up.
 constexpr int64_t kLeastCpuColumns = 16;
 constexpr int64_t kLeastCpuTerms = 32;
+// One row shares no weights. If they are plain and their lines are shorter, the templates for rows
+// and columns spend less on each line.
+constexpr int64_t kLeastLineOfOneRow = 96;
 // Half a vector, as a small group of packed weights has.
 constexpr int64_t kLeastCpuRun = 4;
 // Each sum has its own loops to compile, and its own results on the stack.
@@ -124,6 +127,10 @@ std::optional<LaneLayout> MatchOnCpu(const Kernel& kernel, const KernelFeatures&
       IntegerOf(CountOf(kernel, form->rows)) > kFewRows ||
       Likely(CountOf(kernel, form->columns)) < kLeastCpuColumns ||
       Likely(kernel.RowLength()) < kLeastCpuTerms || Likely(kernel.reduced.back()) < kLeastCpuRun) {
+    return std::nullopt;
+  }
+  const int64_t along_lanes = Likely(form->along_columns ? form->lanes[0] : kernel.RowLength());
+  if (form->rows.empty() && along_lanes < kLeastLineOfOneRow && HasPlainWeights(*form)) {
     return std::nullopt;
   }
   return LaneLayout{.axes = {form->lanes}, .whole_extents = {form->lanes[0]}};

@@ -42,7 +42,7 @@ def arguments(rows, columns, terms, dtype="float32", stored=None):
 @pytest.mark.parametrize(
     ("rows", "columns", "terms", "dtype", "stored"),
     [
-        (1, 96, 64, "float32", None),
+        (1, 96, 128, "float32", None),
         (1, 131, 4099, "float32", "int8"),
         (2, 33, 37, BFLOAT16, None),
         (5, 66, 1001, "float64", None),
@@ -91,7 +91,7 @@ def test_gathered_experts_check_their_indices():
     def function(x, h, experts, chosen):
         return experts[chosen] @ x, h @ experts[chosen[::-1]]
 
-    arrays = whole(72), whole(3, 2, 41), whole(5, 41, 72)
+    arrays = whole(104), whole(3, 2, 41), whole(5, 41, 104)
     check(function, *arrays, before_a_fence(np.array([4, 0, -1])))
     with pytest.raises(IndexError):
         kiln.jit(function)(*arrays, np.array([1, 5, 0]))
