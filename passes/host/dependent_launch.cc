@@ -12,8 +12,8 @@
 namespace kiln {
 namespace {
 
-// While a kernel that moves more runs, the next one's blocks would hold processors that other
-// streams could use, and would crowd onto those that are free first.
+// A kernel that moves more has little to gain, and would have to do without read-only loads. The
+// next one's blocks would also hold processors that other streams could use.
 constexpr int64_t kShortKernelBytes = 16 << 20;
 
 bool Waits(const LoopStatement& statement) {
@@ -50,16 +50,15 @@ void LaunchDependently(Variants& variants, const Target& target) {
     for (Variant::Part& part : variant.parts) {
       Launch& launch = part.launch.value();
       LoopFunction function = *launch.kernel;
-      function.dependent = target.kind == DeviceKind::kCuda && target.generation >= 90;
-      if (!function.dependent) {
+      if (target.kind != DeviceKind::kCuda || !(target.generation >= 90)) {
         RemoveWaits(function.body);
       } else if (MarkEarlyBuffers(function)) {
-        // It is one of a chain that keeps memory busy in this way.
-        function.releases_early = true;
-      } else {
+        function.dependent = true;
+      } else if (Likely(launch.bytes) <= kShortKernelBytes) {
+        function.dependent = true;
         function.body.emplace(function.body.begin(), Barrier{.earlier_kernels = true});
-        function.releases_early = Likely(launch.bytes) <= kShortKernelBytes;
       }
+      function.releases_early = function.dependent;
       launch.kernel = std::make_shared<const LoopFunction>(std::move(function));
     }
   }

@@ -52,6 +52,7 @@ bool FitSideBySide(std::span<const LoopFunction* const> functions) {
   size_t words = 0;
   for (const LoopFunction* function : functions) {
     if (function->cluster > 1 || function->members > 1 ||
+        function->dependent != functions[0]->dependent ||
         function->max_threads != functions[0]->max_threads ||
         function->narrow_indices != functions[0]->narrow_indices)
       return false;

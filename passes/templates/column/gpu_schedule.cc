@@ -83,13 +83,15 @@ class GpuScheduler {
   int64_t ThreadsDown(int lanes) const {
     const Expr length = kernel_.RowLength();
     const Expr vectors = FloorDiv(kernel_.Rows(), lanes);
-    const bool cached =
-        !kernel_.length &&
-        LikelyProduct(kernel_.kept) * LikelyProduct(kernel_.reduced) <= kCachedElements;
     const int64_t in_line =
         PowerOfTwoAbove(std::clamp(128 * gpu_.main_loads / std::max(gpu_.load_bytes, 1), 8, 32));
+    // A short kernel gains more from using every processor than from taking whole lines.
+    const bool leaves_some_idle = Likely(vectors) < in_line * gpu_.problem.target.processors;
+    const bool is_short =
+        !kernel_.length && LikelyProduct(kernel_.kept) * LikelyProduct(kernel_.reduced) <=
+                               (leaves_some_idle ? 4 : 1) * kCachedElements;
     const int64_t least_across = std::min<int64_t>(
-        in_line / (cached ? 4 : 1), PowerOfTwoAbove(Likely(kernel_.kept.back()) / lanes));
+        in_line / (is_short ? 4 : 1), PowerOfTwoAbove(Likely(kernel_.kept.back()) / lanes));
     const int64_t to_fill =
         PowerOfTwoAbove(gpu_.busy_threads / std::max<int64_t>(Likely(vectors), 1));
     const int64_t to_hold =

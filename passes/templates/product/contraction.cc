@@ -66,7 +66,7 @@ std::vector<Expr> Contraction::MainLoads(Expr along) const {
 }
 
 std::optional<Contraction> ContractionOf(const Kernel& kernel, int64_t few_rows) {
-  if (!kernel.reduces() || kernel.ordered || kernel.scatters() || kernel.sums_columns()) {
+  if (!kernel.reduces() || kernel.ordered || kernel.sums_columns()) {
     return std::nullopt;
   }
   for (const Expr reduction : ReductionsIn(kernel.Roots())) {

@@ -23,12 +23,10 @@ constexpr int kFewestLanes = 4;
 // Of weights, for a thread. Few blocks share a processor, so each must keep many loads in flight.
 constexpr int kWeightBytesInFlight = 128;
 // Unrolling to more terms than this costs registers and compile time.
-constexpr int64_t kMostUnrolledTerms = 128;
+constexpr int64_t kMostUnrolledTerms = 256;
 constexpr int64_t kFewestWarps = 2;
 // More warps would each load less at a time, and all their partial sums have to be added.
 constexpr int64_t kMostWarps = 8;
-// With more rows, a thread takes more rows of weights, to load the activations less often.
-constexpr int kMostRowsIfShallow = 4;
 
 // The most lanes for which the weights are loaded in whole vectors, or 0.
 int LanesOf(const Kernel& kernel, const Contraction& product) {
@@ -80,7 +78,8 @@ Choices<Gpu> Gpu::Choose(const Problem& problem, Coverage /*coverage*/) {
   // Tensor cores take several rows for the price of one.
   const int64_t least_rows = on_tensor_cores && !IntegerOf(count) ? 2 * kAcross : 1;
   const auto rows = static_cast<int>(PowerOfTwoAbove(std::max(Likely(count), least_rows)));
-  const int depth = on_tensor_cores && rows > kMostRowsIfShallow ? 4 : 2;
+  // Packed weights are smaller than their activations, which more rows of them should share.
+  const int depth = on_tensor_cores && product.sums[0].size() > 1 ? 4 : 2;
 
   int64_t bytes = 0;  // of one vector of each of a thread's rows of weights
   for (Expr load : product.MainLoads(kernel.ReducedAxes().back()))

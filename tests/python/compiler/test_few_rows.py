@@ -133,3 +133,35 @@ def test_four_bits_go_straight_to_the_tensor_cores(real_nvrtc, tmp_path):
 def test_it_compiles_for_amd(real_hiprtc, target, tmp_path):
     arguments = four_bit_arguments(3, 64, 16, 128)
     assert "product vector=16" in kernels_of(four_bits, *arguments, folder=tmp_path, target=target)
+
+
+def test_a_result_is_written_into_a_cache(gpu):
+    def step(cache, at, x, w):
+        cache[:, at] = (x @ w.T)[:, None]
+
+    x, w, at = whole(2, 256), whole(24, 256), np.array([3])
+    cache, expected = on(gpu, whole(2, 5, 24)), whole(2, 5, 24)
+    kiln.jit(step)(cache, *(on(gpu, a) for a in (at, x, w)))
+    step(expected, at, x, w)
+    assert_same(cache, expected)
+
+
+def test_weights_are_not_read_before_they_are_written(gpu):
+    """A product loads its weights while the kernels ahead of it still run, where that is safe."""
+
+    def grow(w):
+        w += 1
+
+    def within(x, w):
+        grow(w)
+        return x @ w.T
+
+    x, w = whole(1, 1024, dtype="float32"), whole(256, 1024, dtype="float32")
+    grow_apart, product, both = kiln.jit(grow), kiln.jit(linear), kiln.jit(within)
+    x_there, w_there = on(gpu, x), on(gpu, w)
+    results = []
+    for _ in range(4):
+        grow_apart(w_there)
+        results += [*product(x_there, w_there), both(x_there, w_there)]
+    for count, result in enumerate(results, 1):
+        assert_same(result, x @ (w + count).T)

@@ -138,6 +138,6 @@ def test_a_shifted_tap_loads_only_its_ends(real_nvrtc, tmp_path):
     module = kiln.jit(lambda x: taps(x, 1)).module(kiln.Spec((64, 64), "float32"), name="f")
     link("cuda:sm_90", module).dump(tmp_path)
     source = (tmp_path / "device.cu").read_text()
-    fast = next(part for part in source.split("KILN_KERNEL(kiln_k")[1:] if "fetch16" in part)
-    assert fast.count("kiln_fetch16(") == 1
-    assert fast.count("kiln_fetch4(") <= 6
+    fast = next(part for part in source.split("KILN_KERNEL(kiln_k")[1:] if "load16" in part)
+    assert fast.count("kiln_load16(") == 1
+    assert fast.count("kiln_load4(") <= 6
