@@ -2,7 +2,6 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
 #include <optional>
 #include <span>
 #include <string>
@@ -72,7 +71,6 @@ int64_t LanesOf(const Form& form, const Target& target) {
 
 // They round the weights to the type of the values, as ATen's kernels do.
 bool SuitsTensorCores(const Form& form, const Target& target) {
-  if (std::getenv("K_PLAIN")) return false;  // TUNING
   const auto is_widened = [&](Expr x) {
     return x->op == Op::kCast && IsHalf(x[0]->dtype) && x[0]->dtype == form.query[0]->dtype;
   };
@@ -137,11 +135,6 @@ Gpu ScheduleFor(const Form& form, const Target& target, int64_t keys) {
     rows = Ceil(rows, 2);
   block.rows = static_cast<int>(rows);
   block.parts = static_cast<int>(parts);
-  if (const char* tuned = std::getenv("K_ATTEND")) {  // TUNING
-    int cluster = 0;
-    sscanf(tuned, "%d/%d/%d/%d", &block.threads, &block.resident, &block.parts, &cluster);
-    block.clustered = cluster != 0;
-  }
   return block;
 }
 

@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cstdint>
-#include <cstdlib>  // TUNING
 #include <utility>
 #include <vector>
 
@@ -91,7 +90,6 @@ Expr TileEmitter::FetchVector(Expr value, const AxisBinding& at_key, Expr axis, 
 }
 
 void TileEmitter::PrefetchAt(Expr value, const AxisBinding& at_key, Expr axis, Expr start) {
-  if (std::getenv("K_NOPRE")) return;  // TUNING
   const Expr inside = Less(start, axis == form_.channel ? form_.width : form_.depth);
   AxisBinding binding = at_key.With({axis}, {start}, inside);
   for (const Expr load : WorkOf({&value, 1}).loads) {
