@@ -96,9 +96,6 @@ class PlainEmitter : TileEmitter {
     return builder_.For(steps, state, lanes, [&](Expr step, const Values& carried) {
       std::vector<Key> keys = LoadKeys(step, {carried.begin() + size, carried.end()});
       const Values needed = Needed(step + 1);
-      const Values ahead = Positions(step + 1);
-      for (size_t k = 0; k < ahead.size(); ++k)
-        Prefetch(in_head_.With({form_.key_axis}, {ahead[k]}, needed[k]));
       Values next = Step(keys, {carried.begin(), carried.begin() + size}, /*is_first=*/false);
       next.insert(next.end(), needed.begin(), needed.end());
       return next;
@@ -158,7 +155,7 @@ class PlainEmitter : TileEmitter {
     return needed;
   }
 
-  // Registers hold one step's keys and values. The cache fetches the next one's meanwhile.
+  // Only for the first step. Later, prefetches would slow down the loads that are in flight.
   void Prefetch(const AxisBinding& at_key) {
     for (const Expr start : Starts(form_.depth))
       PrefetchAt(form_.key, at_key, form_.depth_axis, start);

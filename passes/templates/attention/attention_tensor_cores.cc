@@ -123,7 +123,7 @@ class TensorEmitter : TileEmitter {
     return in_head_.With({form_.key_axis}, {FirstKey(step) + key}, IsSet(needed, key));
   }
 
-  // Registers hold one step's keys and values. The cache fetches the next one's meanwhile.
+  // Only for the first step. Later, prefetches would slow down the loads that are in flight.
   void Prefetch(const AxisBinding& at_key) {
     for (int64_t at = 0; at < form_.depth; at += kLineElements)
       PrefetchAt(form_.key, at_key, form_.depth_axis, pool_.Index(at));
@@ -188,7 +188,6 @@ class TensorEmitter : TileEmitter {
       carried.resize(size);
       Chunk chunk = Load(step, needed);
       const Values next = Wanted(step + 1);
-      Prefetch(AtKey(step + 1, lane_, next[1]));
       carried = IfAny(needed, carried, [&](const Values& old) { return Step(chunk, wanted, old); });
       carried.insert(carried.end(), next.begin(), next.end());
       return carried;
