@@ -38,7 +38,7 @@ class KernelEmitter {
     if (kernel_.members > 1) DeclareTable(name);
     if (!kernel_.schedule.empty()) writer_.Line("// ", kernel_.schedule);
     writer_.Block(Head(name), [&] {
-      if (kernel_.releases_early) writer_.Line("kiln_release_dependents();");
+      if (kernel_.dependent) writer_.Line("kiln_release_dependents();");
       DeclareLocals();
       EmitBody(kernel_.body);
     });

@@ -136,10 +136,10 @@ struct LoopFunction {
   int cluster = 1;              // consecutive blocks that form a cluster
   bool narrow_indices = false;  // every index that matters fits 32 signed bits
   bool checks_indices = false;  // or has any other check
-  // On CUDA, it may start before the kernels ahead of it in the stream have ended. Each thread then
-  // waits for them at a barrier, before which it writes nothing. See Launch::dependent.
+  // On CUDA, it may start before the kernels ahead of it have ended, and lets the next do so too.
+  // Each thread then waits for them at a barrier, before which it writes nothing. See
+  // Launch::dependent.
   bool dependent = false;
-  bool releases_early = false;  // it lets a dependent kernel start as soon as it has itself
   std::vector<Failure> failures;
   Body body;
   // Above 1, a launch runs this many independent members. Its arguments are then, for each member

@@ -21,8 +21,7 @@ class LoopPrinter {
                                function.min_resident_blocks, ", cluster ", function.cluster,
                                ", indices of ", function.narrow_indices ? 32 : 64, " bits"));
     if (function.members > 1) printer_.Line(absl::StrCat("members ", function.members));
-    if (function.dependent)
-      printer_.Line(function.releases_early ? "dependent, releases early" : "dependent");
+    if (function.dependent) printer_.Line("dependent");
     for (size_t b = 0; b < function.buffers.size(); ++b) {
       const Buffer& buffer = function.buffers[b];
       printer_.Line(absl::StrCat(

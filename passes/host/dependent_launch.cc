@@ -50,7 +50,7 @@ void LaunchDependently(Variants& variants, const Target& target) {
     for (Variant::Part& part : variant.parts) {
       Launch& launch = part.launch.value();
       LoopFunction function = *launch.kernel;
-      if (target.kind != DeviceKind::kCuda || !(target.generation >= 90)) {
+      if (target.kind != DeviceKind::kCuda || target.generation < 90) {
         RemoveWaits(function.body);
       } else if (MarkEarlyBuffers(function)) {
         function.dependent = true;
@@ -58,7 +58,6 @@ void LaunchDependently(Variants& variants, const Target& target) {
         function.dependent = true;
         function.body.emplace(function.body.begin(), Barrier{.earlier_kernels = true});
       }
-      function.releases_early = function.dependent;
       launch.kernel = std::make_shared<const LoopFunction>(std::move(function));
     }
   }

@@ -1,9 +1,9 @@
-// Lets a kernel start while those ahead of it still run, on CUDA from sm_90 on. Its launch then
-// costs the GPU no time:
+// Lets a short kernel start while those ahead of it still run, on CUDA from sm_90 on. Its launch
+// then costs the GPU no time:
 //
 //      store neg(b0[thread]) to b1[thread]
 //
-//   => dependent, releases early
+//   => dependent
 //      wait for earlier kernels
 //      store neg(b0[thread]) to b1[thread]
 //

@@ -41,7 +41,6 @@ void AddProperties(const LoopFunction& function, LoopFunction& joint) {
       wanted > 0 && (joint.min_resident_blocks == 0 || wanted < joint.min_resident_blocks))
     joint.min_resident_blocks = wanted;
   joint.checks_indices |= function.checks_indices;
-  joint.releases_early |= function.releases_early;
   joint.failures.insert(joint.failures.end(), function.failures.begin(), function.failures.end());
 }
 

@@ -134,8 +134,13 @@ class GpuEmitter {
 
 }  // namespace
 
-Lowered Gpu::Lower(const Kernel& kernel, const Target& /*target*/) const {
-  return GpuEmitter(kernel, *this).Run();
+Lowered Gpu::Lower(const Kernel& kernel, const Target& target) const {
+  Lowered lowered = GpuEmitter(kernel, *this).Run();
+  // So few blocks all run at once, and may have the registers to keep every load in flight.
+  constexpr int kFewBlocks = 2;
+  if (lowered.blocks->facts.max <= int64_t{kFewBlocks} * target.processors && !peels_tail)
+    lowered.function.min_resident_blocks = kFewBlocks;
+  return lowered;
 }
 
 }  // namespace kiln::column

@@ -85,8 +85,10 @@ class GpuScheduler {
     const Expr vectors = FloorDiv(kernel_.Rows(), lanes);
     const int64_t in_line =
         PowerOfTwoAbove(std::clamp(128 * gpu_.main_loads / std::max(gpu_.load_bytes, 1), 8, 32));
-    // A short kernel gains more from using every processor than from taking whole lines.
-    const bool leaves_some_idle = Likely(vectors) < in_line * gpu_.problem.target.processors;
+    // A short kernel gains more from using every processor than from taking whole lines. Longer
+    // columns are split for that.
+    const bool leaves_some_idle = Likely(vectors) < in_line * gpu_.problem.target.processors &&
+                                  Likely(length) < 2 * kSplitColumnLength;
     const bool is_short =
         !kernel_.length && LikelyProduct(kernel_.kept) * LikelyProduct(kernel_.reduced) <=
                                (leaves_some_idle ? 4 : 1) * kCachedElements;

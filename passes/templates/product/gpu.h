@@ -18,15 +18,13 @@ struct Gpu {
   static constexpr int kWarp = 32;
   static constexpr int kAlong = 8;
   static constexpr int kAcross = kWarp / kAlong;
+  static constexpr int kColumns = 2 * kAcross;  // a thread takes two rows of weights
 
   int vector;  // lanes
   int unroll;  // vectors of each row of weights that a thread loads before it uses any
   int warps;
-  int depth;  // rows of weights that a thread takes; even
-  int rows;   // of activations, in a tile
+  int rows;  // of activations, in a tile
   bool on_tensor_cores;
-
-  int columns() const { return kAcross * depth; }
 
   static Choices<Gpu> Choose(const Problem& problem, Coverage coverage);
   Lowered Lower(const Kernel& kernel, const Target& target) const;

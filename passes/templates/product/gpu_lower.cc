@@ -14,8 +14,9 @@
 namespace kiln::product {
 namespace {
 
-// Left to itself, NVRTC saves registers by making each load only just before its use.
-constexpr int kResidentThreads = 512;
+// Sets the budget of registers. Left to itself, NVRTC saves them by making each load only just
+// before its use.
+constexpr int kResidentThreads = 768;
 
 Kernel WithStreamedWeights(Kernel kernel) {
   for (Expr load : ContractionOf(kernel, kFewRows).value().MainLoads(kernel.ReducedAxes().back()))
@@ -31,14 +32,14 @@ class GpuEmitter {
         pool_(*kernel.pool),
         product_(ContractionOf(kernel, kFewRows).value()),
         loop_(product_.sequence.loops[0]),
-        tiles_({CountOf(product_.batch), CeilDiv(CountOf(product_.columns), schedule.columns()),
+        tiles_({CountOf(product_.batch), CeilDiv(CountOf(product_.columns), Gpu::kColumns),
                 CeilDiv(CountOf(product_.rows), schedule.rows)}),
         builder_(kernel_, Product(pool_, tiles_),
                  pool_.Index(int64_t{schedule.warps} * Gpu::kWarp)),
         tile_(Unflatten(builder_.block(), tiles_)),
         batch_(AxisBinding(pool_).WithFlat(product_.batch, tile_[0])),
         group_(FloorDiv(Mod(builder_.thread(), Gpu::kWarp), Gpu::kAlong)) {
-    for (int row = 0; row < schedule.depth; ++row)
+    for (const int row : {0, 1})
       weights_.push_back(AtColumn(batch_, group_ + (row * Gpu::kAcross)));
     for (int row = 0; row < schedule.rows; row += schedule.on_tensor_cores ? Gpu::kAcross : 1) {
       const Expr own = schedule.on_tensor_cores ? Mod(group_, schedule.rows) : pool_.Index(0);
@@ -54,7 +55,7 @@ class GpuEmitter {
     for (AxisBinding& row : weights_)
       HoistInvariants(builder_, row, product_.Weights(), kernel_.ReducedAxes());
 
-    const size_t per_sum = inputs_.size() * schedule_.depth / (schedule_.on_tensor_cores ? 2 : 1);
+    const size_t per_sum = inputs_.size() * (schedule_.on_tensor_cores ? 1 : 2);
     States zeros;
     for (Expr zero : Identities(loop_)) zeros.insert(zeros.end(), per_sum, zero);
     const Expr steps = CeilDiv(FloorDiv(kernel_.RowLength(), schedule_.vector),
@@ -88,14 +89,14 @@ class GpuEmitter {
 
  private:
   Expr CountOf(const Indices& axes) const { return Product(pool_, ExtentsOf(axes)); }
-  int64_t TileSize() const { return int64_t{schedule_.columns()} * schedule_.rows; }
+  int64_t TileSize() const { return int64_t{Gpu::kColumns} * schedule_.rows; }
   int64_t Threads() const { return int64_t{schedule_.warps} * Gpu::kWarp; }
   Expr PlaceOfResult(size_t turn) const {
     return builder_.thread() + (static_cast<int64_t>(turn) * Threads());
   }
 
   AxisBinding AtColumn(const AxisBinding& binding, Expr in_tile) const {
-    const Expr column = (tile_[1] * schedule_.columns()) + in_tile;
+    const Expr column = (tile_[1] * Gpu::kColumns) + in_tile;
     return binding.WithFlat(product_.columns, column, Less(column, CountOf(product_.columns)));
   }
 
@@ -109,9 +110,8 @@ class GpuEmitter {
     std::vector<AxisBinding> results;
     for (size_t turn = 0; static_cast<int64_t>(turn) * Threads() < TileSize(); ++turn) {
       const Expr place = PlaceOfResult(turn);
-      results.push_back(
-          AtColumn(AtRow(batch_, Mod(FloorDiv(place, schedule_.columns()), schedule_.rows)),
-                   Mod(place, schedule_.columns())));
+      results.push_back(AtColumn(AtRow(batch_, Mod(FloorDiv(place, Gpu::kColumns), schedule_.rows)),
+                                 Mod(place, Gpu::kColumns)));
     }
     return results;
   }
@@ -163,12 +163,11 @@ class GpuEmitter {
       auto sum = sums.begin();
       for (const std::vector<Pair>& terms : product_.sums) {
         for (AxisBinding& input : own_inputs) {
-          for (size_t w = c * weights_.size(); w < (c + 1) * weights_.size(); w += 2) {
-            for (const auto& [activation, weight] : terms)
-              Accumulate(sum, at(input, activation), at(weights[w], weight),
-                         at(weights[w + 1], weight));
-            sum += schedule_.on_tensor_cores ? 1 : 2;
+          for (const auto& [activation, weight] : terms) {
+            Accumulate(sum, at(input, activation), at(weights[2 * c], weight),
+                       at(weights[(2 * c) + 1], weight));
           }
+          sum += schedule_.on_tensor_cores ? 1 : 2;
         }
       }
     }
@@ -192,29 +191,28 @@ class GpuEmitter {
   int Share(std::span<const Expr> sums) {
     const int array = builder_.AddLocal(sums[0]->dtype, schedule_.warps * TileSize());
     const Expr along = Mod(builder_.thread(), Gpu::kAlong);
-    const auto store = [&](Expr row, int depth, Expr value, Expr guard) {
+    const auto store = [&](Expr row, int lower, Expr value, Expr guard) {
       const Expr first = FloorDiv(builder_.thread(), Gpu::kWarp) * TileSize();
-      builder_.Store(array, first + (row * schedule_.columns()) + group_ + (depth * Gpu::kAcross),
-                     value, guard);
+      builder_.Store(array, first + (row * Gpu::kColumns) + group_ + (lower * Gpu::kAcross), value,
+                     guard);
     };
     for (int s = 0; s < std::ssize(sums); ++s) {
       if (!schedule_.on_tensor_cores) {
         const Expr total =
             ReduceInWarp(builder_, Gpu::kWarp, Reducer::kSum, sums[s], pool_.Index(Gpu::kAlong));
-        store(pool_.Index(s / schedule_.depth), s % schedule_.depth, total, Equal(along, 0));
+        store(pool_.Index(s / 2), s % 2, total, Equal(along, 0));
         continue;
       }
       // To the tensor cores, four threads make a row or a column. Each of ours is therefore two of
       // theirs, and only the sums of like halves mean anything.
       const Expr is_first_half = Less(along, 4);
-      const Expr row = along + (2 * s / schedule_.depth * Gpu::kAcross);
+      const Expr row = along + (s * Gpu::kAcross);
       for (const int lower : {0, 1}) {
         const Expr half = Select(is_first_half, ExtractLane(sums[s], 2 * lower),
                                  ExtractLane(sums[s], (2 * lower) + 1));
         const Expr total = half + Shuffle(half, 4);
         builder_.Evaluate(total);
-        store(row, (2 * s % schedule_.depth) + lower, total,
-              And(is_first_half, Less(row, schedule_.rows)));
+        store(row, lower, total, And(is_first_half, Less(row, schedule_.rows)));
       }
     }
     return array;
@@ -237,7 +235,7 @@ class GpuEmitter {
   const Indices tile_;
   const AxisBinding batch_;
   const Expr group_;                  // of the threads along one row of weights, in the warp
-  std::vector<AxisBinding> weights_;  // this thread's rows
+  std::vector<AxisBinding> weights_;  // this thread's two rows
   std::vector<AxisBinding> inputs_;   // its rows: one for each tile of the tensor cores, or all
 };
 

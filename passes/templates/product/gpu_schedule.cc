@@ -23,8 +23,8 @@ constexpr int kFewestLanes = 4;
 // Of weights, for a thread. Few blocks share a processor, so each must keep many loads in flight.
 constexpr int kWeightBytesInFlight = 128;
 // Unrolling to more terms than this costs registers and compile time.
-constexpr int64_t kMostUnrolledTerms = 256;
-constexpr int64_t kFewestWarps = 2;
+constexpr int64_t kMostUnrolledTerms = 128;
+constexpr int64_t kFewestWarps = 4;
 // More warps would each load less at a time, and all their partial sums have to be added.
 constexpr int64_t kMostWarps = 8;
 
@@ -78,13 +78,11 @@ Choices<Gpu> Gpu::Choose(const Problem& problem, Coverage /*coverage*/) {
   // Tensor cores take several rows for the price of one.
   const int64_t least_rows = on_tensor_cores && !IntegerOf(count) ? 2 * kAcross : 1;
   const auto rows = static_cast<int>(PowerOfTwoAbove(std::max(Likely(count), least_rows)));
-  // Packed weights are smaller than their activations, which more rows of them should share.
-  const int depth = on_tensor_cores && product.sums[0].size() > 1 ? 4 : 2;
 
   int64_t bytes = 0;  // of one vector of each of a thread's rows of weights
   for (Expr load : product.MainLoads(kernel.ReducedAxes().back()))
-    bytes += int64_t{depth} * lanes * ByteSize(load->dtype);
-  const int64_t terms = std::ranges::distance(product.sums | std::views::join) * lanes * depth / 2;
+    bytes += int64_t{2} * lanes * ByteSize(load->dtype);
+  const int64_t terms = std::ranges::distance(product.sums | std::views::join) * lanes;
   const int64_t work = terms * (on_tensor_cores ? (rows + kAcross - 1) / kAcross : rows);
   const int64_t vectors = std::max<int64_t>(Likely(kernel.RowLength()) / lanes / kAlong, 1);
   const int64_t unroll = std::bit_floor<uint64_t>(std::max<int64_t>(
@@ -95,14 +93,13 @@ Choices<Gpu> Gpu::Choose(const Problem& problem, Coverage /*coverage*/) {
   return Always(problem, Gpu{.vector = lanes,
                              .unroll = static_cast<int>(unroll),
                              .warps = static_cast<int>(warps),
-                             .depth = depth,
                              .rows = rows,
                              .on_tensor_cores = on_tensor_cores});
 }
 
 std::string Gpu::Describe() const {
-  return absl::StrCat("vector=", vector, " unroll=", unroll, " warps=", warps, " depth=", depth,
-                      " rows=", rows, on_tensor_cores ? " on_tensor_cores" : "");
+  return absl::StrCat("vector=", vector, " unroll=", unroll, " warps=", warps, " rows=", rows,
+                      on_tensor_cores ? " on_tensor_cores" : "");
 }
 
 }  // namespace kiln::product

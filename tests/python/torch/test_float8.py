@@ -82,7 +82,9 @@ def test_a_cache(device, dtype):
 
     new = torch.randn(16, 2, device=device)
     at = torch.tensor([5, 3], device=device)
-    check(step, lambda: [codes(dtype, device).view(16, 16), new, at])
+    # PyTorch makes the number a tensor on the CPU, and a kernel takes no float8 as a scalar.
+    in_aten = [] if device == "cpu" else ["copy", "lift_fresh_copy"]
+    check(step, lambda: [codes(dtype, device).view(16, 16), new, at], falls_back=in_aten)
 
 
 def test_weights_widen_in_a_product(device):
