@@ -27,10 +27,13 @@ Expr Dot(Expr query, Expr key) {
 }
 
 Expr IsUnmasked(Expr bias, Expr greatest) {
-  // PyTorch masks with -65504 for cuDNN, and transformers with the least number of the type.
-  constexpr double kMaskGap = 60000;
-  // A row that has only minus infinity, or a NaN, keeps all of its keys.
-  return Not(Less(bias, greatest - ConstantLike(greatest, kMaskGap)));
+  const auto number = [&](double value) { return ConstantLike(greatest, value); };
+  // transformers masks with the least number of the type. PyTorch uses float16's for cuDNN, and
+  // bfloat16 rounds that to -65536. Any other bias is a number, which a score may outweigh.
+  const Expr is_mask = Or(Less(bias, number(-3.38e38)),
+                          Or(Equal(bias, number(-65504)), Equal(bias, number(-65536))));
+  // A row that has only masks, or a NaN, keeps all of its keys.
+  return Not(And(is_mask, Less(bias, greatest - number(60000))));
 }
 
 Expr Attention::Masked() const {

@@ -30,8 +30,8 @@ inline constexpr int64_t kLinearAttention = 1 << 8;  // its payload
 // The sum of query * key over the depth.
 Expr Dot(Expr query, Expr key);
 
-// Whether a key counts, given what is added to its score and the greatest such bias in its row. One
-// that lies about as far below that as the range of float16 has been masked.
+// Whether a key counts, given what is added to its score and the greatest such bias in its row. It
+// does unless its bias is one that stands for a mask, and the greatest is far above that.
 Expr IsUnmasked(Expr bias, Expr greatest);
 
 // The operands that all parts of a stage's attention share.

@@ -6,7 +6,8 @@
 //
 //   => @g: float32[1, 1] over [1024] = reduce.max(@b[i2])
 //      @y: float32[4, 64] over [1024, 32] = attend(tanh(dot(@q[i0, i3], @k[i2, i3])) + @b[i2],
-//                                                  @v[i2, i1], not(@b[i2] < @g[0, 0] - 60000))[0]
+//                                                  @v[i2, i1], ... IsUnmasked(@b[i2], @g[0, 0])
+//                                                  ...)[0]
 //
 // Probabilities that are rounded to a 16-bit type need their row's maximum and total first. One
 // stage then finds those, and another computes the scores again and weighs the values.

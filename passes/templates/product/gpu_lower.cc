@@ -16,7 +16,7 @@ namespace {
 
 // Sets the budget of registers. Left to itself, NVRTC saves them by making each load only just
 // before its use.
-constexpr int kResidentThreads = 768;
+int ResidentThreads(const Gpu& schedule) { return schedule.rows > Gpu::kAcross ? 512 : 768; }
 
 Kernel WithStreamedWeights(Kernel kernel) {
   for (Expr load : ContractionOf(kernel, kFewRows).value().MainLoads(kernel.ReducedAxes().back()))
@@ -83,7 +83,7 @@ class GpuEmitter {
       });
     }
     Lowered lowered = std::move(builder_).Finish();
-    lowered.function.min_resident_blocks = static_cast<int>(kResidentThreads / Threads());
+    lowered.function.min_resident_blocks = static_cast<int>(ResidentThreads(schedule_) / Threads());
     return lowered;
   }
 

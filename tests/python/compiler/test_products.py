@@ -118,7 +118,7 @@ PROGRAMS = {
     ),
     "expanded": (lambda a, b: np.broadcast_to(a[0], (24, 24)) @ b, "kernel"),
     "mixed types": (lambda a, b: a.astype("float64") @ b, "kernel library"),
-    "written": (in_place, "library kernel kernel library"),
+    "written": (in_place, "library kernel library"),  # the two writes share a launch
     "the user's own sum": (lambda a, b: (a[:, :, None] * b).sum(axis=1), "kernel"),
 }
 
@@ -181,14 +181,14 @@ def test_a_batch_with_two_strides_is_a_launch_for_each_of_the_fewer(simulator):
     assert launched(simulator) == ["4x128x128x64:ld=256,256,128"] * 2
 
 
-def with_bias(accuracy="", sum_accuracy="", dtype="float32", terms=12):
+def with_bias(accuracy="", sum_accuracy="", dtype="float32", terms=12, outputs=16):
     """A module such as the PyTorch backend makes of a linear layer."""
     return kiln.Module.parse(f"""kir 1
     function "f" {{
       parameter @x: {dtype}[29, {terms}]
-      parameter @w: {dtype}[16, {terms}]
-      parameter @bias: {dtype}[16]
-      @y: {dtype}[29, 16] over [{terms}] = {{
+      parameter @w: {dtype}[{outputs}, {terms}]
+      parameter @bias: {dtype}[{outputs}]
+      @y: {dtype}[29, {outputs}] over [{terms}] = {{
         %0 = mul{accuracy}(float32(@x[i0, i2]), float32(@w[i1, i2]))
         {dtype}(reduce.sum{sum_accuracy}(%0) + float32(@bias[i1]))
       }}
@@ -215,9 +215,9 @@ def test_only_coarse_factors_are_rounded_to_tf32(accuracy, rounds, simulator):
 @pytest.mark.parametrize(("accuracy", "total"), [("", 1), (".coarse", 0)])
 def test_only_coarse_sums_are_rounded_on_the_way(accuracy, total, simulator):
     operands = (
-        on("cuda", each) for each in (CANCELLING, np.ones((16, 768), "e"), np.zeros(16, "e"))
+        on("cuda", each) for each in (CANCELLING, np.ones((24, 768), "e"), np.zeros(24, "e"))
     )
-    result = link("cuda", with_bias(".relaxed", accuracy, "float16", 768))["f"](*operands)
+    result = link("cuda", with_bias(".relaxed", accuracy, "float16", 768, 24))["f"](*operands)
     assert result.numpy()[0, 0] == total
 
 

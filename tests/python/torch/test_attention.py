@@ -172,3 +172,11 @@ def test_written_out_and_decomposed_forms(real_gpu, dtype, tmp_path):
     (fused,) = (path.read_text() for path in tmp_path.glob("*/fused.txt"))
     assert "attend" in fused
     assert "softmax" not in fused
+
+
+def test_a_score_can_outweigh_a_finite_bias(where):
+    q, k = torch.ones(1, 1, 1, 64, device=where), torch.zeros(1, 1, 256, 64, device=where)
+    v, bias = torch.randn(1, 1, 256, 64, device=where), torch.zeros(1, 1, 1, 256, device=where)
+    k[0, 0, 200], bias[..., 128:] = 2.0**15, -1e5
+    attend = torch.compile(torch.nn.functional.scaled_dot_product_attention, backend="kiln")
+    torch.testing.assert_close(attend(q, k, v, bias), v[:, :, 200:201])
