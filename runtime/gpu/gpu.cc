@@ -36,7 +36,8 @@ Error CurrentGpu(int32_t device_type, int32_t* id) {
 Error GpuAllocate(KilnDevice device, void* stream, size_t bytes, void** data, int32_t purpose) {
   RunPostponed();
   Error error = OnGpu(device, [&](Gpu& gpu, const GpuDriver& driver) {
-    const size_t size = std::max<size_t>(bytes, 1);
+    // An atomic update of a narrow element takes its whole word.
+    const size_t size = std::max<size_t>(bytes, (std::max<size_t>(bytes, 1) + 3) / 4 * 4);
     if (!gpu.has_memory_pools) return driver.Check(driver.api.allocate, data, size);
     GpuPool* pool = nullptr;
     if (Error failure = GpuPool::Of(gpu, &pool)) return failure;

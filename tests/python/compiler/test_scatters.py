@@ -204,3 +204,24 @@ def test_costly_values_go_into_a_reversed_array():
     kiln.jit(function)(ours, *arrays)
     function(theirs, *arrays)
     np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint64"])
+def test_a_small_number_combines_with_any_integers(dtype):
+    def function(x, at):
+        np.maximum.at(x, at, 1)
+        return x
+
+    x, at = np.array([0, 0, 5], dtype), np.array([0, 0, 2])
+    assert_same(kiln.jit(function)(x.copy(), at), function(x, at))
+
+
+def test_odd_weights_are_numpys_or_refused():
+    def count(x, weights):
+        return np.bincount(x, weights, minlength=2)
+
+    nothing = np.zeros(0, int), np.zeros(0)
+    assert_same(kiln.jit(count)(*nothing), count(*nothing))
+    histogram = kiln.jit(lambda x, weights: np.histogram(x, np.arange(4.0), weights=weights))
+    with pytest.raises(ValueError, match="must be finite"):
+        histogram(np.array([-1, 1.5]), np.array([np.nan, 1]))

@@ -37,9 +37,9 @@ int main(void) {
   KilnContext context;
   KilnDevice cpu = {KILN_CPU, 0};
   kiln_context_init(&context, cpu);
-  float x[16 * 16];
-  for (int i = 0; i < 16 * 16; ++i) x[i] = 2;
-  int64_t shape[] = {16, 16};
+  float x[32 * 32];
+  for (int i = 0; i < 32 * 32; ++i) x[i] = 2;
+  int64_t shape[] = {32, 32};
   KilnValue values[2] = {{KILN_VALUE_TENSOR}};
   KilnTensor tensor = {x, cpu, 2, {KILN_FLOAT, 32, 1}, shape};
   values[0].as.tensor = tensor;
@@ -105,8 +105,8 @@ def test_an_exported_object_runs_with_a_library_and_without(fake_blas, tmp_path)
     link("cpu", module).export_object(tmp_path / "ops.o")
     (tmp_path / "main.c").write_text(C_CALLER)
     executable = build_c(tmp_path, tmp_path / "main.c", tmp_path / "ops.o")
-    assert run(executable) == "64\n"
-    assert run(executable, KILN_BLAS_LIBRARY=fake_blas) == "sgemm NN 16 16 16\n64.5\n"
+    assert run(executable) == "128\n"
+    assert run(executable, KILN_BLAS_LIBRARY=fake_blas) == "sgemm NN 32 32 32\n128.5\n"
 
 
 def test_a_setting_is_final(device):

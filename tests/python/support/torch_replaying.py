@@ -21,5 +21,5 @@ def replayed(function, **options):
 def steps(x):
     """Kiln's kernels and ATen's, in turns."""
     for _ in range(3):
-        x = torch.softmax(torch.igamma(x.abs() + 1, x.abs().flip(0)), 1) + x
+        x = torch.softmax(torch.igamma(x.detach().abs() + 1, x.abs().flip(0) + 1), 1) + x
     return x

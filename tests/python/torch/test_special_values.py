@@ -87,3 +87,31 @@ def test_an_infinity_in_a_row_of_an_rms_norm(device, dtype, length):
     x = torch.ones(3, length, dtype=dtype, device=device)
     x[0, 1], x[1, -1] = math.inf, -math.inf
     assert_same(compiled(norm)(x), norm(x))
+
+
+PRODUCTS = {
+    "all": torch.prod,
+    "rows": lambda x: x.prod(-1),
+    "kept": lambda x: torch.prod(x.T, dim=0, keepdim=True, dtype=torch.float64),
+    "running": lambda x: x.cumprod(1),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_the_gradient_of_a_product_takes_eagers_formula(device, name):
+    def gradient(function, row):
+        x = torch.tensor([row, [1, 2, 1, 0.5]], device=device, requires_grad=True)
+        return torch.autograd.grad(function(x).sum(), x)
+
+    function, big = compiled(PRODUCTS[name], dynamic=name == "rows"), 2.0**100
+    for row in (
+        [2, 0, math.nan, 3],
+        [2, math.inf, 3, 1],
+        [0, math.inf, 0, 1],
+        [1 / big, 1 / big, 2, 1],
+        [2, 0, 3, 4],
+        [2, -1, 3, 4],
+    ):
+        torch.testing.assert_close(
+            gradient(function, row), gradient(PRODUCTS[name], row), equal_nan=True
+        )

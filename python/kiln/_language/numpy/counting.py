@@ -45,7 +45,8 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
     if weights is not None:
         views.require_equal(x.shape[0], weights.shape[0], "bincount: each value needs one weight")
     message = "bincount: a value is negative, or not below minlength=, which gives the size"
-    if weights is not None:
+    # Without values, NumPy gives integers whatever the weights are.
+    if weights is not None and not (isinstance(x.shape[0], int) and x.shape[0] == 0):
         checks.require((x >= 0) & (x < minlength), "value", message)
         return _tally(x, minlength, weights)
     # A spare bin counts the values that do not fit, which saves a pass over them.
@@ -84,8 +85,10 @@ def _histogram(
     weights = None if weights is None else tensor("histogram", weights)
     if a.dtype.kind == "b" or (a.dtype.kind == "f" and a.dtype.itemsize == 2):
         raise KilnTypeError(f"histogram: {a.dtype} is not supported; convert it with astype")
-    if isinstance(bins, str) or (weights is not None and weights.dtype.kind != "f"):
-        raise KilnTypeError("histogram: bins= takes a count or the edges, and weights= floats")
+    if isinstance(bins, str):
+        raise KilnTypeError("histogram: bins= takes a count or the edges")
+    if weights is not None and weights.dtype.kind != "f":
+        raise KilnTypeError("histogram: weights= takes floats; convert them with astype")
     if weights is not None and weights.shape != a.shape:
         raise KilnValueError(f"histogram: weights of shape {weights.shape} do not fit {a.shape}")
     a = views.reshape(a, -1)
@@ -97,6 +100,9 @@ def _histogram(
         if edges.ndim != 1 or edges.shape[0] < 2:
             raise KilnValueError(f"histogram: the edges have shape {edges.shape}")
         checks.require(edges[:-1] <= edges[1:], "value", "histogram: the edges must rise")
+        if weights is not None:  # NumPy subtracts running sums here, which one NaN spoils
+            message = "histogram: with given edges, the weights must be finite"
+            checks.require(each.isfinite(weights), "value", message)
         found = sorting.search("histogram", edges[1:-1], a, right=True)
     # The last bin includes its upper edge.
     inside = (a >= edges[0]) & (a <= edges[-1])

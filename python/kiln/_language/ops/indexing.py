@@ -330,7 +330,8 @@ def apply_at(ufunc: str, x: Tensor, key: object, value: Any) -> None:
     name = f"np.{ufunc}.at"
     # NumPy makes an array of a Python number. A small whole one is exact in x's own type.
     is_count = type(value) is int and abs(value) <= 1 << 8
-    terms: Any = values.tensor(name, value)
+    fits = type(value) is int and 0 <= value < 1 << 7 and x.dtype.kind in "iu"
+    terms: Any = values.tensor(name, value, x.dtype if fits else None)
     selection = _select(x, key)
     base = selection.base
     if not selection.arrays or selection.mask():
@@ -342,7 +343,7 @@ def apply_at(ufunc: str, x: Tensor, key: object, value: Any) -> None:
     wraps = x.dtype.kind in "iu" and terms.dtype.kind != "f" and ufunc not in ("minimum", "maximum")
     if x.dtype.kind != "f" and common is not x.dtype and not wraps:
         raise KilnTypeError(
-            f"{name}: each step with a {terms.dtype} would be rounded to {x.dtype} in turn; "
+            f"{name}: each step with terms of {terms.dtype} would be rounded to {x.dtype} in turn; "
             "convert the terms or the target with astype"
         )
     terms = values.tensor(name, terms, x.dtype if wraps else common)

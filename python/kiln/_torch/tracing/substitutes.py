@@ -19,6 +19,7 @@ from kiln._base.torch_compat import (
     no_python_dispatcher,
 )
 from kiln._torch.as_is import UntraceableError
+from kiln._torch.tracing import product_gradients
 
 Function = Callable[..., Any]
 
@@ -107,6 +108,10 @@ _SUBSTITUTES: dict[object, Function] = {
     torch.nn.functional.pad: _pad,
     native_pad: _pad,
     torch.nn.functional.softshrink: _with_eagers_gradient,
+    torch.prod: product_gradients.prod,
+    "prod": product_gradients.prod,
+    torch.cumprod: product_gradients.cumprod,
+    "cumprod": product_gradients.cumprod,
 }
 
 
