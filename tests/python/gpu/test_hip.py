@@ -71,7 +71,8 @@ def test_every_template_and_element_type_compiles(real_hiprtc, arch, tmp_path):
     specs = kiln.Spec(("n",), "float32"), kiln.Spec(("m",), "int32"), float
     program = link(f"hip:{arch}", *modules, general.module(*specs, name="general"))
     assert program.stats["device_compiles"] == 1
-    templates = [name.split("_")[2] for name in check_code_object(program, tmp_path, arch)]
+    check_code_object(program, tmp_path, arch)
+    templates = re.findall(r"(?:template:|beside) (\w+)", (tmp_path / "kernels.txt").read_text())
     for template in ("pointwise", "row", "column", "transpose"):
         assert templates.count(template) >= len(DTYPES), template
 

@@ -15,13 +15,13 @@ from torch import Tensor
 from kiln._base.torch_compat import is_functorch_wrapped_tensor
 
 
-@torch.library.custom_op("kiln::cumprod_gradient", mutates_args=())
+@torch.library.custom_op("kiln::cumprod_gradient", mutates_args=())  # type: ignore[untyped-decorator]
 def _cumprod_gradient(seed: Tensor, x: Tensor, result: Tensor, dim: int) -> Tensor:
     """No trace looks inside this, so ATen sees the values."""
     return x.new_empty(x.shape).copy_(torch.ops.aten.cumprod_backward(seed, x, dim, result))
 
 
-@_cumprod_gradient.register_fake
+@_cumprod_gradient.register_fake  # type: ignore[untyped-decorator]
 def _like_input(seed: Tensor, x: Tensor, result: Tensor, dim: int) -> Tensor:
     return x.new_empty(x.shape)
 
@@ -41,7 +41,7 @@ def _prod_gradient(seed: Tensor, x: Tensor, result: Tensor, dim: int | None) -> 
     return gradient.masked_fill(zeros > 1, 0).view(x.shape) if dim is None else gradient
 
 
-class _Product(torch.autograd.Function):
+class _Product(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, run: Callable[[Tensor], Tensor], gradient: Any, dim: int | None
