@@ -97,3 +97,12 @@ def test_results_have_numpys_order_in_memory():
 def test_errors(program, error, message):
     with pytest.raises(error, match=message):
         kiln.jit(function_of(program, np, ["x"]))(sample((6,)))
+
+
+@pytest.mark.parametrize("shape", [(3,), (2,), (3, 2), (4, 2), (599, 2), (600, 2), (601, 2)])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_median_of_numbers_overflows_where_numpys_does(shape, dtype):
+    x = np.full(shape, np.finfo(dtype).max)
+    with np.errstate(over="ignore"):
+        expected = np.nanmedian(x, 0)
+    np.testing.assert_array_equal(kiln.jit(lambda x: np.nanmedian(x, 0))(x), expected, strict=True)

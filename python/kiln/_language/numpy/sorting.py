@@ -135,7 +135,11 @@ def _middle_of_numbers(rows: Any) -> Any:
         return _middle(rows)
     count = reductions.sum(~each.isnan(rows), 0)
     ranks = arrange.stack([(count - 1) // 2, count // 2])
-    return _halfway(arrange.take_along_axis(sorting.sort(rows, 0, stable=False), ranks, 0), count)
+    pair = arrange.take_along_axis(sorting.sort(rows, 0, stable=False), ranks, 0)
+    if rows.ndim == 1:
+        return _halfway(pair, count)
+    # For several short rows NumPy always adds the pair, in its own type, where it may overflow.
+    return each.where(rows.shape[0] < 600, (pair[0] + pair[1]) / 2, _halfway(pair, count))
 
 
 def _median(
