@@ -17,13 +17,13 @@ Expr Attend(Expr score, Expr value, Expr mask, AttendPart part, Accuracy accurac
                              static_cast<int>(part), accuracy);
 }
 
-Expr AttendLinearly(Expr weight, Expr value, Expr mask) {
+Expr AttendLinearly(Expr weight, Expr value, Expr mask, Accuracy accuracy) {
   return weight->pool->Intern(Op::kAttend, weight->dtype, std::array{weight, value, mask},
-                              kLinearAttention);
+                              kLinearAttention, accuracy);
 }
 
-Expr Dot(Expr query, Expr key) {
-  return query->pool->Intern(Op::kDot, query->dtype, std::array{query, key});
+Expr Dot(Expr query, Expr key, int depth) {
+  return query->pool->Intern(Op::kDot, query->dtype, std::array{query, key}, depth);
 }
 
 Expr IsUnmasked(Expr bias, Expr greatest) {
@@ -48,13 +48,16 @@ bool Attends(std::span<const Expr> roots) {
 Attention AttentionIn(std::span<const Expr> roots) {
   Attention attention;
   for (const Expr node : ReductionsIn(roots)) {
-    if (node->op == Op::kDot) {
-      attention.dot = node;
-    } else {
-      attention = {node[0],       node[1],        node[2],
-                   attention.dot, node->accuracy, node->payload == kLinearAttention};
-    }
+    if (node->op == Op::kDot) attention.dots.push_back(node);
+    if (node->op == Op::kAttend) attention.attends.push_back(node);
   }
+  const Expr first = attention.attends[0];
+  attention.score = first[0];
+  attention.value = first[1];
+  attention.mask = first[2];
+  if (!attention.dots.empty()) attention.dot = attention.dots[0];
+  attention.accuracy = first->accuracy;
+  attention.is_linear = first->payload == kLinearAttention;
   return attention;
 }
 

@@ -1,5 +1,5 @@
-// Attention: a softmax of scores that weighs values. It stands in a stage with two reduced axes,
-// the keys and the depth, and its score may hold a dot product over the depth:
+// Attention: a softmax of scores that weighs values. The reduced axes of its stage are the keys and
+// one or two depths, and its score may hold dot products over a depth:
 //
 //   @y: float32[4, 64] over [1024, 64] =
 //       attend(dot(@q[i0, i3], @k[i2, i3]) * 0.125:float32, @v[i2, i1], i2 <= i0)[0]
@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "ir/expr/expr.h"
 
@@ -23,25 +24,31 @@ enum class AttendPart : uint8_t {
 Expr Attend(Expr score, Expr value, Expr mask, AttendPart part, Accuracy accuracy);
 
 // With no softmax: the sum of weight * value over the keys. Where `mask` is false the weight counts
-// as zero, and so may the value.
-Expr AttendLinearly(Expr weight, Expr value, Expr mask);
+// as zero, and so may the value. With Accuracy::kCoarse the weights may be rounded to the 16-bit
+// type that the values were widened from, as those of a softmax may.
+Expr AttendLinearly(Expr weight, Expr value, Expr mask, Accuracy accuracy = Accuracy::kExact);
 inline constexpr int64_t kLinearAttention = 1 << 8;  // its payload
 
-// The sum of query * key over the depth.
-Expr Dot(Expr query, Expr key);
+// The sum of query * key over the first depth, or over the second if `depth` is 1.
+Expr Dot(Expr query, Expr key, int depth = 0);
+// The place of its depth among the reduced axes.
+inline int DepthOf(Expr dot) { return 1 + static_cast<int>(dot->payload); }
 
 // Whether a key counts, given what is added to its score and the greatest such bias in its row. It
 // does unless its bias is one that stands for a mask, and the greatest is far above that.
 Expr IsUnmasked(Expr bias, Expr greatest);
 
-// The operands that all parts of a stage's attention share.
+// The attends of a stage or of a kernel. Those of a softmax share all their operands. Linear ones
+// share their mask, and a kernel may hold several.
 struct Attention {
-  Expr score;  // or the weight
-  Expr value;
+  Expr score;  // or the first weight
+  Expr value;  // the first
   Expr mask;
-  Expr dot;  // null if the score has none
+  Expr dot;  // the first, or null
   Accuracy accuracy = Accuracy::kExact;
   bool is_linear = false;
+  std::vector<Expr> dots;
+  std::vector<Expr> attends;  // the nodes, whose operands are a score, a value and the mask
 
   // The score that a masked key counts as.
   Expr Masked() const;

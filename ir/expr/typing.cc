@@ -53,8 +53,9 @@ bool IsWellTyped(Op op, DType type, std::span<const Expr> operands, int64_t payl
     case Op::kDot:
       return IsFloat(type) && ByteSize(type) >= 4 && operands[0]->dtype == type &&
              operands[1]->dtype == type &&
-             (op == Op::kDot ||
-              (operands[2]->dtype == DType::kBool && (payload < 3 || payload == kLinearAttention)));
+             (op == Op::kDot ? payload == 0 || payload == 1
+                             : operands[2]->dtype == DType::kBool &&
+                                   (payload < 3 || payload == kLinearAttention));
     case Op::kCast:
       // A float has no defined place among the exact integers.
       return type != DType::kIndex || !IsFloat(operands[0]->dtype);

@@ -269,6 +269,8 @@ absl::StatusOr<Expr> ExprParser::ParseOperation(std::string_view word) {
     if (is_linear) rest = after;
     variety = is_linear ? kLinearAttention >> 8 : 0;
   }
+  const bool takes_second_depth = op == Op::kDot && rest == "1";
+  if (takes_second_depth) rest = {};
   if (op == Op::kReduce || op == Op::kScan) {
     if (const auto reducer = ReducerNamed(TakePart(rest))) variety = static_cast<int64_t>(*reducer);
   }
@@ -284,7 +286,7 @@ absl::StatusOr<Expr> ExprParser::ParseOperation(std::string_view word) {
     KILN_ASSIGN_OR_RETURN(operands.emplace_back(), Parse());
     return absl::OkStatus();
   }));
-  int64_t payload = 0;
+  int64_t payload = takes_second_depth ? 1 : 0;
   const size_t before_state = op == Op::kScan ? 2 : 0;
   if (variety && operands.size() > before_state) {
     const std::span<const Expr> state = std::span(operands).subspan(before_state);

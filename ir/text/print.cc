@@ -64,6 +64,7 @@ std::string CallName(Expr node) {
     name.append(".").append(Name(ReducerOf(node)));
   if (node->op == Op::kSort) absl::StrAppend(&name, ".", KeyBitsOf(node));
   if (node->op == Op::kAttend && node->payload == kLinearAttention) name.append(".linear");
+  if (node->op == Op::kDot && node->payload != 0) absl::StrAppend(&name, ".", node->payload);
   if (node->op == Op::kUpdate) name.append(".").append(Name(CombinerOf(node)));
   if (node->accuracy != Accuracy::kExact) name.append(".").append(Name(node->accuracy));
   return name;

@@ -263,8 +263,11 @@ class Verifier {
   }
 
   absl::Status CheckAttention(const Stage& stage, size_t rank) {
-    if (stage.reduced.size() != 2 || Simplified(stage.reduced[1])->facts.min <= 0) {
-      return ValueError("attend takes two reduced axes: the keys, and a depth that is never 0");
+    const auto may_be_empty = [&](Expr depth) { return Simplified(depth)->facts.min <= 0; };
+    if (stage.reduced.size() < 2 || stage.reduced.size() > 3 ||
+        std::ranges::any_of(std::span(stage.reduced).subspan(1), may_be_empty)) {
+      return ValueError(
+          "attend takes two or three reduced axes: the keys, and depths that are never 0");
     }
     if (rank == kMaxRank) return ValueError("attend takes fewer than ", kMaxRank, " kept axes");
     const Attention attention = AttentionIn({&stage.value, 1});
@@ -279,17 +282,22 @@ class Verifier {
       return ValueError(
           "the attends of a stage share their operands, and it has no other reduction");
     }
-    const auto is_dot = [&](Expr node) { return node == attention.dot; };
-    const Indices outside = PostOrder(operands, is_dot);
+    const Indices outside = PostOrder(operands, [](Expr node) { return node->op == Op::kDot; });
     if (attention.value->has_reduce || attention.mask->has_reduce ||
         std::ranges::any_of(outside, reduces)) {
-      return ValueError("the only reduction inside attend is one dot, in its score");
+      return ValueError("the only reductions inside attend are dots, in its score");
     }
-    const auto is_depth = [&](Expr node) {
-      return node->op == Op::kAxis && static_cast<size_t>(node->payload) > rank;
-    };
-    if (std::ranges::none_of(outside, is_depth)) return absl::OkStatus();
-    return ValueError("the depth i", rank + 1, " is used outside dot");
+    for (const Expr node : outside) {
+      if (node->op == Op::kAxis && static_cast<size_t>(node->payload) > rank)
+        return ValueError("the depth i", node->payload, " is used outside dot");
+    }
+    for (const Expr dot : attention.dots) {
+      const auto own = static_cast<size_t>(DepthOf(dot));
+      const uint32_t depths = dot->axes >> (rank + 1) << 1;
+      if (own >= stage.reduced.size() || (depths & ~(uint32_t{1} << own)) != 0)
+        return ValueError("dot uses only the first depth, and dot.1 only the second");
+    }
+    return absl::OkStatus();
   }
 
   static absl::Status CheckScansAndSorts(const Stage& stage, size_t rank) {

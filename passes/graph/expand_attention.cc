@@ -47,20 +47,36 @@ class AttentionExpander {
     const Attention attention = AttentionIn({&stage.value, 1});
     const Expr keys = stage.reduced[0];
     Expr score = Select(attention.mask, attention.score, attention.Masked());
+    const Indices shape = function_.tensors[stage.result].shape;
+    const auto axis = [&](int place, Expr extent) {
+      return Axis(static_cast<int>(shape.size()) + place, extent);
+    };
+    // The positions that `value` tells apart, with the keys last.
+    const auto places_of = [&](Expr value) {
+      Indices places = shape;
+      for (size_t d = 0; d < places.size(); ++d) {
+        // In an empty domain, nothing may be loaded.
+        if ((value->axes >> d & 1) == 0) places[d] = Min(places[d], 1);
+      }
+      places.push_back(keys);
+      used_axes_ = value->axes | uint32_t{1} << shape.size();
+      return places;
+    };
+
+    // The stage of the scores can hold one sum. Several get a stage each.
     ExprMap dots;
-    if (attention.dot) dots[attention.dot] = SumOfTerms(attention.dot[0], attention.dot[1]);
+    Expr depth;
+    for (const Expr dot : attention.dots) {
+      depth = stage.reduced[DepthOf(dot)];
+      ExprMap renamed = {{axis(DepthOf(dot), depth), axis(1, depth)}};
+      const Expr sum = SubstituteVarying(SumOfTerms(dot[0], dot[1]), renamed);
+      dots[dot] = attention.dots.size() == 1 ? sum : Stored(sum, places_of(sum), depth);
+    }
     score = SubstituteVarying(score, dots);
 
-    Indices rows = function_.tensors[stage.result].shape;
-    for (size_t d = 0; d < rows.size(); ++d) {
-      // In an empty domain, nothing may be loaded.
-      if ((score->axes >> d & 1) == 0) rows[d] = Min(rows[d], 1);
-    }
-    Indices places = rows;
-    places.push_back(keys);
-    used_axes_ = score->axes | uint32_t{1} << rows.size();
-
-    const Expr scores = Stored(score, places, stage.reduced[1]);
+    const Indices places = places_of(score);
+    const Indices rows(places.begin(), places.end() - 1);
+    const Expr scores = Stored(score, places, depth);
     const Expr max = Stored(Reduce(Reducer::kMax, State{scores}), rows, keys);
     const Expr weights = Stored(SoftmaxTerm(scores, max, attention.accuracy), places, {});
     const Expr total = Stored(Reduce(Reducer::kSum, State{weights}), rows, keys);
@@ -92,22 +108,28 @@ class AttentionExpander {
   uint32_t used_axes_ = 0;
 };
 
-}  // namespace
-
-bool SuitsAttentionTemplate(const Indices& kept, const Indices& reduced, Expr value,
-                            const Target& target) {
-  if (!target.is_gpu() || kept.empty() || !IsHeadSize(kept.back()) || !IsHeadSize(reduced[1]) ||
-      reduced[0]->facts.max <= 1 || value->has_check ||
-      WorkOf({&value, 1}).nodes > kMaxAttentionNodes) {
+// For the template in passes/templates/attention/.
+bool SuitsFewQueries(const Indices& kept, const Indices& reduced, std::span<const Expr> values,
+                     const Target& target) {
+  if (!target.is_gpu() || values.size() != 1 || reduced.size() != 2 || kept.empty() ||
+      !IsHeadSize(kept.back()) || !IsHeadSize(reduced[1]) || reduced[0]->facts.max <= 1 ||
+      values[0]->has_check || WorkOf(values).nodes > kMaxAttentionNodes) {
     return false;
   }
-  const Attention attention = AttentionIn({&value, 1});
+  const Attention attention = AttentionIn(values);
   const Expr channel = AxesOf(kept).back();
   const Expr key = Axis(static_cast<int>(kept.size()), reduced[0]);
-  return attention.score->dtype == DType::kFloat32 && !DependsOn(attention.score, channel) &&
-         !DependsOn(attention.mask, channel) &&
+  return attention.dots.size() <= 1 && attention.score->dtype == DType::kFloat32 &&
+         !DependsOn(attention.score, channel) && !DependsOn(attention.mask, channel) &&
          (!attention.dot ||
           (attention.dot->dtype == DType::kFloat32 && !DependsOn(attention.dot[0], key)));
+}
+
+}  // namespace
+
+bool SuitsAttentionTemplate(const Indices& kept, const Indices& reduced,
+                            std::span<const Expr> values, const Target& target) {
+  return SuitsFewQueries(kept, reduced, values, target);
 }
 
 void ExpandAttention(Function& function, const Target& target) {
@@ -116,8 +138,8 @@ void ExpandAttention(Function& function, const Target& target) {
   for (Statement& statement : function.body) {
     auto* stage = std::get_if<Stage>(&statement);
     if (stage != nullptr && Attends({&stage->value, 1}) &&
-        !SuitsAttentionTemplate(function.tensors[stage->result].shape, stage->reduced, stage->value,
-                                target)) {
+        !SuitsAttentionTemplate(function.tensors[stage->result].shape, stage->reduced,
+                                {&stage->value, 1}, target)) {
       AttentionExpander(function, body).Expand(*stage);
     }
     body.push_back(std::move(statement));

@@ -11,14 +11,17 @@
 //      0]
 #pragma once
 
+#include <span>
+
 #include "ir/lowered/target.h"
 #include "ir/module/module.h"
 
 namespace kiln {
 
-// Whether the template for attention takes a stage of this shape. Inlining keeps that true.
-bool SuitsAttentionTemplate(const Indices& kept, const Indices& reduced, Expr value,
-                            const Target& target);
+// Whether a template takes a kernel that stores these values, which attend. One that takes several
+// also takes each alone, and inlining keeps it true.
+bool SuitsAttentionTemplate(const Indices& kept, const Indices& reduced,
+                            std::span<const Expr> values, const Target& target);
 
 void ExpandAttention(Function& function, const Target& target);
 

@@ -114,7 +114,7 @@ class AttentionMatcher {
     const Expr bias = BiasOf(score_, key_axis_);
     const Expr probe =
         Attend(score_, value, pool_.Bool(true), AttendPart::kMean, Accuracy::kRelaxed);
-    if (!SuitsAttentionTemplate(node_.kept, reduced, probe, target_) ||
+    if (!SuitsAttentionTemplate(node_.kept, reduced, {&probe, 1}, target_) ||
         IntegerOf(node_.kept.back()) == 1) {
       return {};
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
+#include "ir/expr/attention.h"
 #include "ir/expr/build.h"
 #include "ir/expr/reducer.h"
 #include "ir/expr/traverse.h"
@@ -11,6 +12,7 @@
 #include "passes/analysis/strides.h"
 #include "passes/graph/axis_match.h"
 #include "passes/graph/checks.h"
+#include "passes/graph/expand_attention.h"
 
 namespace kiln {
 namespace {
@@ -153,7 +155,6 @@ bool SuitsOneTemplate(const Graph& graph, Group group, const Target& target) {
   std::vector<Expr> all = ReductionsOf(group.members);
   const size_t plain = std::erase_if(all, [](Expr e) { return e->op == Op::kReduce; });
   if (all.empty()) return !group.ordered;
-  if (std::ranges::any_of(all, [](Expr e) { return e->op == Op::kAttend; })) return false;
   if (plain > 0) {
     if (!target.is_gpu() || !ReducesRowsFirst(graph, group)) return false;
     std::erase_if(group.members, [](const Member& member) { return member.per_row; });
@@ -185,6 +186,49 @@ bool ScattersInto(const Graph& graph, const Group& a, const Group& b) {
              return is_hit(other.target) || std::ranges::any_of(other.loads, is_hit, SourceOf);
            });
   });
+}
+
+bool GroupAttends(const Group& group) { return Attends({&group.members[0].value, 1}); }
+
+// Attention shares a kernel only with attention over the same positions: with the statistics of
+// its softmax, whose last axis has one position, or with other sums under the same mask.
+std::optional<Group> MergeAttention(const Graph& graph, const Group& a, const Group& b,
+                                    const Target& target) {
+  if (!GroupAttends(a) || !GroupAttends(b) || a.kept.empty() || a.reduced != b.reduced ||
+      !AreIndependent(graph, a, b)) {
+    return std::nullopt;
+  }
+  const bool a_is_anchor = IntegerOf(a.kept.back()) != 1;
+  const Group& anchor = a_is_anchor ? a : b;
+  Group guest = a_is_anchor ? b : a;
+  const Attention own = AttentionIn({&anchor.members[0].value, 1});
+  const Attention other = AttentionIn({&guest.members[0].value, 1});
+  Indices kept = anchor.kept;
+  if (!own.is_linear && !kept.empty() && kept.back()->facts.min > 0)
+    kept.back() = graph.pool().Index(1);
+  if (guest.kept != kept || own.is_linear != other.is_linear || own.mask != other.mask ||
+      own.accuracy != other.accuracy || own.score->dtype != other.score->dtype ||
+      (!own.is_linear && own.score != other.score)) {
+    return std::nullopt;
+  }
+  for (Member& member : guest.members) {
+    if (own.is_linear) break;
+    ExprMap shared;
+    for (const Expr node : AttentionIn({&member.value, 1}).attends) {
+      const auto part = static_cast<AttendPart>(PartOf(node));
+      if (part == AttendPart::kMean) return std::nullopt;
+      shared[node] = Attend(own.score, own.value, own.mask, part, own.accuracy);
+    }
+    member.value = SubstituteVarying(member.value, shared);
+    member.loads = WorkOf({&member.value, 1}).loads;
+  }
+  Group merged{anchor.kept, anchor.reduced, {}, std::max(a.nodes, b.nodes)};
+  std::ranges::merge(anchor.members, guest.members, std::back_inserter(merged.members), {},
+                     &Member::position, &Member::position);
+  std::vector<Expr> values;
+  for (const Member& member : merged.members) values.push_back(member.value);
+  if (!SuitsAttentionTemplate(merged.kept, merged.reduced, values, target)) return std::nullopt;
+  return merged;
 }
 
 // Adds to `kept` the checks that only `dropped` members make.
@@ -263,6 +307,7 @@ std::optional<Group> Merge(const Graph& graph, const Group& a, const Group& b, S
                            const Target& target) {
   if (!FitsOneKernel(graph, a, b) || ScattersInto(graph, a, b) || ScattersInto(graph, b, a))
     return std::nullopt;
+  if (GroupAttends(a) || GroupAttends(b)) return MergeAttention(graph, a, b, target);
   if (ScattersBesideScan(a, b) || ScattersBesideScan(b, a)) return std::nullopt;
   // The anchor keeps its axes. One that reduces must; otherwise the larger has more to rewrite.
   const bool a_is_anchor = a.reduces() != b.reduces() ? a.reduces() : a.nodes >= b.nodes;
