@@ -21,5 +21,6 @@ NB_MODULE(_core, module) {
   kiln::python::BindTorchBuilder(module);
   kiln::python::BindTorchRandom(module);
   kiln::python::BindTorchGraph(module);
+  kiln::python::BindTorchAutocast(module);
   kiln::python::BindTorchOverlap(module);
 }

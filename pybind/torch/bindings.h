@@ -14,6 +14,9 @@ void BindTorchRandom(nanobind::module_& module);
 // The call of a compiled graph.
 void BindTorchGraph(nanobind::module_& module);
 
+// The casts of weights that autocast keeps.
+void BindTorchAutocast(nanobind::module_& module);
+
 // The check that a graph's written inputs lie apart from the others.
 void BindTorchOverlap(nanobind::module_& module);
 

@@ -51,6 +51,8 @@ class TorchValues {
   // value owns nothing, and lasts as long as `object`. False if only Hold() can tell.
   bool Borrow(nb::handle object, Arena& arena, KilnValue& value) const;
 
+  TensorHandle NewHandle(nb::handle tensor) const;
+
   // The values stay as they are.
   nb::object Make(const Pick& pick, Values values) const;
 
@@ -75,7 +77,6 @@ class TorchValues {
  private:
   TorchValues();
   bool IsOrdinaryTensor(nb::handle object) const;
-  TensorHandle NewHandle(nb::handle tensor) const;
 
   const TorchShims& shims_ = TorchShims::Get();
   Framework* framework_;

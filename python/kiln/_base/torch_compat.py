@@ -58,7 +58,6 @@ _OBJECTS = {
     "tree_map_only": "utils._pytree.tree_map_only",
     # Modes and settings
     "DisableAutocast": "_C._DisableAutocast",
-    "DisableTorchDispatch": "_C._DisableTorchDispatch",
     "DisableTorchFunction": "_C.DisableTorchFunction",
     "InferenceMode": "_C._InferenceMode",
     "TorchDispatchMode": "utils._python_dispatch.TorchDispatchMode",

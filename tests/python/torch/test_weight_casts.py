@@ -85,9 +85,68 @@ def checkpointed(x, w):
 
 @pytest.mark.parametrize("second", [product, checkpointed])
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_weight_that_changes_inside_a_block_is_refused(device, second, fused):
-    with pytest.raises(ValueError, match="clear_autocast_cache"):
-        two_steps(compiled(product), compiled(second), device, fused=fused)
+def test_a_weight_that_changes_inside_a_block_keeps_its_old_cast(device, second, fused):
+    expected = two_steps(product, second, device, fused=fused)
+    assert expected.tolist() == [[2, 2], [2, 2]]
+    for pair in [(compiled(product), compiled(second)), (product, compiled(second))]:
+        torch.testing.assert_close(two_steps(*pair, device, fused=fused), expected)
+    torch.testing.assert_close(two_steps(compiled(product), second, device, fused=fused), expected)
+
+
+def beside_an_own_cast(x, w):
+    return x @ w + 4 * (x @ w.bfloat16())
+
+
+def in_an_inner_block(x, w):
+    with narrow(x.device.type):
+        return x @ w
+
+
+@pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("function", [product, beside_an_own_cast, in_an_inner_block])
+def test_a_change_that_counts_no_version_leaves_the_old_cast(device, function, grad_mode):
+    def results(function):
+        x = torch.ones(2, 2, device=device, requires_grad=True)
+        w = torch.ones(2, 2, device=device, requires_grad=True)
+        with narrow(device), grad_mode():
+            before = function(x * 1, w)
+            w.data.add_(1)
+            after = function(x * 1, w)
+        gradients = torch.autograd.grad(after.sum(), (x, w)) if after.requires_grad else ()
+        return before, after, *gradients
+
+    with counting() as grown:
+        torch.testing.assert_close(results(compiled(function)), results(function))
+    assert grown["links"] == (2 if grad_mode is torch.enable_grad else 1)
+
+
+def test_what_dynamo_does_not_guard_may_change_between_calls(device):
+    def results(function):
+        x, w = torch.ones(2, 2, device=device), torch.ones(2, 2, device=device, requires_grad=True)
+        found = [function(x, w * 1)]
+        with narrow(device, enabled=False):
+            for _ in range(2):
+                found.append(function(x, w))
+                w.data.add_(1)
+        return found
+
+    torch.testing.assert_close(results(compiled(in_an_inner_block)), results(in_an_inner_block))
+
+
+def test_a_weight_may_be_a_tensor_subclass():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    def results(function):
+        x, w = torch.ones(2, 2), TwoTensor(torch.ones(2, 2), torch.full((2, 2), 3.0))
+        with narrow("cpu"):
+            function(x, w.requires_grad_())
+            w.a.add_(1)
+            after = function(x, w)
+        return after.a, after.b
+
+    with counting() as grown:
+        torch.testing.assert_close(results(compiled(product)), results(product))
+    assert grown["links"] == 1
 
 
 @pytest.mark.parametrize(

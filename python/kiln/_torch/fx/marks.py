@@ -18,6 +18,9 @@ from kiln._base.torch_compat import base_of
 
 Gradients = Sequence[torch.Tensor | None]
 
+# In the metadata of a cast that autocast's cache may hold from before the call.
+CACHED_CAST = "kiln_is_cached_cast"
+
 
 class Result(NamedTuple):
     """One of Dynamo's results, the tensor that it is a view of, or an input as it was written.

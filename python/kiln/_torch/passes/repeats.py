@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from kiln._base.torch_compat import HigherOrderOperator, OpOverload, schema_of
 from kiln._torch.fx.inspection import fake_of, may_alias
-from kiln._torch.fx.marks import mark_of
+from kiln._torch.fx.marks import CACHED_CAST, mark_of
 from kiln._torch.fx.symbols import hint_of
 from kiln._torch.passes.effects import draws
 from kiln._torch.passes.placement import Placement
@@ -63,7 +63,11 @@ def merge_all_repeats(joint: torch.fx.Graph) -> None:
     for node, first in _repeats(joint):
         if isinstance(node.target, OpOverload) and (node.target.namespace not in ("aten", "prims")):
             continue  # a custom operator may draw without saying so
-        if mark_of(node) or mark_of(first):
+        if (
+            mark_of(node)
+            or mark_of(first)
+            or len({CACHED_CAST in x.meta for x in (node, first)}) > 1
+        ):
             continue
         if "kiln_tag" in node.meta and "kiln_tag" not in first.meta:
             continue  # it reads what the caller may have written since

@@ -40,7 +40,7 @@ from kiln._torch.run.settings import following_settings
 from kiln._torch.run.shortcut import Shortcut
 from kiln._torch.tracing.changing_floats import exact_floats
 from kiln._torch.tracing.observer import Observer, inputs_of
-from kiln._torch.tracing.weight_casts import refusing_stale_casts
+from kiln._torch.tracing.weight_casts import CachedCasts
 from kiln._torch.tracing.whole_operators import keeping_resampling_whole
 
 Call = Callable[..., Any]
@@ -100,6 +100,7 @@ class _Tracing:
         self._observer = Observer((*examples, *self._held))
         self._training: Training | None = None
         self._recovery: Recovery | None = None
+        self._casts = CachedCasts(self._observer.casts)
         self._kernels: set[str] = set()
 
     def run(self) -> Call:
@@ -156,7 +157,9 @@ class _Tracing:
             if context.fw_metadata.bw_donated_idxs:
                 # Kiln writes into no saved tensor, and the licence would forbid `retain_graph`.
                 context.fw_metadata.bw_donated_idxs.clear()
-        compiled = joining_aliases(_compile(self._request, role, traced, fakes), traced.graph)
+        self._casts.choose(len(self._examples), self._observer.written)
+        compiler = functools.partial(_compile, self._request, role, examples=fakes)
+        compiled = joining_aliases(self._casts.compile(compiler, traced), traced.graph)
         if self._training is not None and not self._training.has_subclasses:
             compiled = sharing_versions(compiled, traced.graph)
         if Recovery.is_needed(traced.graph, len(self._observer.written)):
@@ -179,6 +182,7 @@ class _Tracing:
 
     def _gated(self, compiled: Call) -> Call:
         plain = as_is(self._graph)
+        compiled = self._casts.gated(compiled, plain)
         if self._observer.gives_inference_tensors:
             compiled = inferring(compiled)
         if self._observer.uncounted:
@@ -190,8 +194,6 @@ class _Tracing:
         if self._observer.written or self._recovery is not None:
             writer = Writer(self._examples, self._held, self._observer.written)
             compiled = writer.gated(compiled, plain, self._recovery)
-        if self._observer.casts.weights:
-            compiled = refusing_stale_casts(compiled, self._held, self._observer.casts.weights)
         return as_traced(compiled, plain, self._held, self._kernels)
 
 

@@ -221,7 +221,7 @@ class Observer(TorchDispatchMode):  # type: ignore[misc]
                 if is_taken_again and view.requires_grad and may_overlap(root):
                     self._object("a view of an input that may overlap itself needs a gradient")
             shared = self.casts.finish(roots)
-            if self.written & self.casts.weights:
+            if self.written & self.casts.weights & self.casts.types.keys():
                 self._object("it writes a weight whose cast autocast keeps")
             self._start()
             self.raise_objection()
@@ -255,8 +255,7 @@ class Observer(TorchDispatchMode):  # type: ignore[misc]
         self._has_seen_custom |= is_custom(op)
         is_view, is_write = _kind_of(op)
         if not is_view and not is_write:
-            result = op(*args, **kwargs)
-            self.casts.see(op, args, result)
+            result = self.casts.run(op, args, kwargs)
             # A composite operation that arrives whole may give back its argument.
             self._made |= {id(x): x for x in tensors_in(result) if all(x is not y for y in args)}
             return result
