@@ -15,7 +15,7 @@ struct KilnKernelSlot;
 namespace kiln::stub {
 
 // Exported objects hold tables, so any change to this file needs a new version.
-inline constexpr int32_t kVersion = 1;
+inline constexpr int32_t kVersion = 2;
 
 // Larger frames come from the heap. Trades a malloc against the stack that nested calls use.
 inline constexpr int kMaxStackWords = 256;
@@ -126,6 +126,7 @@ struct LaunchRecord {
   List<Word> arguments;
   Word blocks;
   Word threads;
+  int32_t shared_bytes;  // dynamic ones
   int16_t checks_indices;
   int16_t dependent;
 };

@@ -45,7 +45,9 @@ std::string ReadText(const RtcOutput& output, void* program) {
 
 absl::StatusOr<DeviceBinary> CompileFor(const RtcLibrary& library, const std::string& source,
                                         const std::string& arch, size_t kernels) {
-  const std::string arch_option = library.arch_option + arch;
+  // Hopper's own instructions need a target of their own, whose binary runs on the same GPUs.
+  const bool is_specific = arch == "sm_90" && source.find("wgmma.") != std::string::npos;
+  const std::string arch_option = library.arch_option + arch + (is_specific ? "a" : "");
   std::vector<const char*> arguments = {arch_option.c_str()};
   for (const std::string& option : library.options) arguments.push_back(option.c_str());
   // NVRTC divides a compile by kernels, and loses some memory whenever it starts threads.

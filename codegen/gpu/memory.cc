@@ -195,6 +195,12 @@ class Transfer {
 
 }  // namespace
 
+std::string FirstAddress(const GpuWriter& writer, const std::string& pointer,
+                         const LaneAccess& access) {
+  return StrCat(pointer, access.base ? StrCat(" + ", writer.Part(access.base, 0)) : "",
+                access.constant != 0 ? StrCat(" + ", access.constant) : "");
+}
+
 ValueParts EmitGpuLoad(GpuWriter& writer, const Buffer& buffer, const std::string& pointer,
                        const LaneAccess& access) {
   return Transfer(writer, buffer, pointer, access).Load();

@@ -24,4 +24,8 @@ void EmitGpuStore(GpuWriter& writer, const Buffer& buffer, const std::string& po
                   const LaneAccess& access, const ValueParts& value,
                   Combiner combiner = Combiner::kReplace);
 
+// C for the address of the first lane of a dense access.
+std::string FirstAddress(const GpuWriter& writer, const std::string& pointer,
+                         const LaneAccess& access);
+
 }  // namespace kiln

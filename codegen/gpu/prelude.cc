@@ -28,6 +28,10 @@ constexpr const char* kCuda = R"cuda(#pragma nv_diag_suppress 68, 177, 186, 514,
   extern "C" __global__ void __launch_bounds__(threads, resident) \
   __cluster_dims__(cluster, 1, 1) name(__VA_ARGS__)
 #define KILN_SHARED(type, name, count) __shared__ __align__(16) type name[count]
+#define KILN_ALIGNED_SHARED(type, name, count, bytes) __shared__ __align__(bytes) type name[count]
+#define KILN_DYNAMIC_SHARED(type, name, count, offset) \
+  extern __shared__ __align__(1024) u8 kiln_dynamic_shared[]; \
+  type* const name = (type*)(kiln_dynamic_shared + offset)
 struct __align__(8) kiln_b64 { u32 x, y; };
 struct __align__(16) kiln_b128 { u32 x, y, z, w; };
 
@@ -196,6 +200,29 @@ KILN_BINARY(kiln_pack_bf16, u32, "r", float, "f", "cvt.rn.bf16x2.f32 %0, %2, %1;
   }
 KILN_TILE_PRODUCT(f16)
 KILN_TILE_PRODUCT(bf16)
+KILN_DEVICE u32 kiln_local(const void* at) { return (u32)__cvta_generic_to_shared(at); }
+#define KILN_SQUARES(name, order) \
+  KILN_DEVICE kiln_b128 name(const void* row) { \
+    kiln_b128 v; \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(kiln_local(row)) : "memory"); \
+    return v; \
+  }
+KILN_SQUARES(kiln_squares, "")
+KILN_SQUARES(kiln_transposed_squares, ".trans")
+// Starts a copy into shared memory, of zeros unless `on`.
+KILN_DEVICE void kiln_copy16(void* to, const void* from, bool on) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(kiln_local(to)), "l"(from), "r"(on ? 16 : 0) : "memory");
+}
+template <int kPending>
+KILN_DEVICE void kiln_await_copies() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" :: "n"(kPending) : "memory");
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  // Group products read shared memory by another path than that which wrote it.
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
 // NaN if either operand is.
 KILN_BINARY(kiln_min, float, "f", float, "f", "min.NaN.f32 %0, %1, %2;")
 KILN_BINARY(kiln_max, float, "f", float, "f", "max.NaN.f32 %0, %1, %2;")

@@ -1,6 +1,8 @@
 #include "codegen/gpu/source.h"
 
 #include <bit>
+#include <set>
+#include <string>
 #include <variant>
 #include <vector>
 
@@ -8,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "codegen/gpu/arithmetic.h"
+#include "codegen/gpu/group_product.h"
 #include "codegen/gpu/memory.h"
 #include "codegen/gpu/prelude.h"
 #include "codegen/gpu/writer.h"
@@ -32,7 +35,8 @@ std::string StringLiteral(const std::string& text) {
 
 class KernelEmitter {
  public:
-  explicit KernelEmitter(const LoopFunction& kernel) : kernel_(kernel), writer_(kernel) {}
+  KernelEmitter(const LoopFunction& kernel, std::set<std::string>& functions)
+      : kernel_(kernel), writer_(kernel), products_(writer_, functions) {}
 
   absl::StatusOr<std::string> Run(const std::string& name) {
     if (kernel_.members > 1) DeclareTable(name);
@@ -108,11 +112,20 @@ class KernelEmitter {
   }
 
   void DeclareLocals() {
+    const bool is_dynamic = DynamicSharedBytes(kernel_) > 0;
+    const std::vector<int64_t> offsets = LocalOffsets(kernel_);
     for (size_t i = 0; i < kernel_.buffers.size(); ++i) {
       const Buffer& buffer = kernel_.buffers[i];
       if (buffer.space != Space::kLocal) continue;
-      writer_.Line("KILN_SHARED(", MemoryType(buffer.dtype), ", ", BufferName(i), ", ",
-                   buffer.elements, ");");
+      const std::string array =
+          StrCat(MemoryType(buffer.dtype), ", ", BufferName(i), ", ", buffer.elements);
+      if (is_dynamic) {
+        writer_.Line("KILN_DYNAMIC_SHARED(", array, ", ", offsets[i], ");");
+      } else if (buffer.alignment > 16) {
+        writer_.Line("KILN_ALIGNED_SHARED(", array, ", ", buffer.alignment, ");");
+      } else {
+        writer_.Line("KILN_SHARED(", array, ");");
+      }
     }
     const std::string block = kernel_.members > 1 ? FindMember() : "kiln_block()";
     if (kernel_.block) Define(kernel_.block, {block});
@@ -158,14 +171,46 @@ class KernelEmitter {
       return Define(read.variable,
                     {StrCat(guard, " ? kiln_ticket(", pointer, " + ", offset, ") : 0")});
     }
+    if (read.kind >= Read::Kind::kSquares) {
+      const char* function =
+          read.kind == Read::Kind::kSquares ? "kiln_squares(" : "kiln_transposed_squares(";
+      const std::string row = FirstAddress(writer_, pointer, Prepare(read.offset, read.guard));
+      const std::string words = writer_.Declare("kiln_b128", {StrCat(function, row, ")")})[0];
+      return writer_.values().Define(read.variable,
+                                     MakeParts(4, [&](int w) { return words + '.' + "xyzw"[w]; }));
+    }
     const auto emit = read.kind == Read::Kind::kAwait ? EmitGpuAwait : EmitGpuLoad;
     Define(read.variable, emit(writer_, buffer, pointer, Prepare(read.offset, read.guard)));
   }
 
   void Emit(const Store& store) {
     const LaneAccess access = Prepare(store.offset, store.guard);
+    if (store.asynchronous && store.value->op == Op::kLoad) {
+      const LaneAccess from = Prepare(store.value[1], store.value[0]);
+      const std::string source = BufferName(store.value->payload);
+      return writer_.Line(IsTrue(store.guard) ? "" : StrCat("if (", ValueOf(store.guard)[0], ") "),
+                          "kiln_copy16(", FirstAddress(writer_, BufferName(store.buffer), access),
+                          ", ", FirstAddress(writer_, source, from), ", ",
+                          writer_.Part(from.guard, 0), ");");
+    }
     EmitGpuStore(writer_, kernel_.buffers[store.buffer], BufferName(store.buffer), access,
                  Broadcast(store.value, access.lanes, /*narrow=*/false), store.combiner);
+  }
+
+  void Emit(const GroupProduct& product) {
+    for (const auto* values : {&product.sums, &product.rows}) {
+      for (Expr value : *values) ValueOf(value);
+    }
+    const auto start = [&](const LocalMatrix& matrix) {
+      return StrCat(BufferName(matrix.buffer), " + ", ValueOf(matrix.offset)[0]);
+    };
+    const std::string left = product.rows.empty() ? start(product.left) : "";
+    products_.Start(product, left, start(product.right));
+  }
+
+  void Emit(const Await& await) {
+    if (await.what == Await::What::kProducts) return products_.Await(await.pending);
+    writer_.Line("kiln_await_copies<", await.pending, ">();");
   }
 
   void Emit(const If& branch) {
@@ -291,6 +336,7 @@ class KernelEmitter {
 
   const LoopFunction& kernel_;
   GpuWriter writer_;
+  GroupProducts products_;
   absl::Status status_;
 };
 
@@ -298,12 +344,14 @@ class KernelEmitter {
 
 absl::StatusOr<std::string> EmitGpuSource(std::span<const NamedKernel> kernels,
                                           const Target& target) {
-  std::string source = GpuPrelude(target);
+  std::set<std::string> functions;
+  std::string source;
   for (const NamedKernel& kernel : kernels) {
-    KILN_ASSIGN_OR_RETURN(const std::string text, KernelEmitter(*kernel.function).Run(kernel.name));
+    KILN_ASSIGN_OR_RETURN(const std::string text,
+                          KernelEmitter(*kernel.function, functions).Run(kernel.name));
     absl::StrAppend(&source, "\n", text);
   }
-  return source;
+  return StrCat(GpuPrelude(target), GroupProductPrelude(functions), source);
 }
 
 }  // namespace kiln

@@ -142,11 +142,13 @@ stub::Record StubRecords::For(const Launch& launch) {
     for (const Expr scalar : own(launch.scalars)) arguments.push_back(words_.WordOf(scalar));
   }
   NeedScratch(arguments.size() + 1);  // and the fault record's address
-  return table_.Add(stub::LaunchRecord{.arguments = table_.AddList(arguments),
-                                       .blocks = words_.WordOf(launch.blocks),
-                                       .threads = words_.WordOf(launch.threads),
-                                       .checks_indices = launch.kernel->checks_indices,
-                                       .dependent = launch.dependent});
+  return table_.Add(
+      stub::LaunchRecord{.arguments = table_.AddList(arguments),
+                         .blocks = words_.WordOf(launch.blocks),
+                         .threads = words_.WordOf(launch.threads),
+                         .shared_bytes = static_cast<int32_t>(DynamicSharedBytes(*launch.kernel)),
+                         .checks_indices = launch.kernel->checks_indices,
+                         .dependent = launch.dependent});
 }
 
 stub::Record StubRecords::For(const Call& call, const Arrived& results) {

@@ -81,6 +81,9 @@ class KernelEmitter {
 
   // A block is one thread.
   void Emit(const Barrier& /*barrier*/) {}
+  // The verifier allows these only on a GPU.
+  void Emit(const GroupProduct& /*product*/) {}
+  void Emit(const Await& /*await*/) {}
 
   void Emit(const Read& read) {
     const LaneAccess access = Prepare(read.offset, read.guard);

@@ -1,5 +1,9 @@
 #include "ir/lowered/loop.h"
 
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
 namespace kiln {
 namespace {
 
@@ -30,11 +34,34 @@ void VisitExprs(AnyBody& body, Visit visit) {
     } else if (auto* branch = std::get_if<If>(&statement)) {
       visit(branch->condition);
       VisitExprs(branch->body, visit);
+    } else if (auto* product = std::get_if<GroupProduct>(&statement)) {
+      for (auto& sum : product->sums) visit(sum);
+      for (auto& row : product->rows) visit(row);
+      if (product->rows.empty()) visit(product->left.offset);
+      visit(product->right.offset);
     }
   }
 }
 
 }  // namespace
+
+std::vector<int64_t> LocalOffsets(const LoopFunction& function) {
+  std::vector<int64_t> offsets;
+  int64_t end = 0;
+  for (const Buffer& buffer : function.buffers) {
+    const int64_t alignment = buffer.space == Space::kLocal ? std::max(buffer.alignment, 16) : 1;
+    offsets.push_back((end + alignment - 1) / alignment * alignment);
+    end = offsets.back() + (buffer.elements * ByteSize(buffer.dtype));
+  }
+  offsets.push_back(end);
+  return offsets;
+}
+
+int64_t DynamicSharedBytes(const LoopFunction& function) {
+  constexpr int64_t kMostDeclared = 48 << 10;
+  const int64_t bytes = LocalOffsets(function).back();
+  return function.thread && bytes > kMostDeclared ? bytes : 0;
+}
 
 Expr ContiguousBase(Expr offset) {
   if (offset->op == Op::kLane) return offset->pool->Index(0);

@@ -47,11 +47,17 @@ struct Evaluate {
 
 // Defines `variable` as what a buffer holds now (on a GPU, a local one); zero if `guard` is false.
 struct Read {
-  // The last two let the blocks of a GPU pass on results, through a parameter buffer of uint64.
+  // The second and third let the blocks of a GPU pass on results, through a parameter buffer of
+  // uint64.
   enum class Kind : uint8_t {
     kPlain,
     kTicket,  // also adds 1 to the element, atomically
     kAwait,  // waits until no lane is zero, which a block that has started earlier must bring about
+    // A warp of 32 reads four squares of 8 x 8 local 16-bit elements together. Thread 8 * s + r
+    // gives the offset of row r of square s, in 8 aligned lanes. Thread 4 * g + t gets the columns
+    // 2 * t and 2 * t + 1 of row g, of each square in turn.
+    kSquares,
+    kTransposedSquares,
   };
 
   Expr variable;
@@ -70,6 +76,42 @@ struct Store {
   Expr guard;
   // GPUs only: any other combines each lane with what the buffer holds, atomically.
   Combiner combiner = Combiner::kReplace;
+  // CUDA from sm_80 on: `value` is a load of 16 aligned bytes, which go to a local buffer without
+  // passing through registers. They are there only after an Await.
+  bool asynchronous = false;
+};
+
+// A matrix of 16-bit floats in a local buffer that is aligned to 1024 bytes. It is cut into strips
+// of `lines` lines, each of `line` elements: 16, 32 or 64. Within a line, the number of each 16
+// bytes is xored with that of the 128 bytes that hold them, modulo the line's length.
+struct LocalMatrix {
+  int buffer = -1;
+  Expr offset;  // of its first element, in a line whose number is a multiple of 8
+  int line = 0;
+  int lines = 0;
+  bool transposed = false;  // the terms of a product run across the lines, and not along them
+};
+
+// On sm_90, four warps start to multiply 64 rows with some columns, and define `results` as that
+// plus `sums`, if there are any. Those may be used only after an Await. Each warp has 16 of the
+// rows, and each vector 8 columns, laid out as for TileProduct().
+struct GroupProduct {
+  std::vector<Expr> results;
+  std::vector<Expr> sums;
+  // The rows, unless `left` has them. For each 16 terms, 8 lanes: two vectors of sums, narrowed.
+  std::vector<Expr> rows;
+  LocalMatrix left;
+  LocalMatrix right;
+  int terms = 0;  // a multiple of 16
+};
+
+// Waits until all but the last `pending` of what this thread has started are done: of its group
+// products, or of its batches of asynchronous stores. A wait for stores first ends a batch.
+struct Await {
+  enum class What : uint8_t { kStores, kProducts };
+
+  What what;
+  int pending;
 };
 
 // Asks for the cache line at `offset`, which has one lane. A CPU ignores the guard, and there the
@@ -110,7 +152,8 @@ struct Barrier {
   bool earlier_kernels = false;  // it waits for those instead: see LoopFunction::dependent
 };
 
-struct LoopStatement : std::variant<Evaluate, Read, Store, Prefetch, For, If, Barrier> {
+struct LoopStatement
+    : std::variant<Evaluate, Read, Store, Prefetch, For, If, Barrier, GroupProduct, Await> {
   using variant::variant;
 };
 
@@ -146,6 +189,13 @@ struct LoopFunction {
   // in turn, the usual ones and the number of the block after its last. It makes no checks.
   int members = 1;
 };
+
+// Where each local buffer starts, in bytes, if they all lie in one array; and last, its size.
+std::vector<int64_t> LocalOffsets(const LoopFunction& function);
+
+// That size, if it is more than a GPU's kernel can declare, so that its launch must ask for it.
+// Otherwise 0.
+int64_t DynamicSharedBytes(const LoopFunction& function);
 
 // If `offset` is base + Lane() for a base with one lane, that base. The base's facts and the
 // buffer's alignment then say how wide an access may be. Otherwise null: each lane is on its own.

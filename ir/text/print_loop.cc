@@ -68,14 +68,15 @@ class LoopPrinter {
   void Print(const Read& read) {
     std::string place = Place(read.buffer, read.offset, read.guard);
     if (read.peer) absl::StrAppend(&place, " of block ", printer_.Text(read.peer));
-    constexpr const char* kVerbs[] = {"read ", "ticket ", "await "};
+    constexpr const char* kVerbs[] = {"read ", "ticket ", "await ", "squares ",
+                                      "transposed squares "};
     printer_.Line(
         absl::StrCat(kVerbs[static_cast<int>(read.kind)], Declared(read.variable), " = ", place));
   }
 
   void Print(const Store& store) {
     const std::string verb = store.combiner == Combiner::kReplace
-                                 ? "store"
+                                 ? (store.asynchronous ? "start to store" : "store")
                                  : "atomic." + std::string(Name(store.combiner));
     const std::string value = printer_.Text(store.value);
     const std::string place = Place(store.buffer, store.offset, store.guard);
@@ -106,6 +107,25 @@ class LoopPrinter {
     printer_.Open(absl::StrCat("if ", printer_.Text(branch.condition)));
     Print(branch.body);
     printer_.Close();
+  }
+
+  std::string Matrix(const LocalMatrix& matrix) {
+    return absl::StrCat(BufferName(matrix.buffer), "[", printer_.Text(matrix.offset), "] in ",
+                        matrix.lines, " x ", matrix.line, matrix.transposed ? " transposed" : "");
+  }
+
+  void Print(const GroupProduct& product) {
+    const std::string left =
+        product.rows.empty() ? Matrix(product.left) : printer_.List(product.rows);
+    const std::string right = Matrix(product.right);
+    const std::string sums = printer_.List(product.sums);
+    printer_.Line(absl::StrCat("multiply ", printer_.List(product.results), " = (", sums, ") + (",
+                               left, ") @ (", right, ") over ", product.terms));
+  }
+
+  void Print(const Await& await) {
+    printer_.Line(absl::StrCat("await ", await.what == Await::What::kStores ? "stores" : "products",
+                               " but ", await.pending));
   }
 
   void Print(const Barrier& barrier) {

@@ -108,6 +108,15 @@ class LoopVerifier {
     return ValueError("b", buffer, " is accessed as ", std::string(Name(type)));
   }
 
+  // For tensor cores.
+  absl::Status CheckHalves(int buffer) const {
+    KILN_RETURN_IF_ERROR(CheckBuffer(buffer));
+    const Buffer& held = function_.buffers[buffer];
+    if (function_.thread && held.space == Space::kLocal && IsHalf(held.dtype))
+      return absl::OkStatus();
+    return ValueError("b", buffer, " is not 16-bit floats in shared memory");
+  }
+
   absl::Status CheckAccess(int buffer, Expr offset, Expr guard, Expr value) {
     for (Expr operand : {offset, guard, value}) KILN_RETURN_IF_ERROR(Use(operand));
     KILN_RETURN_IF_ERROR(CheckBuffer(buffer));
@@ -130,7 +139,11 @@ class LoopVerifier {
   absl::Status Check(const Read& read) {
     for (Expr operand : {read.offset, read.guard}) KILN_RETURN_IF_ERROR(Use(operand));
     if (read.peer) KILN_RETURN_IF_ERROR(UseAs(read.peer, DType::kIndex, 1, "a block's rank"));
-    if (read.kind != Read::Kind::kPlain) {
+    if (read.kind >= Read::Kind::kSquares) {
+      KILN_RETURN_IF_ERROR(CheckHalves(read.buffer));
+      if (read.offset->lanes != 8 || !ContiguousBase(read.offset) || !IsTrue(read.guard))
+        return ValueError("a read of squares is not of whole rows");
+    } else if (read.kind != Read::Kind::kPlain) {
       if (!function_.thread) return ValueError("the blocks of a CPU cannot wait for each other");
       KILN_RETURN_IF_ERROR(CheckBuffer(read.buffer, DType::kUInt64));
       KILN_RETURN_IF_ERROR(UseAs(read.guard, DType::kBool, 1, "a guard"));
@@ -182,6 +195,29 @@ class LoopVerifier {
     KILN_RETURN_IF_ERROR(Check(branch.body));
     Forget(outside);
     return absl::OkStatus();
+  }
+
+  absl::Status Check(const LocalMatrix& matrix) {
+    KILN_RETURN_IF_ERROR(CheckHalves(matrix.buffer));
+    return UseAs(matrix.offset, DType::kIndex, 1, "a matrix's offset");
+  }
+
+  absl::Status Check(const GroupProduct& product) {
+    KILN_RETURN_IF_ERROR(Check(product.right));
+    if (product.rows.empty()) KILN_RETURN_IF_ERROR(Check(product.left));
+    if ((!product.rows.empty() && 16 * std::ssize(product.rows) != product.terms) ||
+        (!product.sums.empty() && product.sums.size() != product.results.size())) {
+      return ValueError("the operands of a group product differ in size");
+    }
+    const DType half = function_.buffers[product.right.buffer].dtype;
+    for (Expr row : product.rows) KILN_RETURN_IF_ERROR(UseAs(row, half, 8, "a product's terms"));
+    for (Expr sum : product.sums) KILN_RETURN_IF_ERROR(UseAs(sum, DType::kFloat32, 4, "a sum"));
+    for (Expr result : product.results) KILN_RETURN_IF_ERROR(Define(result));
+    return absl::OkStatus();
+  }
+
+  absl::Status Check(const Await& /*await*/) const {
+    return function_.thread ? absl::OkStatus() : ValueError("a CPU has nothing to await");
   }
 
   absl::Status Check(const Barrier& barrier) const {

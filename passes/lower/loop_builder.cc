@@ -32,7 +32,8 @@ std::vector<int> KeepUsedBuffers(std::vector<Buffer> buffers, const std::vector<
       used[prefetch->buffer] = true;
     } else if (const auto* read = std::get_if<Read>(&statement)) {
       used[read->buffer] = true;
-      buffers[read->buffer].written |= read->kind != Read::Kind::kPlain;
+      buffers[read->buffer].written |=
+          read->kind == Read::Kind::kTicket || read->kind == Read::Kind::kAwait;
     }
   });
   std::vector<int> numbers(buffers.size(), -1);
@@ -111,9 +112,11 @@ void LoopBuilder::AwaitEarlierKernels() {
   open_.back().emplace_back(kiln::Barrier{.earlier_kernels = true});
 }
 
-int LoopBuilder::AddLocal(DType type, int64_t elements) {
+void LoopBuilder::Add(LoopStatement statement) { open_.back().push_back(std::move(statement)); }
+
+int LoopBuilder::AddLocal(DType type, int64_t elements, int alignment) {
   buffers_.push_back(
-      {.dtype = type, .space = Space::kLocal, .alignment = 16, .elements = elements});
+      {.dtype = type, .space = Space::kLocal, .alignment = alignment, .elements = elements});
   return static_cast<int>(buffers_.size()) - 1;
 }
 

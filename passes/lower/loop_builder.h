@@ -38,7 +38,10 @@ class LoopBuilder {
   // Until here the kernel has only loaded. Without this call, it waits at its start.
   void AwaitEarlierKernels();
 
-  int AddLocal(DType type, int64_t elements);
+  // A statement that the others do not write.
+  void Add(LoopStatement statement);
+
+  int AddLocal(DType type, int64_t elements, int alignment = 16);
   Expr Read(int buffer, Expr offset, Expr guard, Expr peer = {});
   Expr Read(kiln::Read::Kind kind, int buffer, Expr offset, Expr guard);
 

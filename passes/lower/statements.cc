@@ -29,6 +29,10 @@ void MoveBody(Body& body, ExprPool& pool, ExprMap& moved, std::span<const int> b
       store->buffer = buffers[store->buffer];
     } else if (auto* prefetch = std::get_if<Prefetch>(&statement)) {
       prefetch->buffer = buffers[prefetch->buffer];
+    } else if (auto* product = std::get_if<GroupProduct>(&statement)) {
+      for (Expr& result : product->results) move_variable(result);
+      if (product->rows.empty()) product->left.buffer = buffers[product->left.buffer];
+      product->right.buffer = buffers[product->right.buffer];
     }
   });
   ForEachExpr(body, [&](Expr& root) {

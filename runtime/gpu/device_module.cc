@@ -154,7 +154,8 @@ Error LoadBinary(const Gpu& gpu, const KilnDeviceModule& module, void** binary) 
   return error;
 }
 
-Error FillSlot(const Gpu& gpu, LoadedModule& loaded, KilnKernelSlot& slot, void** handle) {
+Error FillSlot(const Gpu& gpu, LoadedModule& loaded, KilnKernelSlot& slot,
+               const LaunchConfig& config, void** handle) {
   const GpuDriver& driver = *gpu.driver;
   const std::scoped_lock lock(loaded.mutex);
   const OutsideCapture outside(driver.api);
@@ -162,7 +163,13 @@ Error FillSlot(const Gpu& gpu, LoadedModule& loaded, KilnKernelSlot& slot, void*
   if (binary == nullptr) {
     if (Error error = LoadBinary(gpu, *slot.module, &binary)) return error;
   }
-  if (Error error = driver.Check(driver.api.get_function, handle, binary, slot.name)) {
+  Error error = driver.Check(driver.api.get_function, handle, binary, slot.name);
+  if (!error && config.raises_limit && driver.api.set_function_attribute.function != nullptr) {
+    constexpr int kMostDynamicSharedBytes = 8;
+    error = driver.Check(driver.api.set_function_attribute, *handle, kMostDynamicSharedBytes,
+                         static_cast<int>(config.shared_bytes));
+  }
+  if (error) {
     error.message = std::string("kernel ") + slot.name + ": " + error.message;
     return error;
   }
@@ -196,7 +203,7 @@ Error CheckLimits(const Gpu& gpu, const char* kernel, const LaunchConfig& config
   };
   constexpr int64_t kMaxBlocksAlongYOrZ = 65535;
   const GpuVendor& vendor = *gpu.driver->vendor;
-  const auto& [grid, block, shared_bytes, dependent] = config;
+  const auto& [grid, block, shared_bytes, dependent, raises_limit] = config;
   const int64_t max_threads = gpu.properties.max_threads;
   // Extents out of range fail before anything that is computed from them.
   const auto extent = [&](int axis) { return std::clamp<int64_t>(block[axis], 1, max_threads); };
@@ -209,7 +216,8 @@ Error CheckLimits(const Gpu& gpu, const char* kernel, const LaunchConfig& config
               std::min<int64_t>(INT32_MAX, vendor.max_threads_along_x / extent(0))},
         Limit{"blocks along y", grid[1], 1, kMaxBlocksAlongYOrZ},
         Limit{"blocks along z", grid[2], 1, kMaxBlocksAlongYOrZ},
-        Limit{"bytes of shared memory", shared_bytes, 0, gpu.properties.shared_bytes},
+        Limit{"bytes of shared memory", raises_limit ? 0 : shared_bytes, 0,
+              gpu.properties.shared_bytes},
         Limit{"arguments", argument_count, 0, vendor.max_argument_bytes / 8}}) {
     if (limit.value >= limit.least && limit.value <= limit.most) continue;
     return {KILN_VALUE_ERROR, std::string("kernel ") + kernel + " needs " +
@@ -224,7 +232,7 @@ Error CheckLimits(const Gpu& gpu, const char* kernel, const LaunchConfig& config
 int Enqueue(const Gpu& gpu, void* function, const LaunchConfig& config, void* stream,
             void** arguments) {
   const GpuApi& api = gpu.driver->api;
-  const auto& [grid, block, shared_bytes, dependent] = config;
+  const auto& [grid, block, shared_bytes, dependent, raises_limit] = config;
   if (!dependent || !gpu.properties.launches_dependents) {
     return api.launch(function, grid[0], grid[1], grid[2], block[0], block[1], block[2],
                       shared_bytes, stream, arguments, nullptr);
@@ -294,7 +302,7 @@ Error Launch(const KilnContext& context, KilnKernelSlot& slot, const LaunchConfi
       if (Error error = WaitAndUnload(AwaitDevice)) return error;
     }
     LoadedModule& loaded = StateOf(*slot.module, *gpu);
-    if (Error error = FillSlot(*gpu, loaded, slot, &handle)) return error;
+    if (Error error = FillSlot(*gpu, loaded, slot, config, &handle)) return error;
   }
   if (capture.active()) {
     if (Error error = GiveReference(capture, StateOf(*slot.module, *gpu))) {

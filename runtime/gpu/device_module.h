@@ -66,6 +66,8 @@ struct LaunchConfig {
   std::array<int64_t, 3> block = {1, 1, 1};
   int64_t shared_bytes = 0;
   bool dependent = false;  // the kernel itself waits for those ahead of it
+  // It may take more shared memory than a block usually gets, but the same at every launch.
+  bool raises_limit = false;
 };
 
 // Launches on the context's device and stream. Kernel parameter i is read from the low bytes of

@@ -87,6 +87,7 @@ using HostFunction = void (*)(void*);
   X(load_module, "cuModuleLoadData", "hipModuleLoadData", void**, const void*)                     \
   X(unload_module, "cuModuleUnload", "hipModuleUnload", void*)                                     \
   X(get_function, "cuModuleGetFunction", "hipModuleGetFunction", void**, void*, const char*)       \
+  X(set_function_attribute, "cuFuncSetAttribute", "", void*, int, int)                             \
   X(launch, "cuLaunchKernel", "hipModuleLaunchKernel", void*, unsigned, unsigned, unsigned,        \
     unsigned, unsigned, unsigned, unsigned, void*, void**, void**)                                 \
   X(launch_with_attributes, "cuLaunchKernelEx", "", const CudaLaunch*, void*, void**, void**)      \

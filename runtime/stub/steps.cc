@@ -300,7 +300,9 @@ extern "C" KilnStatus kiln_stub_launch(Frame* frame, Record launch, KilnKernelSl
   const bool follows_own = std::exchange(frame->has_launched, true);
   const kiln::runtime::LaunchConfig config = {.grid = {blocks, 1, 1},
                                               .block = {frame->words[record.threads], 1, 1},
-                                              .dependent = record.dependent != 0 && follows_own};
+                                              .shared_bytes = record.shared_bytes,
+                                              .dependent = record.dependent != 0 && follows_own,
+                                              .raises_limit = record.shared_bytes > 0};
   const std::span values(reinterpret_cast<const uint64_t*>(arguments), count);
   return frame->status = Report(frame->context, Launch(*frame->context, *kernel, config, values));
 } catch (const std::exception& exception) {

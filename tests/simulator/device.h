@@ -34,9 +34,25 @@ void kiln_await_earlier_kernels();
 void kiln_require_early_access();
 // `words` are this thread's terms of two rows and a column.
 void kiln_multiply_tile(float* sums, const unsigned* words, bool is_bf16);
+kiln_b128 kiln_squares(const void* row);
+kiln_b128 kiln_transposed_squares(const void* row);
+void kiln_copy16(void* to, const void* from, bool on);
+void kiln_await_copies_but(int pending);
+// Where `at` lies in the block's shared memory.
+unsigned kiln_local(const void* at);
+// One instruction of a group product. Unless `words` has this thread's terms of its rows, `left`
+// describes the rows.
+struct KilnGroupProduct {
+  int columns;
+  bool is_bf16;
+  bool transposes_left;
+  bool transposes_right;
+};
+void kiln_multiply_in_group(KilnGroupProduct form, float* sums, const unsigned* words,
+                            unsigned long long left, unsigned long long right, bool adds);
 const void* kiln_peer(const void* local, unsigned rank);
 // This block's copy of the shared array that `id` stands for.
-void* kiln_shared(int id, unsigned long bytes);
+void* kiln_shared(int id, unsigned long bytes, unsigned long alignment);
 
 // For hand-written kernels, which follow pointers themselves, unchecked.
 void* kiln_host_address(void* data);
@@ -156,6 +172,10 @@ KILN_DEVICE void KilnTileProduct(float& s0, float& s1, float& s2, float& s3, Wor
 }
 #define kiln_tile_product_f16 KilnTileProduct<false>
 #define kiln_tile_product_bf16 KilnTileProduct<true>
+template <int kPending>
+KILN_DEVICE void kiln_await_copies() {
+  kiln_await_copies_but(kPending);
+}
 
 // Threads take turns only at barriers and shuffles, so a load and a store are atomic together.
 template <typename T>
@@ -215,8 +235,12 @@ struct KilnEntry<Body> {
   static void kiln_body_##name(__VA_ARGS__)
 #define KILN_KERNEL(name, threads, resident, ...) \
   KILN_CLUSTER_KERNEL(name, threads, resident, 1, __VA_ARGS__)
-#define KILN_SHARED(type, name, count) \
-  type* const name = static_cast<type*>(kiln_shared(__COUNTER__, sizeof(type) * (count)))
+#define KILN_ALIGNED_SHARED(type, name, count, bytes) \
+  type* const name = static_cast<type*>(kiln_shared(__COUNTER__, sizeof(type) * (count), bytes))
+#define KILN_SHARED(type, name, count) KILN_ALIGNED_SHARED(type, name, count, 16)
+// Each array keeps its own red zones, and as much alignment as its offset gives it.
+#define KILN_DYNAMIC_SHARED(type, name, count, offset) \
+  KILN_ALIGNED_SHARED(type, name, count, ((offset) | 1024) & -((offset) | 1024))
 
 // What hand-written kernels use of CUDA or HIP. Blocks run one at a time, so static is shared.
 // NOLINTBEGIN(bugprone-reserved-identifier)

@@ -21,6 +21,7 @@ struct Function {
   Module* module;
   std::string name;
   const KilnSimulatedKernel* kernel;
+  unsigned most_shared_bytes = 0;  // dynamic ones
 };
 
 // Kept after it is unloaded, so that a late launch is seen.
@@ -61,8 +62,8 @@ const char* BrokenLimit(const Function& function, const Device& device, unsigned
 
 unsigned Product(KilnDim3 extents) { return extents.x * extents.y * extents.z; }
 
-Result Run(const Function& function, KilnDim3 grid, KilnDim3 block, std::vector<uint64_t> values,
-           bool dependent) {
+Result Run(const Function& function, KilnDim3 grid, KilnDim3 block, unsigned shared_bytes,
+           std::vector<uint64_t> values, bool dependent) {
   Module& module = *function.module;
   if (module.library == nullptr) return Fail(kInvalidHandle, "the module was unloaded");
   module.launched_in = module.device->synchronizations;
@@ -77,6 +78,7 @@ Result Run(const Function& function, KilnDim3 grid, KilnDim3 block, std::vector<
                                      .device = module.device->id,
                                      .grid_extents = grid,
                                      .block_extents = block,
+                                     .shared_bytes = shared_bytes,
                                      .dependent = dependent});
   return error.empty() ? kSuccess : Fail(kLaunchFailed, error);
 }
@@ -99,8 +101,10 @@ struct LaunchConfig {
 int Enqueue(const Function* function, KilnDim3 grid, KilnDim3 block, unsigned shared_bytes,
             void* stream, void** arguments, void** extra, bool dependent) {
   return EnterStream(stream, [&](Device& device, Graph* graph) {
-    if (shared_bytes != 0 || extra != nullptr) {
-      return Fail(kInvalidValue, "dynamic shared memory and `extra` are not simulated");
+    if (shared_bytes > function->most_shared_bytes || extra != nullptr) {
+      return Fail(kInvalidValue,
+                  "`extra`, and dynamic shared memory that was not asked for beforehand, are not "
+                  "simulated");
     }
     const unsigned blocks = Product(grid);
     const unsigned threads = Product(block);
@@ -114,8 +118,9 @@ int Enqueue(const Function* function, KilnDim3 grid, KilnDim3 block, unsigned sh
                                      " " + std::to_string(reinterpret_cast<uintptr_t>(stream)));
     std::vector<uint64_t> values(function->kernel->argument_count);
     for (size_t i = 0; i < values.size(); ++i) std::memcpy(&values[i], arguments[i], 8);
-    if (graph == nullptr) return Run(*function, grid, block, values, dependent);
-    graph->work.emplace_back([=] { return Run(*function, grid, block, values, dependent); });
+    if (graph == nullptr) return Run(*function, grid, block, shared_bytes, values, dependent);
+    graph->work.emplace_back(
+        [=] { return Run(*function, grid, block, shared_bytes, values, dependent); });
     return kSuccess;
   });
 }
@@ -169,6 +174,18 @@ int cuModuleGetFunction(Function** function, Module* module, const char* name) {
     const auto* kernel = static_cast<const KilnSimulatedKernel*>(dlsym(module->library, name));
     if (kernel == nullptr) return Fail(kNotFound, "no such kernel");
     *function = &(module->functions[name] = {module, name, kernel});
+    return kSuccess;
+  });
+}
+
+int cuFuncSetAttribute(Function* function, int attribute, int value) {
+  return EnterContext([&](Device& device) {
+    constexpr int kMostDynamicSharedBytes = 8;
+    // A binary for sm_80 must also fit the smaller chips that it runs on.
+    const int most = (device.generation / 10 == 9 ? 227 : 99) << 10;
+    if (attribute != kMostDynamicSharedBytes || value > most)
+      return Fail(kInvalidValue, "the function cannot have this attribute");
+    function->most_shared_bytes = value;
     return kSuccess;
   });
 }

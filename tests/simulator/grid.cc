@@ -5,6 +5,7 @@
 #include "tests/simulator/grid.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cfenv>
 #include <cstdint>
@@ -22,12 +23,20 @@ namespace {
 constexpr size_t kMaxSharedBytes = size_t{48} << 10;
 // Poison on both sides of each shared array; a write to it is an error.
 constexpr size_t kRedZone = 1024;
-constexpr size_t kSharedArena = 4 * kMaxSharedBytes;
+// With those, and with the gaps that alignment leaves.
+constexpr size_t kArenaPadding = 3 * kMaxSharedBytes;
 
 // In place of a shuffle's mask: the lanes count those that offer the same value.
 constexpr unsigned kMatching = ~0U;
 
 enum class State : uint8_t { kReady, kAtShuffle, kAtBarrier, kAtClusterBarrier, kDone };
+
+// Its destination holds poison until the thread waits for it.
+struct PendingCopy {
+  void* to;
+  kiln_b128 bytes;
+  int batch;
+};
 
 struct Thread {
   State state = State::kReady;
@@ -38,13 +47,15 @@ struct Thread {
   unsigned mask = 0;
   const unsigned* terms = nullptr;  // offered to a product of tiles
   bool has_awaited = false;         // the earlier kernels
+  std::vector<PendingCopy> copies;
+  int batches = 0;  // of copies, that have ended
 };
 
 struct Block {
   unsigned index = 0;
   bool done = false;
   std::vector<Thread> threads;
-  std::vector<unsigned char> shared = std::vector<unsigned char>(kSharedArena, kPoison);
+  std::vector<unsigned char> shared;
 };
 
 struct SharedArray {
@@ -106,7 +117,9 @@ Launch* running = nullptr;
 
 class Launch {
  public:
-  explicit Launch(const Grid& grid) : grid_(grid), cluster_(grid.kernel->cluster) {}
+  explicit Launch(const Grid& grid) : grid_(grid), cluster_(grid.kernel->cluster) {
+    for (Block& block : cluster_) block.shared.assign(MostSharedBytes() + kArenaPadding, kPoison);
+  }
 
   std::string Run() {
     // Last first, since nothing may depend on the order of blocks either.
@@ -166,14 +179,84 @@ class Launch {
     Shuffle(0, 0, site);
   }
 
-  void* Shared(int id, size_t bytes) {
+  kiln_b128 ReadSquares(const void* row, bool transposed, const void* site) {
+    if (Local(row) % 16 != 0) Trap("a row of a square is misaligned");
+    thread_->terms = static_cast<const unsigned*>(row);
+    Shuffle(0, 0, site);
+    const unsigned lane = thread_index() % 32;
+    const Thread* warp = thread_ - lane;
+    std::array<uint16_t, 8> elements = {};
+    for (unsigned e = 0; e < elements.size(); ++e) {
+      unsigned line = lane / 4;
+      unsigned place = (2 * (lane % 4)) + (e % 2);
+      if (transposed) std::swap(line, place);
+      elements[e] = warp[(e / 2 * 8) + line].terms[place / 2] >> (16 * (place % 2));
+    }
+    Shuffle(0, 0, site);
+    return std::bit_cast<kiln_b128>(elements);
+  }
+
+  void StartCopy(void* to, kiln_b128 bytes) {
+    if (Local(to) % 16 != 0) Trap("a copy into shared memory is misaligned");
+    std::memset(to, kPoison, sizeof(bytes));
+    thread_->copies.push_back({to, bytes, thread_->batches});
+  }
+
+  void AwaitCopies(int pending) {
+    const int done = ++thread_->batches - pending;
+    std::erase_if(thread_->copies, [&](const PendingCopy& copy) {
+      if (copy.batch < done) std::memcpy(copy.to, &copy.bytes, sizeof(copy.bytes));
+      return copy.batch < done;
+    });
+  }
+
+  // It takes effect at once, with the descriptors read as the hardware reads them.
+  void MultiplyInGroup(KilnGroupProduct form, float* sums, const unsigned* words, uint64_t left,
+                       uint64_t right, bool adds, const void* site) {
+    if (grid_.threads % 128 != 0) Trap("a group product lacks some of its four warps");
+    thread_->terms = words;
+    Shuffle(0, 0, site);
+    const unsigned lane = thread_index() % 32;
+    const Thread* quad = thread_ - (lane % 4);
+    const auto widened = [&](unsigned bits) {
+      return form.is_bf16 ? std::bit_cast<float>(bits << 16) : kiln_f16_low(bits);
+    };
+    std::array<std::array<float, 16>, 2> rows = {};
+    for (unsigned half = 0; half < 2; ++half) {
+      const unsigned row = (thread_index() / 32 % 4 * 16) + (8 * half) + (lane / 4);
+      for (unsigned k = 0; k < 16; ++k) {
+        rows[half][k] =
+            widened(words != nullptr ? quad[k % 8 / 2].terms[half + (k / 8 * 2)] >> (16 * (k % 2))
+                                     : Described(left, form.transposes_left, row, k));
+      }
+    }
+    if (!adds) std::fill_n(sums, form.columns / 2, 0.0F);
+    for (int own = 0; own < form.columns / 4; ++own) {
+      const unsigned column = (own / 2 * 8) + (2 * (lane % 4)) + (own % 2);
+      for (unsigned k = 0; k < 16; ++k) {
+        const float term = widened(Described(right, form.transposes_right, column, k));
+        for (int half = 0; half < 2; ++half)
+          sums[(own / 2 * 4) + (2 * half) + (own % 2)] += rows[half][k] * term;
+      }
+    }
+    Shuffle(0, 0, site);
+  }
+
+  size_t Local(const void* at) {
+    const size_t offset = static_cast<const unsigned char*>(at) - block_->shared.data();
+    if (offset >= shared_end_) Trap("an address is outside shared memory");
+    return offset;
+  }
+
+  void* Shared(int id, size_t bytes, size_t alignment) {
     for (const SharedArray& array : arrays_) {
       if (array.id == id) return &block_->shared[array.offset];
     }
-    const size_t offset = (shared_end_ + kRedZone + 15) / 16 * 16;
+    const size_t offset = (shared_end_ + kRedZone + alignment - 1) / alignment * alignment;
     shared_bytes_ += (bytes + 15) / 16 * 16;
-    if (shared_bytes_ > kMaxSharedBytes || offset + bytes + kRedZone > kSharedArena) {
-      FailThread("needs more than 48 KiB of shared memory");
+    if (shared_bytes_ > MostSharedBytes() || offset + bytes + kRedZone > block_->shared.size()) {
+      FailThread("needs more than " + std::to_string(MostSharedBytes() >> 10) +
+                 " KiB of shared memory");
       Abandon();
     }
     arrays_.push_back({id, offset, bytes});
@@ -215,8 +298,26 @@ class Launch {
   }
 
  private:
+  size_t MostSharedBytes() const {
+    return grid_.shared_bytes > 0 ? (size_t{grid_.shared_bytes} + 15) / 16 * 16 : kMaxSharedBytes;
+  }
+
+  // Term `k` of a row or a column of the matrix that `descriptor` describes.
+  uint16_t Described(uint64_t descriptor, bool transposed, size_t own, size_t k) {
+    const auto field = [&](int first_bit) { return (descriptor >> first_bit & 0x3fff) * 16; };
+    const size_t line = size_t{256} >> (descriptor >> 62);  // bytes
+    const size_t across = transposed ? k : own;
+    const size_t along = 2 * (transposed ? own : k);
+    size_t at = field(0) + (across / 8 * field(32)) + (across % 8 * line) +
+                (along / line * field(16)) + (along % line);
+    at ^= (at >> 3) & (line - 16);
+    if (at >= shared_end_) Trap("a group product reads outside shared memory");
+    return block_->shared[at] | block_->shared[at + 1] << 8;
+  }
+
   static void ThreadMain() {
     running->grid_.kernel->run(running->grid_.arguments);
+    if (!running->thread_->copies.empty()) running->Trap("it ends before its copies do");
     // The next kernel waits only for this one.
     if (running->grid_.dependent && !running->thread_->has_awaited)
       running->Trap("a dependent kernel ends without waiting");
@@ -389,7 +490,24 @@ unsigned kiln_match(unsigned x, int bits) {
                           __builtin_return_address(0));
 }
 const void* kiln_peer(const void* local, unsigned rank) { return running->Peer(local, rank); }
-void* kiln_shared(int id, unsigned long bytes) { return running->Shared(id, bytes); }
+void* kiln_shared(int id, unsigned long bytes, unsigned long alignment) {
+  return running->Shared(id, bytes, alignment);
+}
+unsigned kiln_local(const void* at) { return running->Local(at); }
+kiln_b128 kiln_squares(const void* row) {
+  return running->ReadSquares(row, /*transposed=*/false, __builtin_return_address(0));
+}
+kiln_b128 kiln_transposed_squares(const void* row) {
+  return running->ReadSquares(row, /*transposed=*/true, __builtin_return_address(0));
+}
+void kiln_copy16(void* to, const void* from, bool on) {
+  running->StartCopy(to, Load<kiln_b128>(from, on));
+}
+void kiln_await_copies_but(int pending) { running->AwaitCopies(pending); }
+void kiln_multiply_in_group(KilnGroupProduct form, float* sums, const unsigned* words,
+                            unsigned long long left, unsigned long long right, bool adds) {
+  running->MultiplyInGroup(form, sums, words, left, right, adds, __builtin_return_address(0));
+}
 
 unsigned kiln_load1(const void* at, bool on) { return Load<uint8_t>(at, on); }
 unsigned kiln_load2(const void* at, bool on) { return Load<uint16_t>(at, on); }

@@ -16,7 +16,8 @@ struct Grid {
   int device;
   KilnDim3 grid_extents;  // whose products are `blocks` and `threads`
   KilnDim3 block_extents;
-  bool dependent;  // it may have started early, while earlier kernels still run
+  unsigned shared_bytes;  // dynamic ones
+  bool dependent;         // it may have started early, while earlier kernels still run
 };
 
 // Stops at the first thing that a GPU leaves undefined, and describes it. Empty if there is none.
