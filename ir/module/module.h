@@ -18,7 +18,7 @@ inline constexpr int kMaxRank = 16;
 // A place in Function::tensors.
 using TensorId = int;
 
-// A parameter, the result of a stage, or the result of a call.
+// A parameter, a constant, the result of a stage, or the result of a call.
 //
 // In parameters and in results of calls, an extent or stride that is a symbol not yet bound binds
 // it. Any other extent must be equal to the real one.
@@ -31,7 +31,16 @@ struct Tensor {
   Indices strides;
   // A KILN_VALUE_OBJECT of the host's, which has no type or shape and which only calls can use.
   bool opaque = false;
+  // Of a parameter: Function::exact_layouts, for this one alone. Arguments may overlap a written
+  // one unless all that are written are exact.
+  bool exact = false;
   std::string name;  // of a parameter, for messages
+};
+
+// A table of numbers that the function holds. Its shape is fixed, and nothing writes into it.
+struct ConstantTensor {
+  TensorId tensor;
+  std::shared_ptr<const std::string> bytes;  // row-major
 };
 
 // A tensor, or a uniform scalar: kIndex or kBool (KILN_VALUE_INT), or kFloat64 (KILN_VALUE_FLOAT).
@@ -99,6 +108,7 @@ struct Function {
   std::shared_ptr<ExprPool> pool = std::make_shared<ExprPool>();
   std::vector<Tensor> tensors;
   std::vector<Operand> parameters;
+  std::vector<ConstantTensor> constants;
   std::vector<Statement> body;
   // Distinct results of stages or calls, or scalars.
   std::vector<Operand> results;
