@@ -1,5 +1,6 @@
 #include "passes/graph/expand_attention.h"
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -28,6 +29,8 @@ namespace {
 constexpr int64_t kMaxHeadSize = 512;
 // The template writes the score out for each of several queries and keys.
 constexpr int kMaxAttentionNodes = 400;
+// Fewer rows leave most of a CPU's lanes idle, and their scores are small enough to store.
+constexpr int64_t kLeastCpuRows = 10;
 
 bool IsHeadSize(Expr extent) {
   const int64_t size = IntegerOf(extent).value_or(0);
@@ -125,10 +128,34 @@ bool SuitsFewQueries(const Indices& kept, const Indices& reduced, std::span<cons
           (attention.dot->dtype == DType::kFloat32 && !DependsOn(attention.dot[0], key)));
 }
 
+// For the CPU's template in passes/templates/tiled/, whose lanes run along the rows.
+bool SuitsCpuTiles(const Indices& kept, const Indices& reduced, std::span<const Expr> values) {
+  if (kept.size() < 2 || reduced[0]->facts.max <= 1 || WorkOf(values).nodes > kMaxAttentionNodes)
+    return false;
+  const Indices axes = AxesOf(kept);
+  const Expr rows = kept[kept.size() - 2];
+  // A symbolic length that the keys share is a prompt's, which may be long in a later call.
+  if (Likely(rows) < kLeastCpuRows && (IntegerOf(rows) || rows != reduced[0])) return false;
+  const Expr row = axes[kept.size() - 2];
+  const Expr key = Axis(static_cast<int>(kept.size()), reduced[0]);
+  const Attention attention = AttentionIn(values);
+  const auto is_product = [&](Expr dot) {
+    return dot->dtype == attention.score->dtype && !DependsOn(dot[0], key) &&
+           !DependsOn(dot[1], row);
+  };
+  const auto is_sum = [&](Expr attend) {
+    return !DependsOn(attend[0], axes.back()) && !DependsOn(attend[1], row) &&
+           !DependsOn(attend[2], axes.back());
+  };
+  return std::ranges::all_of(attention.dots, is_product) &&
+         std::ranges::all_of(attention.attends, is_sum);
+}
+
 }  // namespace
 
 bool SuitsAttentionTemplate(const Indices& kept, const Indices& reduced,
                             std::span<const Expr> values, const Target& target) {
+  if (!target.is_gpu()) return SuitsCpuTiles(kept, reduced, values);
   return SuitsFewQueries(kept, reduced, values, target);
 }
 

@@ -15,6 +15,7 @@
 #include "passes/templates/scatter/scatter.h"
 #include "passes/templates/sort/sort.h"
 #include "passes/templates/stencil/stencil.h"
+#include "passes/templates/tiled/cpu.h"
 #include "passes/templates/transpose/transpose.h"
 
 namespace kiln {
@@ -27,7 +28,7 @@ using Schedule = std::variant<ReductionSplit,                      //
                               scan::ColumnsCpu, scan::ColumnsGpu,  //
                               scan::RowsCpu, scan::RowsGpu,        //
                               scatter::Cpu,                        //
-                              product::Cpu,                        //
+                              product::Cpu, tiled::Cpu,            //
                               column_sums::Gpu,                    //
                               stencil::Gpu,                        //
                               product::Gpu,                        //

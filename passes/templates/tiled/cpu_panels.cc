@@ -1,0 +1,104 @@
+#include "passes/templates/tiled/cpu_panels.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "ir/expr/build.h"
+#include "ir/expr/expr.h"
+#include "ir/expr/op.h"
+#include "passes/analysis/estimate.h"
+#include "passes/analysis/strides.h"
+#include "passes/kernel/interleave.h"
+#include "passes/lower/binding.h"
+#include "passes/lower/cpu_tasks.h"
+#include "passes/lower/loop_builder.h"
+
+namespace kiln::tiled {
+namespace {
+
+void FillTransposing(LoopBuilder& builder, const Panel& panel, Expr value,
+                     const AxisBinding& binding, const Stretch& lines, const Stretch& columns,
+                     int lanes) {
+  ExprPool& pool = builder.pool();
+  const int square = std::min(lanes, kLargestSquare);
+  const bool is_whole = columns.count->facts.MultipleOf(lanes);
+  builder.For(CeilDiv(columns.count, lanes) * (lanes / square), [&](Expr band) {
+    const Expr left = band * square;
+    VectorLoop(builder, lines.count, lines.count, square, [&](Expr line, Expr mask) {
+      const AxisBinding edge = binding.With({lines.axis}, {lines.first + line}, mask);
+      std::vector<Expr> vectors;
+      for (int c = 0; c < square; ++c) {
+        // Columns past the last one repeat it, which spares their loads a mask.
+        const Expr column = is_whole ? left + c : Min(left + c, columns.count - 1);
+        vectors.push_back(edge.With({columns.axis}, {columns.first + column})(value));
+      }
+      vectors = Interleave(vectors, square);
+      const Expr top = line - pool.Lane(square);
+      for (int l = 0; l < square; ++l) {
+        builder.Store(panel.buffer, panel.At(top + l, left) + pool.Lane(square), vectors[l],
+                      pool.Bool(true));
+      }
+    });
+  });
+}
+
+void MultiplyTile(LoopBuilder& builder, const PanelProduct& product, Expr first, int items) {
+  const LoopBuilder::Values zeros(items, builder.pool().Float(product.dtype, 0));
+  const LoopBuilder::Values totals =
+      builder.For(product.terms, zeros, product.lanes, [&](Expr term, LoopBuilder::Values sums) {
+        const Expr vector = product.vector(term);
+        for (int n = 0; n < items; ++n) {
+          sums[n] = Apply(Op::kFma, {product.scalar(first + n, term), vector, sums[n]},
+                          Accuracy::kRelaxed);
+          // Each scalar passes through the same register.
+          builder.Evaluate(sums[n]);
+        }
+        return sums;
+      });
+  for (int n = 0; n < items; ++n) product.finish(first + n, totals[n]);
+}
+
+}  // namespace
+
+Expr Panel::At(Expr line, Expr column) const {
+  return (((FloorDiv(column, width) * lines) + line) * width) + Mod(column, width);
+}
+
+bool RunsAlong(Expr value, Expr axis, Expr other) {
+  int lead = 0;
+  for (const Expr load : WorkOf({&value, 1}).loads) {
+    if (!DependsOn(load[1], axis) || !DependsOn(load[1], other)) continue;
+    const Expr one = load->pool->Index(1);
+    lead += StrideAlong(load[1], axis) == one ? 1 : 0;
+    lead -= StrideAlong(load[1], other) == one ? 1 : 0;
+  }
+  return lead > 0;
+}
+
+void FillPanel(LoopBuilder& builder, const Panel& panel, Expr value, const AxisBinding& binding,
+               const Stretch& lines, const Stretch& columns, int lanes) {
+  if (RunsAlong(value, lines.axis, columns.axis)) {
+    FillTransposing(builder, panel, value, binding, lines, columns, lanes);
+    return;
+  }
+  const Expr lane = builder.pool().Lane(lanes);
+  builder.For(lines.count, [&](Expr line) {
+    const AxisBinding along = binding.With({lines.axis}, {lines.first + line});
+    VectorLoop(builder, columns.count, columns.count, lanes, [&](Expr column, Expr mask) {
+      builder.Store(panel.buffer, panel.At(line, column - lane) + lane,
+                    along.With({columns.axis}, {columns.first + column}, mask)(value),
+                    builder.pool().Bool(true));
+    });
+  });
+}
+
+void MultiplyPanels(LoopBuilder& builder, const PanelProduct& product, int tile, int last_tile) {
+  const Expr whole = FloorDiv(product.items + (tile - last_tile - 1), tile);
+  builder.For(whole, [&](Expr number) { MultiplyTile(builder, product, number * tile, tile); });
+  if (last_tile == 0) return;
+  builder.If(Less(whole * tile, product.items),
+             [&] { MultiplyTile(builder, product, whole * tile, last_tile); });
+}
+
+}  // namespace kiln::tiled
