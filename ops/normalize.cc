@@ -3,6 +3,8 @@
 #include <array>
 #include <limits>
 #include <numeric>
+#include <utility>
+#include <variant>
 #include <vector>
 
 #include "ir/expr/build.h"
@@ -115,6 +117,14 @@ absl::StatusOr<TensorId> LogSumExp(FunctionBuilder& builder, TensorId x,
     return Cast(builder.TypeOf(x),
                 Apply(Op::kLog, {row[1]}, Accuracy::kRelaxed) + SoftmaxShift(row[0]));
   });
+}
+
+absl::StatusOr<std::pair<TensorId, TensorId>> SoftmaxStatistics(FunctionBuilder& builder,
+                                                                TensorId x, int64_t axis) {
+  KILN_ASSIGN_OR_RETURN(const auto state,
+                        SoftmaxState(builder, "softmax", x, {&axis, 1}, /*keepdims=*/true,
+                                     OfSummedTerms(builder.TypeOf(x))));
+  return std::pair(std::get<TensorId>(state[0]), std::get<TensorId>(state[1]));
 }
 
 absl::StatusOr<TensorId> ScaleAndShift(FunctionBuilder& builder, const char* operation, TensorId x,

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <utility>
 
 #include "ops/builder.h"
 
@@ -16,6 +17,11 @@ absl::StatusOr<TensorId> LogSoftmax(FunctionBuilder& builder, TensorId x,
                                     std::span<const int64_t> axes);
 absl::StatusOr<TensorId> LogSumExp(FunctionBuilder& builder, TensorId x,
                                    std::span<const int64_t> axes, bool keepdims);
+
+// What those take from each row in one pass, in the working type and with the axis kept: its
+// greatest element, and the sum of exp(x - max). An infinite maximum is not subtracted.
+absl::StatusOr<std::pair<TensorId, TensorId>> SoftmaxStatistics(FunctionBuilder& builder,
+                                                                TensorId x, int64_t axis);
 
 struct NormOptions {
   DType type;  // of the output

@@ -192,6 +192,10 @@ void BindGradients(Bound& builder) {
              return ValueOrRaise(ActivationGradient(*self, name, self.Id(gradient), self.Id(saved),
                                                     ElementTypeNamed(type)));
            })
+      .def("softmax_statistics",
+           [](Self self, TensorId x, int64_t axis) {
+             return ValueOrRaise(SoftmaxStatistics(*self, self.Id(x), axis));
+           })
       .def("softmax_gradient",
            [](Self self, bool logarithmic, TensorId gradient, TensorId output, const Axes& axes,
               std::string_view type) {

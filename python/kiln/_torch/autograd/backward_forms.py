@@ -11,7 +11,13 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from kiln._base.locks import ProcessLock
-from kiln._base.torch_compat import DisableAutocast, boxed, current_autograd_node, is_erased
+from kiln._base.torch_compat import (
+    DisableAutocast,
+    boxed,
+    current_autograd_node,
+    input_metadata_of,
+    is_erased,
+)
 from kiln._torch.fx.aliases import are_equal
 from kiln._torch.fx.inspection import fake_of
 from kiln._torch.fx.marks import Border, Result, described, erase_marks, mark_of, output_of
@@ -162,6 +168,37 @@ def _drop_idle_gradients(graph: torch.fx.Graph) -> list[object]:
     return [output_of(node) for node in inputs if node.users]
 
 
+def _drop_unused_gradients(graph: torch.fx.Graph, unused: frozenset[object]) -> dict[int, object]:
+    """Gives their places, each with its output if the graph reads it after all, or else None."""
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    absent = {at: node for at, node in inputs if output_of(node) in unused}
+    for node in absent.values():
+        if not node.users:
+            graph.erase_node(node)
+    return {at: output_of(node) if node.users else None for at, node in absent.items()}
+
+
+def zeros_for(node: Any, slot: int) -> torch.Tensor:
+    """In place of one of the gradients that autograd brings to its node."""
+    like = input_metadata_of(node)[slot]
+    return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+
+
+def _without_unused(form: Callable[[list[Any]], Any], absent: dict[int, object]) -> Any:
+    """Autograd may leave out the zeros for those gradients, which can be as large as the logits."""
+
+    def call(inputs: list[Any]) -> Any:
+        for at, output in reversed(absent.items()):
+            if output is None:
+                del inputs[at]
+            elif inputs[at] is None:
+                node = current_autograd_node()
+                inputs[at] = zeros_for(node, node.kiln_slots[output])
+        return form(inputs)
+
+    return call if absent else form
+
+
 class BackwardForms:
     """Compiles a backward graph for each way in which it is started, when it first is."""
 
@@ -177,7 +214,10 @@ class BackwardForms:
         self._gradients: dict[Start, list[object]] = {}  # the outputs whose gradients a stage takes
 
     def __call__(self, inputs: list[Any]) -> Any:
-        start = getattr(current_autograd_node(), "kiln_start", None) or Start()
+        node = current_autograd_node()
+        start = getattr(node, "kiln_start", None) or Start()
+        if start.unused:
+            node.set_materialize_grads(True)  # for a later pass under compiled autograd
         form = self._forms.get(start) or self._compile(start)
         del inputs[self._checked]
         return form(inputs)
@@ -205,7 +245,8 @@ class BackwardForms:
                 erase_marks(form.graph)
                 if start.wanted:
                     self._gradients[needed] = _drop_idle_gradients(form.graph)
+                absent = {} if start.wanted else _drop_unused_gradients(form.graph, start.unused)
                 _autocast(form.graph, dict(start.casts))
                 form.recompile()
-                self._forms[needed] = self._compiler(form, ())
+                self._forms[needed] = _without_unused(self._compiler(form, ()), absent)
             return self._forms.setdefault(start, self._forms[needed])

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from kiln._base.torch_compat import aot_config, min_cut_partition
 from kiln._torch.as_is import UntraceableError
+from kiln._torch.autograd.logits import save_less_for_logits
 from kiln._torch.autograd.pooling import save_less_for_pooling
 from kiln._torch.autograd.saved_inputs import save_copies, save_for_checking, saved_by_eager
 from kiln._torch.autograd.visible_memory import restore_tags, restrict_reads, stored_contents
@@ -64,12 +65,12 @@ def partition(
 ) -> tuple[torch.fx.GraphModule, torch.fx.GraphModule]:
     """`numbers` has the places of the inputs that stand for Python numbers."""
     _make_detaches_aliases(joint.graph)
-    if aot_config.activation_memory_budget < 1:  # it asks for checkpoints
+    has_budget = aot_config.activation_memory_budget < 1  # it asks for checkpoints
+    checked = set[str]() if has_budget else saved_by_eager(joint.graph)
+    save_less_for_logits(joint.graph, num_fwd_outputs, numbers)
+    if has_budget:
         _checkpoint_random_numbers(joint.graph)
-        checked, copied = set[str](), set[str]()
-    else:
-        checked = saved_by_eager(joint.graph)
-        copied = restrict_reads(joint.graph, num_fwd_outputs, numbers)
+    copied = set[str]() if has_budget else restrict_reads(joint.graph, num_fwd_outputs, numbers)
     # The partitioner takes parameters for free to save, which a copy is not.
     inputs = enumerate(joint.graph.find_nodes(op="placeholder"))
     free = "static_lifetime_input_indices"

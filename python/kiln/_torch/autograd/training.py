@@ -13,12 +13,11 @@ from kiln._base.torch_compat import (
     current_autograd_node,
     current_backward_pass,
     current_checkpoint_group,
-    input_metadata_of,
     pass_keeps_graph,
     tree_leaves,
     unchecked_saved_tensors,
 )
-from kiln._torch.autograd.backward_forms import BackwardForms, Start, custom_products
+from kiln._torch.autograd.backward_forms import BackwardForms, Start, custom_products, zeros_for
 from kiln._torch.autograd.hooks import autocast_types, never_compiled
 from kiln._torch.autograd.second_order import NoSecondOrderError, Rerun, gradients_between
 from kiln._torch.autograd.taps import GradientReaders, NoStagesError, Taps, hooks_of
@@ -132,10 +131,7 @@ class _Step:
         start = Start(unused, autocast_types(), self._cuts(), tuple(earlier))
 
         def gradient_of(output: object) -> torch.Tensor:
-            if output not in unused:
-                return gradient
-            like = input_metadata_of(node)[graph.slots[output]]
-            return torch.zeros(like.shape, dtype=like.dtype, device=like.device)
+            return zeros_for(node, graph.slots[output]) if output in unused else gradient
 
         return graph.forms.run_stage(start, _saved_by(node), gradient_of)
 
@@ -167,6 +163,9 @@ class _Step:
         node.kiln_start = Start(
             unused, autocast_types(), frozenset() if is_replaced else self._cuts()
         )
+        if unused and not (is_replaced or self._graph.has_subclasses):
+            node.kiln_slots = self._graph.slots
+            node.set_materialize_grads(False)
         if is_replaced:
             self._run_again()
 

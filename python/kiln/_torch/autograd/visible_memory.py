@@ -22,8 +22,9 @@ from kiln._torch.passes.effects import is_forward
 _TAG = "partitioner_tag"
 
 
-def _forward_nodes(joint: torch.fx.Graph, results: Sequence[object]) -> set[Node]:
+def forward_nodes(joint: torch.fx.Graph, result_count: int) -> set[Node]:
     """PyTorch's own passes leave some of them untagged."""
+    results = tree_leaves(joint.output_node().args)[:result_count]
     found = {node for node in results if isinstance(node, Node)}
     for node in reversed(joint.nodes):
         if node in found or is_forward(node):
@@ -72,26 +73,34 @@ def _reads_of(joint: torch.fx.Graph, tensors: Collection[Node]) -> list[tuple[No
     ]
 
 
-def restrict_reads(joint: torch.fx.Graph, result_count: int, numbers: Collection[int]) -> set[str]:
-    """Comes before the partition. Names the tensors that may be saved only as copies.
-
-    Nobody can write the inputs at the places in `numbers`, which Dynamo makes of Python numbers.
-    """
-    outputs = tree_leaves(joint.output_node().args)
-    results, gradients = outputs[:result_count], outputs[result_count:]
-    forward = _forward_nodes(joint, results)
+def visible_tensors(
+    joint: torch.fx.Graph, result_count: int, numbers: Collection[int]
+) -> set[Node]:
+    """Nobody can write the inputs at the places in `numbers`, which Dynamo makes of numbers."""
+    results = tree_leaves(joint.output_node().args)[:result_count]
     inputs = [
         node
         for node in joint.find_nodes(op="placeholder")
         if node.name.startswith("primals")
         if getattr(node.meta.get("desc"), "idx", None) not in numbers
     ]
-    visible = {
+    return stored_contents(joint) | {
         owner_of(node)
         for node in (*inputs, *results)
         if isinstance(node, Node) and torch.is_tensor(fake_of(node))
     }
-    visible |= (stored := stored_contents(joint))
+
+
+def keep_in_backward(node: Node) -> None:
+    node.meta.setdefault("kiln_tag", node.meta.get(_TAG))
+    node.meta[_TAG] = "must_be_in_backward"
+
+
+def restrict_reads(joint: torch.fx.Graph, result_count: int, numbers: Collection[int]) -> set[str]:
+    """Comes before the partition. Names the tensors that may be saved only as copies."""
+    gradients = tree_leaves(joint.output_node().args)[result_count:]
+    forward, stored = forward_nodes(joint, result_count), stored_contents(joint)
+    visible = visible_tensors(joint, result_count, numbers)
     reads = _reads_of(joint, visible)
     # A checkpoint reads its operands again in eager too.
     live = {
@@ -108,8 +117,7 @@ def restrict_reads(joint: torch.fx.Graph, result_count: int, numbers: Collection
     gather_from_copies(joint, forward, live)
     for reader, source in _reads_of(joint, visible):
         if reader not in forward:
-            reader.meta["kiln_tag"] = reader.meta.get(_TAG)
-            reader.meta[_TAG] = "must_be_in_backward"
+            keep_in_backward(reader)
         elif owner_of(source) in live or not _can_be_copied(source):
             never_recomputed.append(reader)
     for node in never_recomputed:

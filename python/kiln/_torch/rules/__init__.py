@@ -15,6 +15,7 @@ from kiln._torch.rules import (
     resampling,
     scans,
     scatters,
+    softmax_statistics,
     sorting,
     views,
 )
@@ -35,6 +36,7 @@ __all__ = [
     "resampling",
     "scans",
     "scatters",
+    "softmax_statistics",
     "sorting",
     "views",
 ]

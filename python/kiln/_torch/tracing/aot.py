@@ -29,8 +29,11 @@ from kiln._torch.autograd.saved_inputs import joining_aliases, sharing_versions,
 from kiln._torch.autograd.training import Training
 from kiln._torch.fx.overlap import Separation
 from kiln._torch.passes.effects import is_overridden, keeping_effects, kernel_names
+from kiln._torch.passes.logits.choice import choose_for_inference
+from kiln._torch.passes.logits.chunks import compute_in_chunks
 from kiln._torch.passes.returned_views import return_views_of_inputs
 from kiln._torch.passes.splits import join_splits
+from kiln._torch.passes.tied_embeddings import add_rows_into_sums
 from kiln._torch.rules.decompositions import decompositions
 from kiln._torch.rules.descriptions import corrected_descriptions
 from kiln._torch.run.compiled import CompiledGraph, Request
@@ -57,6 +60,10 @@ _MERGED = {"SyntheticBaseAOTInput", "ViewBaseAOTInput"}
 def _compile(
     request: Request, role: str, graph: torch.fx.GraphModule, examples: Sequence[object]
 ) -> Any:
+    if role == "inference":
+        choose_for_inference(graph.graph)
+    compute_in_chunks(graph)
+    add_rows_into_sums(graph.graph)
     if role != "backward":
         return_views_of_inputs(graph.graph)
     compiler = functools.partial(CompiledGraph, request, role)

@@ -91,6 +91,10 @@ class Fallbacks:
         """Any structure of values and constants as one object."""
         return Opaque(self._calls.add(adapt("pack", identity, [value], {}, [()]), [None])[0])
 
+    def hide(self, node: Node) -> Any:
+        """Passes its operand through a call that does nothing."""
+        return self._call(node, "unpack", identity, self.real(node.args), {}, [])
+
     def run(self, node: Node, reason: str) -> Any:
         target = callable_for(node)
         name = inspection.name_of(node.target)

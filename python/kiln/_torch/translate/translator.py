@@ -14,6 +14,7 @@ from torch.fx import Node, map_arg
 from kiln import _core
 from kiln._base.torch_compat import opname_of, schema_of, tree_leaves
 from kiln._torch.fx import inspection
+from kiln._torch.fx.editing import BARRIER
 from kiln._torch.fx.inspection import fake_of
 from kiln._torch.fx.miniatures import ask_eager
 from kiln._torch.fx.symbols import SYMBOLIC, is_symbolic, kind_of
@@ -202,6 +203,8 @@ class Translator:
             return self._values[node.args[0]][node.args[1]]
         if node.target in _WITHOUT_EFFECT:
             return None
+        if BARRIER in node.meta:
+            return self._fallbacks.hide(node)
         if (computed := self._compute_float(node)) is not None:
             return computed
         if self._is_known_number(node):
