@@ -110,7 +110,7 @@ def main(arguments):
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     is_small = options.size == "small" if options.size else device == "cpu"
     groups = []
-    for name in options.names or JOBS:
+    for name in options.names or [x for x in JOBS if device == "cuda" or not JOBS[x].needs_gpu]:
         case = Case(name, device, is_small)
         mode = race.REPLAY if options.replay and device == "cuda" and JOBS[name].replays else None
         modes = {backend: None if backend == "eager" else mode for backend in options.backends}

@@ -12,7 +12,7 @@ import transformers
 from torch.nn import functional
 
 # Of transformers, to be imported ahead.
-MODELS = ("llama", "olmoe", "bert", "resnet", "convnext", "t5")
+MODELS = ("llama", "olmoe", "bert", "resnet", "convnext", "t5", "vit")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Job:
     gib: int  # about the most GPU memory that one process takes for it
     replays: bool = False  # whether the compilers run it with mode="reduce-overhead"
     draws: bool = False  # random numbers, so that Inductor's result is not eager's
+    needs_gpu: bool = False
 
 
 JOBS = {}
@@ -248,6 +249,17 @@ def train_resnet(setup):
     return _training(setup, model, pixel_values=pixels, labels=setup.ids(len(pixels)))
 
 
+@_job(gib=10)
+def train_vit(setup):
+    """Called with no mask, which `transformers` makes only while it is traced."""
+    pixels = setup.images(torch.float32)
+    config = transformers.ViTConfig(
+        num_hidden_layers=setup.size(12, 1), image_size=pixels.shape[-1], num_labels=1000
+    )
+    model = setup.model("AutoModelForImageClassification", config, torch.float32)
+    return _training(setup, model, pixel_values=pixels, labels=setup.ids(len(pixels)))
+
+
 @_job(gib=8)
 def graph_attention(setup):
     """Forward and backward of attention along the edges of a random graph."""
@@ -297,9 +309,11 @@ def t5_encoder(setup):
     return _inference(model, "last_hidden_state", input_ids=ids)
 
 
-@_job(gib=28)
-def flex_window(setup):
-    """Causal attention in a sliding window, with capped scores."""
+# ---- FlexAttention
+
+
+def _windowed(setup, batch):
+    """Causal attention in a sliding window, with capped scores; and its operands."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     heads, length = setup.size((16, 8192), (2, 256))
@@ -312,5 +326,24 @@ def flex_window(setup):
     def attend(q, k, v):
         return flex_attention(q, k, v, lambda score, *_: 30 * torch.tanh(score / 30), mask)
 
-    shape = 3, 2, heads, length, 128
-    return _calling(attend, *torch.randn(shape, device=setup.device, dtype=setup.dtype))
+    shape = 3, batch, heads, length, 128
+    return attend, torch.randn(shape, device=setup.device, dtype=setup.dtype).unbind()
+
+
+@_job(gib=28)
+def flex_window(setup):
+    attend, operands = _windowed(setup, batch=2)
+    return _calling(attend, *operands)
+
+
+@_job(gib=34, needs_gpu=True)
+def train_flex_window(setup):
+    """Forward and backward, of a batch whose scores eager has room for."""
+    attend, operands = _windowed(setup, batch=1)
+    operands = [x.requires_grad_() for x in operands]
+    seed = torch.randn_like(operands[0])
+
+    def step(runner):
+        return torch.autograd.grad(runner(*operands), operands, seed)[1]
+
+    return lambda compile: functools.partial(step, compile(attend))

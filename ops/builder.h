@@ -28,6 +28,9 @@ class FunctionBuilder {
   absl::StatusOr<TensorId> AddParameter(Tensor tensor);
   void AddParameter(Expr symbol);
 
+  // What has been built so far.
+  const Function& function() const { return function_; }
+
   bool Has(TensorId id) const;
   const Tensor& TensorOf(TensorId id) const { return function_.tensors[id]; }
   DType TypeOf(const Operand& operand) const;

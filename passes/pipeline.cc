@@ -25,6 +25,7 @@
 #include "passes/graph/requirements.h"
 #include "passes/graph/sort_scatters.h"
 #include "passes/graph/stage_writes.h"
+#include "passes/graph/tile_attention.h"
 #include "passes/graph/verify_graph.h"
 #include "passes/host/assign_memory.h"
 #include "passes/host/batch_groups.h"
@@ -73,6 +74,7 @@ struct Passes {
     if (target.is_gpu()) runner.Run("find_attention", FindAttention, graph, target);
     runner.Run("isolate_products", IsolateProducts, graph, target);
     runner.Run("inline_cheap_stages", InlineCheapStages, graph, target);
+    runner.Run("tile_attention", TileAttention, graph);
     runner.Run("stage_overlapping_writes", StageOverlappingWrites, graph);
     runner.Run("pass_views_to_calls", PassViewsToCalls, graph);
     if (target.is_gpu()) runner.Run("sort_scatters", SortScatters, graph);

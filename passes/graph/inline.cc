@@ -13,6 +13,7 @@
 #include "passes/graph/checks.h"
 #include "passes/graph/dead_nodes.h"
 #include "passes/graph/product_form.h"
+#include "passes/graph/tile_attention.h"
 
 namespace kiln {
 namespace {
@@ -222,9 +223,17 @@ class CostModel {
     const TensorId tensor = producer.compute->target;
     const double elements = Elements(tensor);
     const Uses& uses = uses_[tensor];
-    if (uses.evaluations <= elements) return true;
     const int cost = producer.work.cost;
     const bool gathers = producer.compute->value->has_check;
+    if (AttendsInTiles(user)) {
+      // Each tile reads the operands of its products again, and copies them as they lie. The rest
+      // is evaluated for each score.
+      const uint32_t channel = AxesOf(user.kept).back()->axes;
+      const uint32_t inner = channel | ~uint32_t{0} << (user.kept.size() + 1);
+      if ((load->axes & inner) != 0) return false;
+      return (cost <= kFreeCost && !gathers) || Iterations(user, inner) <= elements;
+    }
+    if (uses.evaluations <= elements) return true;
     if (uses.count > 1) {
       if (!on_gpu_ && GathersLanes(producer)) return false;
       // Stored once and loaded by each user, against each user loading all of its inputs.

@@ -37,12 +37,12 @@ auto At(Vector& vector, size_t position) {
   return vector.begin() + static_cast<ptrdiff_t>(position);
 }
 
-// An axis that a reshape takes apart, as a / d and a % d, becomes two, unless it is among the last
-// `fixed` ones.
-bool SplitOneAxis(Kernel& kernel, size_t fixed) {
+// An axis that a reshape in `roots` takes apart, as a / d and a % d, becomes two, unless it is
+// among the last `fixed` ones.
+bool SplitOneAxis(Kernel& kernel, const std::vector<Expr>& roots, size_t fixed) {
   Domain domain(kernel);
   if (domain.extents.size() >= kMaxAxes) return false;
-  for (Expr node : PostOrder(kernel.Roots())) {
+  for (Expr node : PostOrder(roots)) {
     if ((node->op != Op::kFloorDiv && node->op != Op::kMod) || node[0]->op != Op::kAxis) continue;
     const Expr inner = node[1];
     const Expr extent = node[0][0];
@@ -60,6 +60,14 @@ bool SplitOneAxis(Kernel& kernel, size_t fixed) {
     return true;
   }
   return false;
+}
+
+std::vector<Expr> KeysAndValues(const Kernel& kernel) {
+  const Attention attention = AttentionIn(kernel.Roots());
+  std::vector<Expr> operands;
+  for (const Expr dot : attention.dots) operands.push_back(dot[1]);
+  for (const Expr attend : attention.attends) operands.push_back(attend[1]);
+  return operands;
 }
 
 // The mean logarithm of the strides along `axis`. A pointwise kernel follows its stores, since the
@@ -172,10 +180,13 @@ void ArrangeAxes(Kernel& kernel) {
   if (Sorts(kernel)) return;
   // Attention knows its channels, keys and depth by their places. Splitting its heads tells which
   // of them share their keys.
-  const bool attends = Attends(kernel.Roots());
-  while (SplitOneAxis(kernel, attends ? 3 : 0)) {
+  if (Attends(kernel.Roots())) {
+    while (SplitOneAxis(kernel, KeysAndValues(kernel), kernel.reduced.size() + 1)) {
+    }
+    return;
   }
-  if (attends) return;
+  while (SplitOneAxis(kernel, kernel.Roots(), 0)) {
+  }
   SortAxes(kernel);
   JoinAxes(kernel);
 }

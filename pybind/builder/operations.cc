@@ -21,6 +21,7 @@
 #include "ops/reduction.h"
 #include "ops/scan.h"
 #include "ops/sort.h"
+#include "pybind/builder/attention.h"
 #include "pybind/builder/builder.h"
 #include "pybind/builder/windows.h"
 #include "pybind/support/hooks.h"
@@ -348,6 +349,7 @@ void BindOperations(nb::class_<PyBuilder>& builder) {
   BindLayouts(builder);
   BindArrangements(builder);
   BindWindows(builder);
+  BindAttention(builder);
   BindReductions(builder);
   BindSorting(builder);
 }

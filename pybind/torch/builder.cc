@@ -16,7 +16,6 @@
 #include "ir/expr/build.h"
 #include "ir/expr/status.h"
 #include "ops/arrange.h"
-#include "ops/attention.h"
 #include "ops/batch_norm.h"
 #include "ops/elementwise.h"
 #include "ops/gradients.h"
@@ -248,15 +247,6 @@ void BindProducts(Bound& builder) {
             return replayed ? PadForReplay(self, product, a) : product;
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
-      .def(
-          "attention",
-          [](Self self, TensorId query, TensorId key, TensorId value, nb::handle mask,
-             const PyScalar& scale, bool causal) {
-            return ValueOrRaise(
-                ScaledDotProductAttention(*self, self.Id(query), self.Id(key), self.Id(value),
-                                          {self.Open(scale), self.Maybe(mask), causal}));
-          },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def_static("has_cublas_lt", [] {
         bool found = false;
         std::string description;

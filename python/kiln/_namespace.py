@@ -36,6 +36,7 @@ from kiln._language.ops import (
     sorting,
     views,
 )
+from kiln._language.ops import attention as _attention
 
 concat = standalone(arrange.concat)
 diff = standalone(arrange.diff)
@@ -162,6 +163,7 @@ argsort = standalone(sorting.argsort)
 sort = standalone(sorting.sort)
 top_k = standalone(sorting.top_k)
 
+attention = standalone_with_body(_attention.attention)
 matmul = standalone(products.matmul)
 tensordot = standalone(products.tensordot)
 vecdot = standalone(products.vecdot)
@@ -217,6 +219,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "attention",
     "bfloat16",
     "bitwise_and",
     "bitwise_invert",

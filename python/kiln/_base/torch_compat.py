@@ -268,6 +268,16 @@ def composite_in_python(op: Any, kernel: Callable[..., Any] | None) -> Iterator[
         cache.clear()
 
 
+def composite_in_cpp(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Takes `op` apart as eager does, also inside `composite_in_python`."""
+    key = _find(_OBJECTS["DispatchKey"]).CompositeImplicitAutograd
+    try:
+        call = op._op_dk
+    except AttributeError as error:
+        raise _missing(f"an operator's {error.name}") from error
+    return call(key, *args, **kwargs)
+
+
 def import_compiler() -> None:
     """Imports the private modules that Dynamo has not, so that the paths above lead into them."""
     with contextlib.suppress(ImportError):  # the first use of a name says what is missing

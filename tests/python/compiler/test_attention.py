@@ -50,7 +50,8 @@ def module_for(*arrays, causal=False, symbolic=False):
         for at, x in enumerate(arrays)
     )
     scale = builder.constant(0.125)
-    module = builder.finish([builder.attention(q, k, v, (*mask, None)[0], scale, causal)])
+    scores = builder.scaled_scores(q, k, (*mask, None)[0], scale, causal)
+    module = builder.finish([builder.attend(scores, v)])
     assert kiln.Module.parse(str(module)) == module
     return module
 

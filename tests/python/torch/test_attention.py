@@ -1,4 +1,4 @@
-"""Attention with a few queries, which the PyTorch backend generates."""
+"""scaled_dot_product_attention, which the PyTorch backend generates."""
 
 import pytest
 
@@ -9,6 +9,7 @@ from tests.python.support.torch_support import (  # noqa: E402
     check,
     compiled,
     counting,
+    tree_leaves,
     with_gradients,
 )
 
@@ -180,3 +181,93 @@ def test_a_score_can_outweigh_a_finite_bias(where):
     k[0, 0, 200], bias[..., 128:] = 2.0**15, -1e5
     attend = torch.compile(torch.nn.functional.scaled_dot_product_attention, backend="kiln")
     torch.testing.assert_close(attend(q, k, v, bias), v[:, :, 200:201])
+
+
+# ---- Many queries
+
+
+@pytest.fixture(name="masks_are_generated")
+def generating_every_mask(where, monkeypatch):
+    """A CPU then chooses as a GPU does."""
+    from kiln._torch.tracing import whole_attention
+
+    if where == "cpu":
+        monkeypatch.setattr(whole_attention, "_beats_kernel", lambda _, mask, __: mask is not None)
+
+
+def errors_of(function, arguments, expected):
+    leaves = [x.detach().requires_grad_(x.requires_grad) for x in arguments]
+    got = tree_leaves(with_gradients(function)(*leaves))
+    return [(x.double() - y).abs().max().item() for x, y in zip(got, expected, strict=True)]
+
+
+@pytest.mark.parametrize("kind", ["bool", "padding", "bias", "learnt"])
+def test_masks_in_training_err_at_most_twice_as_much_as_eager(where, masks_are_generated, kind):
+    queries, keys = (40, 270) if where == "cpu" else (384, 700)
+    dtype = torch.float16 if kind == "padding" else torch.bfloat16
+    arguments = [x.requires_grad_() for x in operands(where, queries, keys, shared=2, dtype=dtype)]
+    bias = torch.randn(queries, keys, 4, device=where, dtype=dtype).permute(2, 0, 1)[None]
+    if kind == "bool":
+        mask = (bias > 0) & (torch.arange(keys, device=where) > 130)
+        mask[:, :, 5] = False
+    elif kind == "padding":
+        ends = torch.tensor([100, keys], device=where).view(2, 1, 1, 1)
+        mask = (torch.arange(keys, device=where) < ends).expand(2, 1, queries, keys)
+    else:
+        bias[:, :, 7] = bias[..., 128:256] = torch.finfo(dtype).min
+        mask = bias.requires_grad_(kind == "learnt")
+
+    def attend(query, key, value, mask):
+        return attention(query, key, value, mask, enable_gqa=True)
+
+    arguments.append(mask)
+    wide = [x.double() if x.is_floating_point() else x for x in arguments]
+    with only("MATH"):
+        expected = tree_leaves(with_gradients(attend)(*wide))
+    with counting() as grown:
+        ours = errors_of(compiled(attend), arguments, expected)
+    assert not [name for name in grown["fallback_ops"] if "attention" in name or "softmax" in name]
+    for own, eagers, exact in zip(
+        ours, errors_of(attend, arguments, expected), expected, strict=True
+    ):
+        # Where eager has no kernel it rounds only once, which a fused one is not held to.
+        assert own <= 2 * max(eagers, exact.abs().max().item() * torch.finfo(dtype).eps)
+    assert_same(compiled(attend)(*arguments), attend(*arguments), atol=3e-2, rtol=3e-2)
+
+
+def test_the_kernels_behind_the_rules(masks_are_generated, where, monkeypatch):
+    from kiln._torch.rules.table import RULES
+
+    for op in (torch.ops.kiln_prims.attention, torch.ops.kiln_prims.attention_backward):
+        monkeypatch.delitem(RULES, op.default)
+    bias = torch.randn(20, 4, 30, device=where).permute(1, 0, 2)[None, :, :, ::2]
+    bias[:, :, 3] = -torch.inf
+    arguments = *operands(where, 20, 15, shared=2), bias.bfloat16()
+    arguments = [x.requires_grad_() for x in arguments]
+
+    def attend(*arguments):
+        return attention(*arguments, enable_gqa=True)
+
+    got, expected = (with_gradients(f)(*arguments) for f in (compiled(attend), attend))
+    torch.testing.assert_close(got, expected, atol=5e-2, rtol=5e-2)
+
+
+@pytest.mark.parametrize("kind", ["nothing", "causal", "written", "window"])
+def test_a_mask_of_constants_is_dropped_if_it_says_nothing_new(where, masks_are_generated, kind):
+    def attend(query, key, value):
+        places = torch.arange(24, device=where)
+        parts = (torch.diff(places, prepend=places[:1] - 1) != 1).cumsum(0)
+        mask = parts[places[:, None]] == parts[places]
+        if kind != "nothing":
+            mask = mask & (places <= places[:, None])
+        if kind == "window":
+            mask = mask & (places > places[:, None] - 9)
+        if kind == "written":
+            mask[3].fill_(True)
+        return attention(query, key, value, mask.expand(2, 1, 24, 24))
+
+    arguments = operands(where, 24, 24)
+    with counting() as grown:
+        assert_same(compiled(attend)(*arguments), attend(*arguments), **HALF)
+    in_aten = [name.startswith("aten._scaled_dot_product") for name in grown["fallback_ops"]]
+    assert in_aten == [True] * (kind in ("nothing", "causal"))

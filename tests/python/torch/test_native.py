@@ -25,7 +25,7 @@ aten = torch.ops.aten
 
 def _attend(x):
     heads = x.repeat(8, 1).view(1, 2, -1, 8).to(torch.bfloat16 if x.is_cuda else x.dtype)
-    return F.scaled_dot_product_attention(heads, heads * 2, heads, is_causal=True, scale=0.3)
+    return F.scaled_dot_product_attention(heads, heads * 2, heads, is_causal=x.is_cuda, scale=0.3)
 
 
 def _count_positive(x):

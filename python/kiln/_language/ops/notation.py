@@ -26,35 +26,52 @@ _REDUCTIONS = (
 )
 
 
-def _check_body(name: str, body: Callable[..., Any], count: int) -> None:
+def takes(body: Callable[..., Any], count: int) -> bool:
+    """Whether it can be called with so many arguments, as far as its signature tells."""
     try:
         inspect.signature(body).bind(*range(count))
     except TypeError:
-        raise KilnTypeError(
-            f"{name}: the body must be a function of {count} indices, one for each size"
-        ) from None
+        return False
     except ValueError:
-        return  # Some built-in functions have no signature.
+        pass  # Some built-in functions have no signature.
+    return True
 
 
-def _tabulate(name: str, shape: ShapeLike, body: Callable[..., Any]) -> tuple[Tensor, int]:
-    """The body at all its indices, then at those already open; and the count of its own."""
+def element(table: int) -> Tensor:
+    """A tensor with an axis for each open index, as the element that those select."""
+    return wrap(table, _ELEMENT)
+
+
+def at_all_indices(name: str, shape: ShapeLike, body: Callable[..., Any]) -> Tensor:
+    """The body with an axis for each of its indices and then for each that is already open.
+
+    An axis that it does not depend on has one position.
+    """
     trace, extents = current(), values.sizes(name, shape)
-    _check_body(name, body, len(extents))
+    if not takes(body, len(extents)):
+        raise KilnTypeError(
+            f"{name}: the body must be a function of {len(extents)} indices, one for each size"
+        )
     outer = trace.open_indices
     trace.open_indices = inner = outer + len(extents)
     try:
         lines = [wrap(builder().iota(extent)) for extent in extents]
         placed = [line[(..., *[None] * (inner - axis - 1))] for axis, line in enumerate(lines)]
-        value = body(*(wrap(index._id, _ELEMENT) for index in placed))
+        value = body(*(element(index._id) for index in placed))
     finally:
         trace.open_indices = outer
     is_element = isinstance(value, Tensor) and value._scope == _ELEMENT
     table = wrap(value._id) if is_element else values.tensor(name, value)
     if table.ndim > (inner if is_element else 0):
         raise KilnValueError(f"{name}: the body must give one element, not shape {table.shape}")
-    table = table[(*[None] * (inner - table.ndim), ...)]
-    sizes = [wrap_size(trace, extent) for extent in extents]
+    placed_table: Tensor = table[(*[None] * (inner - table.ndim), ...)]
+    return placed_table
+
+
+def _tabulate(name: str, shape: ShapeLike, body: Callable[..., Any]) -> tuple[Tensor, int]:
+    """The body at all its indices, then at those already open; and the count of its own."""
+    table, extents = at_all_indices(name, shape, body), values.sizes(name, shape)
+    sizes = [wrap_size(current(), extent) for extent in extents]
     return views.broadcast_to(table, (*sizes, *table.shape[len(extents) :])), len(extents)
 
 

@@ -121,6 +121,7 @@ def _has_miniature(op: OpOverload) -> bool:
     integers = {each.name for each in parameters if _is_integer(each.real_type)}
     return (
         opname_of(op) not in _WITHOUT_MINIATURE
+        and op.namespace != "kiln_prims"
         and (torch.Tag.nondeterministic_seeded not in op.tags or _takes_generator(op))
         and not any(each.alias_info for each in parameters)
         and integers <= {*_KEPT_INTEGERS, *_SHRUNK_INTEGERS, *_REPEATED_SIZES}

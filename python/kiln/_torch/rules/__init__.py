@@ -3,6 +3,7 @@
 from kiln._torch.rules import (
     arrange,
     attention,
+    attention_steps,
     composites,
     convolutions,
     counting,
@@ -24,6 +25,7 @@ from kiln._torch.rules import (
 __all__ = [
     "arrange",
     "attention",
+    "attention_steps",
     "composites",
     "convolutions",
     "counting",

@@ -17,6 +17,7 @@ from kiln._errors import KilnValueError
 from kiln._torch.fx.inspection import fake_of, named_arguments, parts_in_use
 from kiln._torch.fx.symbols import hint_of
 from kiln._torch.fx.values import HALVES, Tensor, UnsupportedError, is_empty
+from kiln._torch.rules.attention_steps import unexpanded
 from kiln._torch.rules.table import Lowering, overloads, require, rule, working_type
 
 aten = torch.ops.aten
@@ -25,7 +26,7 @@ _Lower = Callable[..., int]
 
 # Beyond these, a library's tiled products gain more than reading the keys in place does.
 _MAX_QUERIES = {"cuda": 16, "cpu": 4}
-_MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 256
 # A size that is known to be smaller was given its range by the user, which no guard may narrow.
 _UNBOUNDED = 2**40
 _BEFORE_THE_VALUES = overloads("where _to_copy clone expand view _unsafe_view")
@@ -38,6 +39,10 @@ def _are_few(queries: int | torch.SymInt, most: int) -> bool:
     is_small_now = (hint_of(queries) or math.inf) <= most
     is_free = not statically_known_true(queries <= _UNBOUNDED)
     return is_small_now and is_free and bool(queries <= most)
+
+
+def has_few_queries(query: torch.Tensor) -> bool:
+    return _are_few(query.shape[2], _MAX_QUERIES.get(query.device.type, 0))
 
 
 def guard_written_out(graph: torch.fx.Graph) -> None:
@@ -73,26 +78,17 @@ def _applies(types: tuple[torch.dtype, ...], node: Node) -> bool:
         and not given.get("compute_log_sumexp")
         and query.dtype in types
         and all(x.dim() == 4 and x.dtype == query.dtype and not is_empty(x) for x in operands)
-        and all(type(x.shape[3]) is int and x.shape[3] <= _MAX_HEAD_SIZE for x in operands)
+        and all(type(x.shape[3]) is int and x.shape[3] <= MAX_HEAD_SIZE for x in operands)
         and all(statically_known_true(x.stride(3) == 1) for x in operands)
         and _agree(query, key, 0, 3)
         and _agree(key, value, 0, 1, 2)
-        and _are_few(query.shape[2], _MAX_QUERIES.get(query.device.type, 0))
+        and has_few_queries(query)
     )
 
 
 def _rule(name: str, *types: torch.dtype) -> Callable[[_Lower], _Lower]:
     applies = functools.partial(_applies, types)
     return rule(f"_scaled_dot_product_{name}.default", applies=applies, gives_first=True)
-
-
-def _unexpanded(to: Lowering, bias: Tensor) -> int:
-    """ATen's kernels get a bias for each head, which would have to be read for each."""
-    tensor = bias.id
-    for axis, stride in enumerate(bias.fake.stride()):
-        if type(stride) is int and stride == 0:
-            tensor = to.builder.read_run(tensor, (axis, 0, 1, 1))
-    return tensor
 
 
 def _attend(
@@ -107,10 +103,11 @@ def _attend(
     scale = 1 / math.sqrt(query.fake.shape[3]) if scale is None else scale
     # ATen's kernels find a row's maximum before they scale it.
     require(isinstance(scale, int | float) and 0 < scale < math.inf, "its scale")
-    mask = None if bias is None else _unexpanded(to, bias)
+    mask = None if bias is None else unexpanded(to, bias)
     factor = to.scalar(scale, working_type(query.dtype))
     try:
-        return to.builder.attention(query.id, key.id, value.id, mask, factor, bool(causal))
+        scores = to.builder.scaled_scores(query.id, key.id, mask, factor, bool(causal))
+        return to.builder.attend(scores, value.id)
     except KilnValueError:
         raise UnsupportedError("shapes that do not fit") from None
 

@@ -37,7 +37,7 @@ MAX_POOLS = {
 # These two are like ATen's, but tell each maximum by its place in the window, in one byte. Their
 # kernels serve the calls that Kiln's cannot.
 _WINDOW = "int[] size, int[] stride, int[] padding, int[] dilation, bool ceil_mode"
-_library = torch.library.Library("kiln_prims", "DEF")
+_library = torch.library.Library("kiln_prims", "FRAGMENT")
 _library.define(f"max_pool(Tensor x, {_WINDOW}) -> (Tensor, Tensor)")
 _library.define(
     f"max_pool_backward(Tensor gradient, Tensor x, {_WINDOW}, Tensor offsets) -> Tensor"

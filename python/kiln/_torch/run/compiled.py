@@ -29,6 +29,7 @@ from kiln._errors import Error
 from kiln._torch.fx.inspection import fake_of
 from kiln._torch.fx.symbols import hint_of
 from kiln._torch.passes.attention_seeds import move_seeds
+from kiln._torch.passes.flex import inline_flex_attention
 from kiln._torch.passes.in_place import update_in_place
 from kiln._torch.passes.placement import Placement
 from kiln._torch.passes.repeats import merge_repeats
@@ -87,6 +88,7 @@ class CompiledGraph:
         self._request = request
         self._role = role
         self._graph = graph
+        inline_flex_attention(graph)
         _drop_idle_detaches(graph.graph)
         update_in_place(graph.graph)
         if role == "inference":

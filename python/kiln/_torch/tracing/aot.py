@@ -28,7 +28,9 @@ from kiln._torch.autograd.pooling import mark_own_indices
 from kiln._torch.autograd.saved_inputs import joining_aliases, sharing_versions, written_and_saved
 from kiln._torch.autograd.training import Training
 from kiln._torch.fx.overlap import Separation
+from kiln._torch.passes.constant_masks import drop_constant_masks
 from kiln._torch.passes.effects import is_overridden, keeping_effects, kernel_names
+from kiln._torch.passes.flex import widen_flex_arguments
 from kiln._torch.passes.logits.choice import choose_for_inference
 from kiln._torch.passes.logits.chunks import compute_in_chunks
 from kiln._torch.passes.returned_views import return_views_of_inputs
@@ -44,6 +46,7 @@ from kiln._torch.run.shortcut import Shortcut
 from kiln._torch.tracing.changing_floats import exact_floats
 from kiln._torch.tracing.observer import Observer, inputs_of
 from kiln._torch.tracing.weight_casts import CachedCasts
+from kiln._torch.tracing.whole_attention import keeping_attention_whole
 from kiln._torch.tracing.whole_operators import keeping_resampling_whole
 
 Call = Callable[..., Any]
@@ -126,6 +129,7 @@ class _Tracing:
             aot_config.patch(_SETTINGS),
             corrected_descriptions(self._examples),
             exact_floats(self._graph, self._examples),
+            keeping_attention_whole(),
             keeping_effects(),
             keeping_resampling_whole(),
             self._observer.watching(self._graph),
@@ -208,6 +212,8 @@ def compile_or_leave(
     graph: torch.fx.GraphModule, examples: Sequence[object], request: Request
 ) -> Call:
     join_splits(graph)
+    drop_constant_masks(graph)
+    widen_flex_arguments(graph)
     try:
         return _Tracing(graph, examples, request).run()
     except RestartAnalysis:
