@@ -31,6 +31,8 @@ constexpr int64_t kMaxHeadSize = 512;
 constexpr int kMaxAttentionNodes = 400;
 // Fewer rows leave most of a CPU's lanes idle, and their scores are small enough to store.
 constexpr int64_t kLeastCpuRows = 10;
+// Each sum of a kernel takes registers and shared memory. A softmax has three parts.
+constexpr size_t kMaxAttends = 3;
 
 bool IsHeadSize(Expr extent) {
   const int64_t size = IntegerOf(extent).value_or(0);
@@ -111,31 +113,11 @@ class AttentionExpander {
   uint32_t used_axes_ = 0;
 };
 
-// For the template in passes/templates/attention/.
-bool SuitsFewQueries(const Indices& kept, const Indices& reduced, std::span<const Expr> values,
-                     const Target& target) {
-  if (!target.is_gpu() || values.size() != 1 || reduced.size() != 2 || kept.empty() ||
-      !IsHeadSize(kept.back()) || !IsHeadSize(reduced[1]) || reduced[0]->facts.max <= 1 ||
-      values[0]->has_check || WorkOf(values).nodes > kMaxAttentionNodes) {
-    return false;
-  }
-  const Attention attention = AttentionIn(values);
-  const Expr channel = AxesOf(kept).back();
-  const Expr key = Axis(static_cast<int>(kept.size()), reduced[0]);
-  return attention.dots.size() <= 1 && attention.score->dtype == DType::kFloat32 &&
-         !DependsOn(attention.score, channel) && !DependsOn(attention.mask, channel) &&
-         (!attention.dot ||
-          (attention.dot->dtype == DType::kFloat32 && !DependsOn(attention.dot[0], key)));
-}
-
-// For the CPU's template in passes/templates/tiled/, whose lanes run along the rows.
-bool SuitsCpuTiles(const Indices& kept, const Indices& reduced, std::span<const Expr> values) {
+// For the template in passes/templates/tiled/.
+bool SuitsTiles(const Indices& kept, const Indices& reduced, std::span<const Expr> values) {
   if (kept.size() < 2 || reduced[0]->facts.max <= 1 || WorkOf(values).nodes > kMaxAttentionNodes)
     return false;
   const Indices axes = AxesOf(kept);
-  const Expr rows = kept[kept.size() - 2];
-  // A symbolic length that the keys share is a prompt's, which may be long in a later call.
-  if (Likely(rows) < kLeastCpuRows && (IntegerOf(rows) || rows != reduced[0])) return false;
   const Expr row = axes[kept.size() - 2];
   const Expr key = Axis(static_cast<int>(kept.size()), reduced[0]);
   const Attention attention = AttentionIn(values);
@@ -147,16 +129,39 @@ bool SuitsCpuTiles(const Indices& kept, const Indices& reduced, std::span<const 
     return !DependsOn(attend[0], axes.back()) && !DependsOn(attend[1], row) &&
            !DependsOn(attend[2], axes.back());
   };
-  return std::ranges::all_of(attention.dots, is_product) &&
+  return attention.attends.size() <= kMaxAttends &&
+         std::ranges::all_of(attention.dots, is_product) &&
          std::ranges::all_of(attention.attends, is_sum);
+}
+
+// A CPU's lanes run along the rows. A symbolic length that the keys share is a prompt's, which may
+// be long in a later call.
+bool FillsCpuLanes(Expr rows, Expr keys) {
+  return Likely(rows) >= kLeastCpuRows || (!IntegerOf(rows) && rows == keys);
 }
 
 }  // namespace
 
+bool SuitsFewQueries(const Indices& kept, const Indices& reduced, std::span<const Expr> values) {
+  if (values.size() != 1 || reduced.size() != 2 || kept.empty() || !IsHeadSize(kept.back()) ||
+      !IsHeadSize(reduced[1]) || reduced[0]->facts.max <= 1 || values[0]->has_check ||
+      WorkOf(values).nodes > kMaxAttentionNodes) {
+    return false;
+  }
+  const Attention attention = AttentionIn(values);
+  const Expr channel = AxesOf(kept).back();
+  const Expr key = Axis(static_cast<int>(kept.size()), reduced[0]);
+  return attention.dots.size() <= 1 && attention.score->dtype == DType::kFloat32 &&
+         !DependsOn(attention.score, channel) && !DependsOn(attention.mask, channel) &&
+         (!attention.dot ||
+          (attention.dot->dtype == DType::kFloat32 && !DependsOn(attention.dot[0], key)));
+}
+
 bool SuitsAttentionTemplate(const Indices& kept, const Indices& reduced,
                             std::span<const Expr> values, const Target& target) {
-  if (!target.is_gpu()) return SuitsCpuTiles(kept, reduced, values);
-  return SuitsFewQueries(kept, reduced, values, target);
+  if (target.is_gpu())
+    return SuitsFewQueries(kept, reduced, values) || SuitsTiles(kept, reduced, values);
+  return SuitsTiles(kept, reduced, values) && FillsCpuLanes(kept.end()[-2], reduced[0]);
 }
 
 void ExpandAttention(Function& function, const Target& target) {

@@ -23,6 +23,12 @@ namespace kiln {
 bool SuitsAttentionTemplate(const Indices& kept, const Indices& reduced,
                             std::span<const Expr> values, const Target& target);
 
+// A GPU runs more queries than this in tiles.
+inline constexpr int kMostFewQueries = 64;
+
+// Whether the GPU's template for a few queries can, in passes/templates/attention/.
+bool SuitsFewQueries(const Indices& kept, const Indices& reduced, std::span<const Expr> values);
+
 void ExpandAttention(Function& function, const Target& target);
 
 }  // namespace kiln

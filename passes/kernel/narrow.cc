@@ -5,6 +5,9 @@
 #include "ir/expr/attention.h"
 #include "ir/expr/build.h"
 #include "ir/expr/traverse.h"
+#include "passes/analysis/estimate.h"
+#include "passes/analysis/strides.h"
+#include "passes/graph/expand_attention.h"
 #include "passes/kernel/sorts.h"
 
 namespace kiln {
@@ -52,14 +55,26 @@ bool ClampsInt32(Expr node, Expr operand) {
   return operand->op == Op::kCast && operand[0]->dtype == DType::kInt32;
 }
 
+// Those run in tiles, which never share out their keys.
+bool HasManyQueries(const Kernel& kernel) {
+  if (kernel.kept.size() < 2) return false;
+  const Expr row = kernel.KeptAxes().end()[-2];
+  const Attention attention = AttentionIn(kernel.Roots());
+  const auto varies = [&](Expr node) { return DependsOn(node[1], row); };
+  return Likely(kernel.kept.end()[-2]) > kMostFewQueries &&
+         std::ranges::none_of(attention.dots, varies) &&
+         std::ranges::none_of(attention.attends, varies);
+}
+
 }  // namespace
 
 Expr FitsNarrowIndices(const Kernel& kernel, int overhang) {
   const Expr rows = Sorts(kernel) ? SortingOf(kernel).row_count : kernel.Rows();
   // Attention never counts its positions flat, but it may keep a state for each part of each row.
-  Expr fits = Attends(kernel.Roots())
-                  ? LessEqual(Max(rows * kMaxAttentionStates, kernel.reduced[0]), kLimit)
-                  : LessEqual(rows * kernel.RowLength(), kLimit);
+  const int64_t states =
+      Attends(kernel.Roots()) && HasManyQueries(kernel) ? 1 : kMaxAttentionStates;
+  Expr fits = Attends(kernel.Roots()) ? LessEqual(Max(rows * states, kernel.reduced[0]), kLimit)
+                                      : LessEqual(rows * kernel.RowLength(), kLimit);
   fits = And(fits, LessEqual(kernel.Rows(), kLimit));
   ExprMap bounds;
   std::vector<Expr> required;

@@ -110,7 +110,6 @@ Expr Float32OnGpu(Op op, std::span<const Expr> operands, Accuracy accuracy,
     if (op == Op::kReciprocal) return Apply(Op::kApproxDiv, {math.Real(1), x});
   }
   if (accuracy == Accuracy::kSummed && op == Op::kExp) return ApproxExp2(x * math.Real(log2e));
-  if (accuracy == Accuracy::kSummed && op == Op::kExp2) return ApproxExp2(x);
   if (op == Op::kRsqrt) return Apply(op, operands);
   // The vendor's exp and erfc leave too little of the 4 ulp for what follows them.
   return op == Op::kSigmoid || op == Op::kNormalCdf ? Inlined(op, operands, math) : Expr();

@@ -16,6 +16,7 @@
 #include "passes/templates/sort/sort.h"
 #include "passes/templates/stencil/stencil.h"
 #include "passes/templates/tiled/cpu.h"
+#include "passes/templates/tiled/gpu.h"
 #include "passes/templates/transpose/transpose.h"
 
 namespace kiln {
@@ -23,6 +24,7 @@ namespace kiln {
 // How to run one kernel. The first template here that matches the kernel, and serves the target's
 // kind of processor, chooses its schedule.
 using Schedule = std::variant<ReductionSplit,                      //
+                              tiled::Gpu,                          //
                               attention::Gpu,                      //
                               sort::Cpu, sort::Gpu,                //
                               scan::ColumnsCpu, scan::ColumnsGpu,  //
