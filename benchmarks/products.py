@@ -2,6 +2,9 @@
 
 import functools
 import operator
+import os
+import subprocess
+import sys
 
 import numpy as np
 
@@ -20,10 +23,15 @@ CASES = {
     "one row": ((1, 4096), (4096, 4096), True),
     "many 4 x 4": ((100_000, 4, 4), (100_000, 4, 4), False),
 }
+# These run with Kiln's libraries off, as an exported object does that finds none.
+GENERATED = {
+    "square 2048": ((2048, 2048), (2048, 2048), False),
+    **{name: CASES[name] for name in ("odd 1023", "linear layer", "attention scores")},
+}
 
 
 def _operands(name, make):
-    left, right, transposed = CASES[name]
+    left, right, transposed = (CASES | GENERATED)[name]
     return make(left), make(right).mT if transposed else make(right)
 
 
@@ -45,14 +53,25 @@ def _measure_gpu(name):
     return ours * 1e6, theirs * 1e6, theirs / ours
 
 
-def _compare(title, peer, measure):
+def _compare(title, peer, names, measure):
     columns = {"Kiln, us": ".1f", f"{peer}, us": ".1f", "speed-up": ".2f"}
-    return Table(title, columns).fill(list(CASES), measure)
+    return Table(title, columns).fill(names, measure)
+
+
+def _compare_on_each_device(what, names):
+    right = _compare(f"{what} on the CPU, float32", "NumPy", names, _measure_cpu)
+    if gpu.is_available():
+        title = f"{what} on the GPU, bfloat16: device time"
+        right &= _compare(title, "PyTorch", names, _measure_gpu)
+    return right
 
 
 def run(_options):
-    right = _compare("Matrix products on the CPU, float32", "NumPy", _measure_cpu)
-    if gpu.is_available():
-        title = "Matrix products on the GPU, bfloat16: device time"
-        right &= _compare(title, "PyTorch", _measure_gpu)
-    return right
+    right = _compare_on_each_device("Matrix products", list(CASES))
+    # A process looks for its libraries only once.
+    off = {**os.environ, "KILN_BLAS_LIBRARY": "0", "KILN_CUBLASLT_LIBRARY": "0"}
+    return subprocess.run([sys.executable, "-m", __name__], env=off).returncode == 0 and right
+
+
+if __name__ == "__main__":
+    sys.exit(not _compare_on_each_device("Products with no library", list(GENERATED)))

@@ -227,6 +227,12 @@ std::optional<Group> MergeAttention(const Graph& graph, const Group& a, const Gr
                      &Member::position, &Member::position);
   std::vector<Expr> values;
   for (const Member& member : merged.members) values.push_back(member.value);
+  // Sums that share no work would only crowd each other's tiles.
+  const auto dots_of = [](const std::vector<Member>& members) {
+    return std::ranges::count(ReductionsOf(members), Op::kDot, [](Expr e) { return e->op; });
+  };
+  if (dots_of(merged.members) > std::max(dots_of(a.members), dots_of(b.members)))
+    return std::nullopt;
   if (!SuitsAttentionTemplate(merged.kept, merged.reduced, values, target)) return std::nullopt;
   return merged;
 }

@@ -17,6 +17,7 @@
 #include "ir/expr/traverse.h"
 #include "ir/lowered/loop.h"
 #include "ir/lowered/target.h"
+#include "passes/analysis/estimate.h"
 #include "passes/analysis/strides.h"
 #include "passes/kernel/inner_loops.h"
 #include "passes/kernel/kernel.h"
@@ -31,6 +32,11 @@
 
 namespace kiln::tiled {
 namespace {
+
+// Fewer keys stay in the second-level cache from one block of rows to the next.
+constexpr int64_t kLeastPrefetchedKeys = 512;
+// Of attention's results, each lane of which is read on its own.
+constexpr int kChannelLanes = 8;
 
 class CpuBlockEmitter {
  public:
@@ -130,8 +136,8 @@ class CpuBlockEmitter {
     const int64_t keys = schedule_.block_keys + (form_.attends ? schedule_.tile : 0);
     const int64_t channels =
         std::max(RoundedUp(schedule_.block_channels, schedule_.tile),
-                 RoundedUp(schedule_.block_channels, form_.attends ? kLargestSquare : 1));
-    const int64_t depth = RoundedUp(schedule_.block_depth, kLargestSquare);
+                 RoundedUp(schedule_.block_channels, form_.attends ? kChannelLanes : 1));
+    const int64_t depth = RoundedUp(schedule_.block_depth, kSquare);
     for (size_t d = 0; d < form_.dots.size(); ++d) queries_.push_back(AddPanel(type, depth, rows));
     for (size_t w = 0; w < std::max(form_.dots.size(), form_.sums.size()); ++w)
       weights_.push_back(AddPanel(type, keys, rows));
@@ -273,10 +279,10 @@ class CpuBlockEmitter {
             sum = Select(Equal(number, 0), sum, sum + Get(weights_[dot], key, strip.left));
           Put(weights_[dot], key, strip.left, sum);
         };
-        MultiplyPanels(
-            builder_,
-            {form_.dtype(), lanes_, strip.keys.count, depth.count, scalar, vector, finish},
-            schedule_.tile, LastTile(schedule_.block_keys));
+        MultiplyPanels(builder_,
+                       {form_.dtype(), lanes_, strip.keys.count, depth.count, scalar, vector,
+                        finish, [](Expr) {}},
+                       schedule_.tile, LastTile(schedule_.block_keys));
       });
     });
   }
@@ -363,6 +369,29 @@ class CpuBlockEmitter {
         Apply(Op::kFma, {Get(kTotalSoFar, strip.left), rescaling, total[0]}, Accuracy::kRelaxed));
   }
 
+  // Each tile asks for its share of the next block's operands, so that memory is busy while they
+  // compute.
+  void PrefetchAfter(const Stretch& keys, const Strip& strip, Expr tile) {
+    if (Likely(form_.keys) < kLeastPrefetchedKeys) return;
+    const Stretch next = {keys.axis, keys.first + schedule_.block_keys, keys.count};
+    const int64_t tiles = std::max(schedule_.block_channels / schedule_.tile, 1);
+    std::vector<int64_t> buffers;
+    const auto ask = [&](Expr value, const Stretch& other) {
+      for (const Expr load : WorkOf({&value, 1}).loads) {
+        if (std::ranges::count(buffers, load->payload) > 0) continue;
+        buffers.push_back(load->payload);
+        PrefetchPart(builder_, load, batch_, next, other,
+                     (FloorDiv(strip.left, lanes_) * tiles) + tile,
+                     tiles * schedule_.block_rows / lanes_);
+      }
+    };
+    for (size_t d = 0; d < form_.dots.size(); ++d) ask(form_.dots[d].key, DepthAt(d, zero_));
+    for (const WeightedSum& sum : form_.sums) {
+      ask(sum.value, channels_);
+      if (!form_.attends) ask(sum.weight, rows_);
+    }
+  }
+
   void EmitSums(size_t sum, const Stretch& keys) {
     const Scalars scalars =
         FillScalars(form_.sums[sum].value, keys, channels_, schedule_.block_channels);
@@ -379,10 +408,13 @@ class CpuBlockEmitter {
             rescaling ? Apply(Op::kFma, {before, rescaling, added}, Accuracy::kRelaxed)
                       : before + Cast(schedule_.total_type, added));
       };
-      MultiplyPanels(
-          builder_,
-          {form_.dtype(), lanes_, channels_.count, strip.keys.count, scalar, vector, finish},
-          schedule_.tile, LastTile(schedule_.block_channels));
+      const auto prefetch = [&](Expr tile) {
+        if (sum == 0) PrefetchAfter(keys, strip, tile);
+      };
+      MultiplyPanels(builder_,
+                     {form_.dtype(), lanes_, channels_.count, strip.keys.count, scalar, vector,
+                      finish, prefetch},
+                     schedule_.tile, LastTile(schedule_.block_channels));
     });
   }
 
@@ -416,7 +448,7 @@ class CpuBlockEmitter {
     builder_.For(rows_.count, [&](Expr row) {
       const AxisBinding line = batch_.With({form_.row}, {rows_.first + row});
       const Expr count = channels_.count;
-      VectorLoop(builder_, count, count, kLargestSquare, [&](Expr channel, Expr mask) {
+      VectorLoop(builder_, count, count, kChannelLanes, [&](Expr channel, Expr mask) {
         EmitResult(outputs, line.With({form_.channel}, {channels_.first + channel}, mask), row,
                    channel);
       });

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "ir/expr/build.h"
+#include "ir/expr/dtype.h"
 #include "ir/expr/expr.h"
 #include "ir/expr/op.h"
+#include "ir/expr/shape.h"
 #include "passes/analysis/estimate.h"
 #include "passes/analysis/strides.h"
 #include "passes/kernel/interleave.h"
@@ -17,26 +20,27 @@
 namespace kiln::tiled {
 namespace {
 
+constexpr int64_t kCacheLine = 64;
+
 void FillTransposing(LoopBuilder& builder, const Panel& panel, Expr value,
                      const AxisBinding& binding, const Stretch& lines, const Stretch& columns,
                      int lanes) {
   ExprPool& pool = builder.pool();
-  const int square = std::min(lanes, kLargestSquare);
   const bool is_whole = columns.count->facts.MultipleOf(lanes);
-  builder.For(CeilDiv(columns.count, lanes) * (lanes / square), [&](Expr band) {
-    const Expr left = band * square;
-    VectorLoop(builder, lines.count, lines.count, square, [&](Expr line, Expr mask) {
+  builder.For(CeilDiv(columns.count, lanes) * (lanes / kSquare), [&](Expr band) {
+    const Expr left = band * kSquare;
+    VectorLoop(builder, lines.count, lines.count, kSquare, [&](Expr line, Expr mask) {
       const AxisBinding edge = binding.With({lines.axis}, {lines.first + line}, mask);
       std::vector<Expr> vectors;
-      for (int c = 0; c < square; ++c) {
+      for (int c = 0; c < kSquare; ++c) {
         // Columns past the last one repeat it, which spares their loads a mask.
         const Expr column = is_whole ? left + c : Min(left + c, columns.count - 1);
         vectors.push_back(edge.With({columns.axis}, {columns.first + column})(value));
       }
-      vectors = Interleave(vectors, square);
-      const Expr top = line - pool.Lane(square);
-      for (int l = 0; l < square; ++l) {
-        builder.Store(panel.buffer, panel.At(top + l, left) + pool.Lane(square), vectors[l],
+      vectors = Interleave(vectors, kSquare);
+      const Expr top = line - pool.Lane(kSquare);
+      for (int l = 0; l < kSquare; ++l) {
+        builder.Store(panel.buffer, panel.At(top + l, left) + pool.Lane(kSquare), vectors[l],
                       pool.Bool(true));
       }
     });
@@ -93,9 +97,30 @@ void FillPanel(LoopBuilder& builder, const Panel& panel, Expr value, const AxisB
   });
 }
 
+void PrefetchPart(LoopBuilder& builder, Expr load, const AxisBinding& binding, Stretch a, Stretch b,
+                  Expr part, int64_t parts) {
+  if (RunsAlong(load, a.axis, b.axis)) std::swap(a, b);
+  if (load[1]->reads_memory || !RunsAlong(load, b.axis, a.axis)) return;
+  const int64_t step = kCacheLine / ByteSize(load->dtype);
+  // Lines that do not follow each other may each end in one more cache line.
+  const bool is_dense = StrideAlong(load[1], a.axis) == b.count;
+  const int64_t across = ((b.count->facts.max + step - 1) / step) + (is_dense ? 0 : 1);
+  const int64_t share = ((a.count->facts.max * across) + parts - 1) / parts;
+  builder.For(builder.pool().Index(share), [&](Expr turn) {
+    const Expr number = (part * share) + turn;
+    const Indices place = {a.first + FloorDiv(number, across),
+                           b.first + (Mod(number, across) * step)};
+    builder.Prefetch(static_cast<int>(load->payload),
+                     binding.With({a.axis, b.axis}, place)(load[1]));
+  });
+}
+
 void MultiplyPanels(LoopBuilder& builder, const PanelProduct& product, int tile, int last_tile) {
   const Expr whole = FloorDiv(product.items + (tile - last_tile - 1), tile);
-  builder.For(whole, [&](Expr number) { MultiplyTile(builder, product, number * tile, tile); });
+  builder.For(whole, [&](Expr number) {
+    product.before_tile(number);
+    MultiplyTile(builder, product, number * tile, tile);
+  });
   if (last_tile == 0) return;
   builder.If(Less(whole * tile, product.items),
              [&] { MultiplyTile(builder, product, whole * tile, last_tile); });

@@ -27,8 +27,9 @@ struct Panel {
   Expr At(Expr line, Expr column) const;
 };
 
-// A panel has room for whole squares of this side, which is the most that are transposed at once.
-inline constexpr int kLargestSquare = 8;
+// Squares of this side are transposed in registers, and a panel has room for whole ones. Larger
+// ones run no faster, and take LLVM longer.
+inline constexpr int kSquare = 4;
 
 // Whether `value` loads more along `axis` in the order of memory than along `other`.
 bool RunsAlong(Expr value, Expr axis, Expr other);
@@ -37,6 +38,11 @@ bool RunsAlong(Expr value, Expr axis, Expr other);
 // along the lines, it is computed that way and transposed in registers.
 void FillPanel(LoopBuilder& builder, const Panel& panel, Expr value, const AxisBinding& binding,
                const Stretch& lines, const Stretch& columns, int lanes);
+
+// Asks for part number `part` of `parts` of the memory that `load` reads in a block, which starts
+// at the first positions of `a` and `b` and may reach past their axes.
+void PrefetchPart(LoopBuilder& builder, Expr load, const AxisBinding& binding, Stretch a, Stretch b,
+                  Expr part, int64_t parts);
 
 // For each of `items`, the sum over `terms` of scalar(item, term) * vector(term).
 struct PanelProduct {
@@ -47,6 +53,7 @@ struct PanelProduct {
   absl::FunctionRef<Expr(Expr item, Expr term)> scalar;
   absl::FunctionRef<Expr(Expr term)> vector;
   absl::FunctionRef<void(Expr item, Expr sum)> finish;
+  absl::FunctionRef<void(Expr number)> before_tile;  // of those that are not short
 };
 
 // Takes `tile` items at a time, and ends with a tile of `last_tile` if that is enough. The last

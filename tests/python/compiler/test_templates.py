@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kiln
+from tests.python.compiler import test_attention_statement
 
 LENGTHS = [2, 3, 24, 100, 101, 768, 4096, 4099, 20000, 50257, 140000]
 
@@ -433,3 +434,8 @@ def test_a_choice_that_all_elements_share():
             np.testing.assert_array_equal(ours, theirs)
     with pytest.raises(IndexError):
         compiled(flags, x, i + 1)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(9, 64), (10, 65), (129, 9)])
+def test_attention_in_tiles_on_a_cpu(queries, keys):
+    test_attention_statement.check("cpu", 2, 1, queries, keys, 24, 24)

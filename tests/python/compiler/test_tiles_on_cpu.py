@@ -234,6 +234,11 @@ def test_gradients(case):
     statement.check("cpu", *case)
 
 
+def test_only_gradients_that_share_their_dots_share_a_kernel(tmp_path):
+    text = re.sub(r"i3 <= i1|i1 <= mod\(i3, 32\)", "true", statement.text_of(1, 1, 32, 32, 8, 8))
+    assert len(schedules(link("cpu", kiln.Module.parse(text)), tmp_path)) == 3
+
+
 def product(a, b, turned):
     return a @ b, turned.T @ a.T
 
