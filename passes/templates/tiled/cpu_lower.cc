@@ -137,7 +137,7 @@ class CpuBlockEmitter {
     const int64_t channels =
         std::max(RoundedUp(schedule_.block_channels, schedule_.tile),
                  RoundedUp(schedule_.block_channels, form_.attends ? kChannelLanes : 1));
-    const int64_t depth = RoundedUp(schedule_.block_depth, kSquare);
+    const int64_t depth = RoundedUp(schedule_.block_depth, kCpuSquare);
     for (size_t d = 0; d < form_.dots.size(); ++d) queries_.push_back(AddPanel(type, depth, rows));
     for (size_t w = 0; w < std::max(form_.dots.size(), form_.sums.size()); ++w)
       weights_.push_back(AddPanel(type, keys, rows));

@@ -27,20 +27,20 @@ void FillTransposing(LoopBuilder& builder, const Panel& panel, Expr value,
                      int lanes) {
   ExprPool& pool = builder.pool();
   const bool is_whole = columns.count->facts.MultipleOf(lanes);
-  builder.For(CeilDiv(columns.count, lanes) * (lanes / kSquare), [&](Expr band) {
-    const Expr left = band * kSquare;
-    VectorLoop(builder, lines.count, lines.count, kSquare, [&](Expr line, Expr mask) {
+  builder.For(CeilDiv(columns.count, lanes) * (lanes / kCpuSquare), [&](Expr band) {
+    const Expr left = band * kCpuSquare;
+    VectorLoop(builder, lines.count, lines.count, kCpuSquare, [&](Expr line, Expr mask) {
       const AxisBinding edge = binding.With({lines.axis}, {lines.first + line}, mask);
       std::vector<Expr> vectors;
-      for (int c = 0; c < kSquare; ++c) {
+      for (int c = 0; c < kCpuSquare; ++c) {
         // Columns past the last one repeat it, which spares their loads a mask.
         const Expr column = is_whole ? left + c : Min(left + c, columns.count - 1);
         vectors.push_back(edge.With({columns.axis}, {columns.first + column})(value));
       }
-      vectors = Interleave(vectors, kSquare);
-      const Expr top = line - pool.Lane(kSquare);
-      for (int l = 0; l < kSquare; ++l) {
-        builder.Store(panel.buffer, panel.At(top + l, left) + pool.Lane(kSquare), vectors[l],
+      vectors = Interleave(vectors, kCpuSquare);
+      const Expr top = line - pool.Lane(kCpuSquare);
+      for (int l = 0; l < kCpuSquare; ++l) {
+        builder.Store(panel.buffer, panel.At(top + l, left) + pool.Lane(kCpuSquare), vectors[l],
                       pool.Bool(true));
       }
     });

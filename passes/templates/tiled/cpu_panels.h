@@ -29,7 +29,7 @@ struct Panel {
 
 // Squares of this side are transposed in registers, and a panel has room for whole ones. Larger
 // ones run no faster, and take LLVM longer.
-inline constexpr int kSquare = 4;
+inline constexpr int kCpuSquare = 4;
 
 // Whether `value` loads more along `axis` in the order of memory than along `other`.
 bool RunsAlong(Expr value, Expr axis, Expr other);
