@@ -19,14 +19,15 @@ absl::Status CheckSameType(const FunctionBuilder& builder, const char* operation
                    TypeName(builder.TypeOf(a)), " and ", TypeName(builder.TypeOf(b)));
 }
 
-Expr SumOfProducts(Expr x, Expr y, bool coarse) {
+Expr SumOfProducts(Expr x, Expr y, const MatMulOptions& options = {}) {
+  const bool coarse = options.coarse;
   const DType type = x->dtype;
   if (type == DType::kBool) return Reduce(Reducer::kMax, State{And(x, y)});
   const Expr term =
       Apply(Op::kMul, {Cast(WorkingType(type), x), Cast(WorkingType(type), y)},
             coarse && type == DType::kFloat32 ? Accuracy::kCoarse : Accuracy::kRelaxed);
-  return Reduce(Reducer::kSum, State{term}, 0,
-                coarse && IsHalf(type) ? Accuracy::kCoarse : Accuracy::kExact);
+  const Accuracy usual = coarse || options.for_library ? Accuracy::kRelaxed : Accuracy::kExact;
+  return Reduce(Reducer::kSum, State{term}, 0, coarse && IsHalf(type) ? Accuracy::kCoarse : usual);
 }
 
 }  // namespace
@@ -63,7 +64,7 @@ absl::StatusOr<TensorId> MatMul(FunctionBuilder& builder, TensorId a, TensorId b
   in_a.push_back(inner);
   in_b.push_back(inner);
   if (columns) in_b.push_back(column);
-  Expr value = SumOfProducts(builder.Read(a, in_a), builder.Read(b, in_b), options.coarse);
+  Expr value = SumOfProducts(builder.Read(a, in_a), builder.Read(b, in_b), options);
   if (options.bias) {
     KILN_RETURN_IF_ERROR(CheckFloat(builder, "a bias", a));
     KILN_RETURN_IF_ERROR(CheckSameType(builder, "matmul", a, *options.bias));
@@ -82,7 +83,7 @@ absl::StatusOr<TensorId> SumProducts(FunctionBuilder& builder, TensorId a, Tenso
   KILN_ASSIGN_OR_RETURN(const SplitAxes split,
                         SplitForReduction(builder.pool(), kName, shape, axes, keepdims));
   const Expr sum = SumOfProducts(ReadBroadcast(builder, a, split.position),
-                                 ReadBroadcast(builder, b, split.position), /*coarse=*/false);
+                                 ReadBroadcast(builder, b, split.position));
   return builder.AddStage(split.shape, Cast(type, sum), split.reduced);
 }
 

@@ -16,6 +16,9 @@ struct MatMulOptions {
   // For float32: the factors may be rounded to TF32. For 16-bit types: so may partial sums, to
   // those.
   bool coarse = false;
+  // A library is all but sure to compute it, so a kernel that compiles quickly will do in its
+  // place. `coarse` implies this.
+  bool for_library = false;
 };
 
 // NumPy's matmul.

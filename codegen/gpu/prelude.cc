@@ -210,10 +210,12 @@ KILN_DEVICE u32 kiln_local(const void* at) { return (u32)__cvta_generic_to_share
   }
 KILN_SQUARES(kiln_squares, "")
 KILN_SQUARES(kiln_transposed_squares, ".trans")
-// Starts a copy into shared memory, of zeros unless `on`.
-KILN_DEVICE void kiln_copy16(void* to, const void* from, bool on) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"(kiln_local(to)), "l"(from), "r"(on ? 16 : 0) : "memory");
+// Starts to copy `bytes` into shared memory, and zeros after them.
+template <int kSize>
+KILN_DEVICE void kiln_copy(void* to, const void* from, u32 bytes) {
+#define KILN_COPY(cache) asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" \
+    :: "r"(kiln_local(to)), "l"(from), "n"(kSize), "r"(bytes) : "memory")
+  if constexpr (kSize == 16) KILN_COPY("cg"); else KILN_COPY("ca");
 }
 template <int kPending>
 KILN_DEVICE void kiln_await_copies() {

@@ -185,16 +185,32 @@ class KernelEmitter {
 
   void Emit(const Store& store) {
     const LaneAccess access = Prepare(store.offset, store.guard);
-    if (store.asynchronous && store.value->op == Op::kLoad) {
-      const LaneAccess from = Prepare(store.value[1], store.value[0]);
-      const std::string source = BufferName(store.value->payload);
-      return writer_.Line(IsTrue(store.guard) ? "" : StrCat("if (", ValueOf(store.guard)[0], ") "),
-                          "kiln_copy16(", FirstAddress(writer_, BufferName(store.buffer), access),
-                          ", ", FirstAddress(writer_, source, from), ", ",
-                          writer_.Part(from.guard, 0), ");");
-    }
+    if (store.asynchronous && store.value->op == Op::kLoad) return EmitCopy(store, access);
     EmitGpuStore(writer_, kernel_.buffers[store.buffer], BufferName(store.buffer), access,
                  Broadcast(store.value, access.lanes, /*narrow=*/false), store.combiner);
+  }
+
+  // C for how many lanes of `guard` are on. What all lanes share is tested once.
+  std::string CountOfLanes(Expr guard, int lanes) {
+    if (guard->lanes == 1) return StrCat("(", ValueOf(guard)[0], " ? ", lanes, " : 0)");
+    for (const int side : {0, 1}) {
+      if (guard->op != Op::kAnd || guard[side]->lanes > 1) continue;
+      const std::string rest = CountOfLanes(guard[1 - side], lanes);
+      return StrCat("(", ValueOf(guard[side])[0], " ? ", rest, " : 0)");
+    }
+    return StrCat("(", absl::StrJoin(ValueOf(guard), " + "), ")");
+  }
+
+  void EmitCopy(const Store& store, const LaneAccess& to) {
+    const LaneAccess from(store.value[1], store.value[0]);
+    if (from.base) ValueOf(from.base);
+    const int element = ByteSize(store.value->dtype);
+    const std::string count = CountOfLanes(from.guard, to.lanes);
+    writer_.Line(IsTrue(store.guard) ? "" : StrCat("if (", writer_.Part(store.guard, 0), ") "),
+                 "kiln_copy<", to.lanes * element, ">(",
+                 FirstAddress(writer_, BufferName(store.buffer), to), ", ",
+                 FirstAddress(writer_, BufferName(store.value->payload), from), ", ", count, " * ",
+                 element, ");");
   }
 
   void Emit(const GroupProduct& product) {

@@ -76,8 +76,8 @@ struct Store {
   Expr guard;
   // GPUs only: any other combines each lane with what the buffer holds, atomically.
   Combiner combiner = Combiner::kReplace;
-  // CUDA from sm_80 on: `value` is a load of 16 aligned bytes, which go to a local buffer without
-  // passing through registers. They are there only after an Await.
+  // CUDA from sm_80 on: `value` is a load of 4, 8 or 16 aligned bytes, whose guard may leave out
+  // only its last lanes. They pass through no register, and are there only after an Await.
   bool asynchronous = false;
 };
 

@@ -241,12 +241,13 @@ void BindProducts(Bound& builder) {
   builder
       .def(
           "linear",
-          [](Self self, TensorId a, TensorId b, nb::handle bias, bool coarse, bool replayed) {
-            const TensorId product =
-                ValueOrRaise(MatMul(*self, self.Id(a), self.Id(b), {self.Maybe(bias), coarse}));
+          [](Self self, TensorId a, TensorId b, nb::handle bias, bool coarse, bool for_library,
+             bool replayed) {
+            const TensorId product = ValueOrRaise(
+                MatMul(*self, self.Id(a), self.Id(b), {self.Maybe(bias), coarse, for_library}));
             return replayed ? PadForReplay(self, product, a) : product;
           },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def_static("has_cublas_lt", [] {
         bool found = false;
         std::string description;

@@ -36,7 +36,7 @@ void kiln_require_early_access();
 void kiln_multiply_tile(float* sums, const unsigned* words, bool is_bf16);
 kiln_b128 kiln_squares(const void* row);
 kiln_b128 kiln_transposed_squares(const void* row);
-void kiln_copy16(void* to, const void* from, bool on);
+void kiln_start_copy(void* to, const void* from, unsigned size, unsigned bytes);
 void kiln_await_copies_but(int pending);
 // Where `at` lies in the block's shared memory.
 unsigned kiln_local(const void* at);
@@ -172,6 +172,10 @@ KILN_DEVICE void KilnTileProduct(float& s0, float& s1, float& s2, float& s3, Wor
 }
 #define kiln_tile_product_f16 KilnTileProduct<false>
 #define kiln_tile_product_bf16 KilnTileProduct<true>
+template <int kSize>
+KILN_DEVICE void kiln_copy(void* to, const void* from, unsigned bytes) {
+  kiln_start_copy(to, from, kSize, bytes);
+}
 template <int kPending>
 KILN_DEVICE void kiln_await_copies() {
   kiln_await_copies_but(kPending);

@@ -34,7 +34,8 @@ enum class State : uint8_t { kReady, kAtShuffle, kAtBarrier, kAtClusterBarrier, 
 // Its destination holds poison until the thread waits for it.
 struct PendingCopy {
   void* to;
-  kiln_b128 bytes;
+  unsigned size;
+  std::array<char, 16> bytes;
   int batch;
 };
 
@@ -196,16 +197,20 @@ class Launch {
     return std::bit_cast<kiln_b128>(elements);
   }
 
-  void StartCopy(void* to, kiln_b128 bytes) {
-    if (Local(to) % 16 != 0) Trap("a copy into shared memory is misaligned");
-    std::memset(to, kPoison, sizeof(bytes));
-    thread_->copies.push_back({to, bytes, thread_->batches});
+  void StartCopy(void* to, const char* from, unsigned size, unsigned bytes) {
+    if (Local(to) % size != 0 || (bytes > 0 && reinterpret_cast<uintptr_t>(from) % size != 0))
+      Trap("a copy into shared memory is misaligned");
+    PendingCopy copy = {to, size, {}, thread_->batches};
+    if (bytes == size) std::memcpy(copy.bytes.data(), Global(from, size, false), size);
+    for (unsigned b = 0; b < bytes % size; ++b) copy.bytes[b] = *Global(from + b, 1, false);
+    std::memset(to, kPoison, size);
+    thread_->copies.push_back(copy);
   }
 
   void AwaitCopies(int pending) {
     const int done = ++thread_->batches - pending;
     std::erase_if(thread_->copies, [&](const PendingCopy& copy) {
-      if (copy.batch < done) std::memcpy(copy.to, &copy.bytes, sizeof(copy.bytes));
+      if (copy.batch < done) std::memcpy(copy.to, copy.bytes.data(), copy.size);
       return copy.batch < done;
     });
   }
@@ -500,8 +505,8 @@ kiln_b128 kiln_squares(const void* row) {
 kiln_b128 kiln_transposed_squares(const void* row) {
   return running->ReadSquares(row, /*transposed=*/true, __builtin_return_address(0));
 }
-void kiln_copy16(void* to, const void* from, bool on) {
-  running->StartCopy(to, Load<kiln_b128>(from, on));
+void kiln_start_copy(void* to, const void* from, unsigned size, unsigned bytes) {
+  running->StartCopy(to, static_cast<const char*>(from), size, bytes);
 }
 void kiln_await_copies_but(int pending) { running->AwaitCopies(pending); }
 void kiln_multiply_in_group(KilnGroupProduct form, float* sums, const unsigned* words,

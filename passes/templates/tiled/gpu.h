@@ -49,7 +49,6 @@ struct Gpu {
   int Rows() const { return warps * bands * kBand; }
 
   static Choices<Gpu> Choose(const Problem& problem, Coverage coverage);
-  std::optional<SplitKernel> Split(const Kernel& kernel) const;
   Lowered Lower(const Kernel& kernel, const Target& target) const;
   std::string Describe() const;
 };

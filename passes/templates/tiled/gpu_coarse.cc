@@ -58,6 +58,9 @@ Expr CoarseNode(Op op, std::span<const Expr> operands) {
     case Op::kMul:
       if (const std::optional<double> factor = ModerateConstant(a)) return Scaled(b, *factor);
       if (const std::optional<double> factor = ModerateConstant(b)) return Scaled(a, *factor);
+      // Constants move outward, where they meet.
+      if (const std::optional<double> factor = FactorOf(a)) return Scaled(a[0] * b, *factor);
+      if (const std::optional<double> factor = FactorOf(b)) return Scaled(a * b[0], *factor);
       return {};
     case Op::kDiv:
       if (const std::optional<double> divisor = ModerateConstant(b)) return Scaled(a, 1 / *divisor);

@@ -205,43 +205,35 @@ class BlockEmitter {
     if (steps.Rounds()->facts.max > 1) builder_.Barrier();
   }
 
-  // A group multiplies one band while its threads work on another, or on `fetch`. A warp multiplies
-  // all bands together, which then share what they read.
+  // A group's threads are free to `fetch` while its first products run.
   void Step(const KeyStep& keys, const std::vector<SharedPanel>& panels, ThreadSums& state,
             absl::FunctionRef<void()> fetch) {
-    const int together = InGroups() ? 1 : schedule_.bands;
     if (!InGroups()) fetch();
     std::vector<std::vector<Fragment>> dots(schedule_.bands);
-    std::vector<int> started;
-    for (int band = 0; band < schedule_.bands; band += together) {
-      for (size_t d = 0; d < form_.dots.size(); ++d) {
-        const std::vector<Fragment> results =
-            multiplier_.Start({.unit = schedule_.dots,
-                               .dtype = form_.dots[d].node->dtype,
-                               .first_band = band,
-                               .bands = together,
-                               .left = &panels[operands_.queries[d]],
-                               .right = &panels[operands_.keys[d]],
-                               .first_column = pool_.Index(0),
-                               .columns = schedule_.keys,
-                               .terms = Role::kDepth});
-        for (int own = 0; own < together; ++own) dots[band + own].push_back(results[own]);
-      }
-      if (!form_.attends) StartSums(panels, band, together, {}, state);
-      started.push_back(multiplier_.started());
+    for (size_t d = 0; d < form_.dots.size(); ++d) {
+      const std::vector<Fragment> results =
+          multiplier_.Start({.unit = schedule_.dots,
+                             .dtype = form_.dots[d].node->dtype,
+                             .left = &panels[operands_.queries[d]],
+                             .right = &panels[operands_.keys[d]],
+                             .first_column = pool_.Index(0),
+                             .columns = schedule_.keys,
+                             .terms = Role::kDepth});
+      for (int band = 0; band < schedule_.bands; ++band) dots[band].push_back(results[band]);
     }
+    if (!form_.attends) StartSums(panels, {}, state);
     if (InGroups()) fetch();
-    for (int band = 0; band < schedule_.bands && form_.attends; band += together) {
-      multiplier_.Await(started[band / together]);
-      std::vector<std::vector<Fragment>> weights(form_.sums.size());
-      for (int own = band; own < band + together; ++own) {
-        std::vector<Fragment> of_band = Weigh(own, keys, dots[own], panels, state);
-        for (size_t s = 0; s < weights.size(); ++s) weights[s].push_back(std::move(of_band[s]));
-      }
-      if (schedule_.sums == Unit::kThread) builder_.WarpBarrier();
-      StartSums(panels, band, together, weights, state);
+    multiplier_.Await();
+    if (!form_.attends) return;
+
+    std::vector<std::vector<Fragment>> weights(form_.sums.size());
+    for (int band = 0; band < schedule_.bands; ++band) {
+      std::vector<Fragment> of_band = Weigh(band, keys, dots[band], panels, state);
+      for (size_t s = 0; s < weights.size(); ++s) weights[s].push_back(std::move(of_band[s]));
     }
-    multiplier_.Await(multiplier_.started());
+    if (schedule_.sums == Unit::kThread) builder_.WarpBarrier();
+    StartSums(panels, weights, state);
+    multiplier_.Await();
   }
 
   std::vector<Fragment> Weigh(int band, const KeyStep& keys, const std::vector<Fragment>& dots,
@@ -264,27 +256,26 @@ class BlockEmitter {
     return weights;
   }
 
-  void StartSums(const std::vector<SharedPanel>& panels, int first_band, int bands,
+  void StartSums(const std::vector<SharedPanel>& panels,
                  const std::vector<std::vector<Fragment>>& weights, ThreadSums& state) {
     for (size_t s = 0; s < form_.sums.size(); ++s) {
       const SharedPanel& values = panels[operands_.values[s]];
+      // A dot's keys have all channels, and not only the block's.
       const bool is_whole = values.inner.role == Role::kDepth || values.outer.role == Role::kDepth;
-      const bool in_registers = operands_.weights.empty();
-      const std::span sums = std::span(state.sums[s]).subspan(first_band, bands);
-      std::ranges::move(
-          multiplier_.Start(
-              {.unit = schedule_.sums,
-               .dtype = form_.dtype(),
-               .first_band = first_band,
-               .bands = bands,
-               .left = in_registers ? nullptr : &panels[operands_.weights[s]],
-               .fragments = in_registers ? std::span(weights[s]) : std::span<const Fragment>(),
-               .right = &values,
-               .first_column = is_whole ? block_.first_channel : pool_.Index(0),
-               .columns = schedule_.channels,
-               .terms = Role::kKey,
-               .sums = sums}),
-          sums.begin());
+      TileMultiplication product = {
+          .unit = schedule_.sums,
+          .dtype = form_.dtype(),
+          .right = &values,
+          .first_column = is_whole ? block_.first_channel : pool_.Index(0),
+          .columns = schedule_.channels,
+          .terms = Role::kKey,
+          .sums = state.sums[s]};
+      if (operands_.weights.empty()) {
+        product.fragments = weights[s];
+      } else {
+        product.left = &panels[operands_.weights[s]];
+      }
+      state.sums[s] = multiplier_.Start(product);
     }
   }
 

@@ -34,24 +34,22 @@ Expr JoinedRun(const Fragment& fragment, int first, int count) {
 
 ThreadPlace::ThreadPlace(Expr thread, const Gpu& schedule)
     : warps(schedule.warps),
+      bands(schedule.bands),
       warp(FloorDiv(thread, Gpu::kWarp)),
       quad(Mod(FloorDiv(thread, 4), 8)),
       in_quad(Mod(thread, 4)) {}
 
 std::vector<Fragment> TileMultiplier::Start(const TileMultiplication& product) {
   std::vector<Fragment> sums(product.sums.begin(), product.sums.end());
-  sums.resize(product.bands,
-              Fragment(product.columns / 2, builder_.pool().Float(product.dtype, 0)));
+  sums.resize(place_.bands, Fragment(product.columns / 2, builder_.pool().Float(product.dtype, 0)));
   if (product.unit == Unit::kThread) return ByThreads(product, std::move(sums));
   if (product.unit == Unit::kWarp) return ByWarps(product, std::move(sums));
-  for (int band = 0; band < product.bands; ++band) sums[band] = ByGroup(product, band);
+  for (int band = 0; band < place_.bands; ++band) sums[band] = ByGroup(product, band);
   return sums;
 }
 
-void TileMultiplier::Await(int count) {
-  if (count <= awaited_) return;
-  builder_.Add(kiln::Await{Await::What::kProducts, started_ - count});
-  awaited_ = count;
+void TileMultiplier::Await() {
+  if (std::exchange(is_busy_, false)) builder_.Add(kiln::Await{Await::What::kProducts, 0});
 }
 
 std::vector<std::vector<Expr>> TileMultiplier::ReadTerms(const TileMultiplication& product,
@@ -80,8 +78,8 @@ std::vector<Fragment> TileMultiplier::ByThreads(const TileMultiplication& produc
   for (const Fragment& fragment : sums) flat.insert(flat.end(), fragment.begin(), fragment.end());
   flat = builder_.For(CeilDiv(count, lanes), flat, 1, [&](Expr turn, LoopBuilder::Values next) {
     std::vector<std::vector<Expr>> rows;
-    for (int row = 0; row < 2 * product.bands; ++row) {
-      const Expr own = place_.Row(product.first_band + (row / 2), row % 2);
+    for (int row = 0; row < 2 * place_.bands; ++row) {
+      const Expr own = place_.Row(row / 2, row % 2);
       rows.push_back(ReadTerms(product, *product.left, own, 1, turn * lanes, lanes)[0]);
     }
     for (int first = 0; std::cmp_less(first, size); first += 4) {
@@ -110,9 +108,9 @@ std::vector<Fragment> TileMultiplier::ByWarps(const TileMultiplication& product,
   }
   for (int term = 0; term < TermsOf(product).size; term += kTensorTerms) {
     std::vector<Expr> rows;
-    for (int row = 0; row < 2 * product.bands; ++row) {
+    for (int row = 0; row < 2 * place_.bands; ++row) {
       if (product.left != nullptr) {
-        const Expr own = place_.FirstRow(product.first_band + (row / 2)) + (int64_t{8} * (row % 2));
+        const Expr own = place_.FirstRow(row / 2) + (int64_t{8} * (row % 2));
         rows.push_back(product.left->ReadSquares(builder_, product.terms, own, term));
         continue;
       }
@@ -143,7 +141,7 @@ Fragment TileMultiplier::ByGroup(const TileMultiplication& product, int band) {
   GroupProduct group = {.right = product.right->Matrix(product.terms, product.first_column),
                         .terms = TermsOf(product).size};
   if (product.left != nullptr) {
-    const Expr own = place_.FirstRow(product.first_band + band);
+    const Expr own = place_.FirstRow(band);
     group.left = product.left->Matrix(product.terms, FloorDiv(own, 64) * 64);
   }
   for (int first = 0; product.left == nullptr && first < group.terms / 2; first += 8) {
@@ -157,7 +155,7 @@ Fragment TileMultiplier::ByGroup(const TileMultiplication& product, int band) {
     for (int lane = 0; lane < 4; ++lane) results.push_back(ExtractLane(group.results.back(), lane));
   }
   builder_.Add(std::move(group));
-  ++started_;
+  is_busy_ = true;
   return results;
 }
 

@@ -35,6 +35,7 @@ struct ThreadPlace {
   static int HalfOf(int element) { return element / 2 % 2; }
 
   int warps;
+  int bands;
   Expr warp;
   Expr quad;
   Expr in_quad;
@@ -43,10 +44,8 @@ struct ThreadPlace {
 struct TileMultiplication {
   Unit unit;
   DType dtype;  // of the sums
-  int first_band;
-  int bands;
   // The rows: a panel, or else for tensor cores a fragment for each band.
-  const SharedPanel* left;
+  const SharedPanel* left = nullptr;
   std::span<const Fragment> fragments;
   const SharedPanel* right;
   Expr first_column;  // in that panel
@@ -62,9 +61,7 @@ class TileMultiplier {
 
   // The results may be used only after an Await().
   std::vector<Fragment> Start(const TileMultiplication& product);
-  int started() const { return started_; }
-  // Waits for what had been started when started() gave `count`.
-  void Await(int count);
+  void Await();
 
  private:
   std::vector<Fragment> ByThreads(const TileMultiplication& product, std::vector<Fragment> sums);
@@ -78,8 +75,7 @@ class TileMultiplier {
   LoopBuilder& builder_;
   const AxisBinding& in_batch_;
   const ThreadPlace& place_;
-  int started_ = 0;
-  int awaited_ = 0;
+  bool is_busy_ = false;
 };
 
 }  // namespace kiln::tiled

@@ -32,6 +32,19 @@ constexpr int64_t kLeastPitch = 16;
 // A group's product reads whole strips, which are at most this wide.
 constexpr int kWidestStrip = 64;
 
+// The loads that `root` makes for each key, apart from those in dots and those that gather.
+std::vector<Expr> ScoreLoads(const Form& form, Expr root) {
+  std::vector<Expr> loads;
+  PostOrder({&root, 1}, [&](Expr node) {
+    if (!DependsOn(node, form.key) || node->op == Op::kDot) return true;
+    if (node->op != Op::kLoad || node->has_check || node->has_reduce || node[1]->reads_memory)
+      return false;
+    if (std::ranges::count(loads, node) == 0) loads.push_back(node);
+    return true;
+  });
+  return loads;
+}
+
 class PanelPlanner {
  public:
   PanelPlanner(const Form& form, const Gpu& schedule, Operands& operands)
@@ -69,9 +82,9 @@ class PanelPlanner {
     }
   }
 
-  void AddLoads(const std::vector<Expr>& roots, Filled filled) {
+  void AddLoads(Expr root, Filled filled) {
     const PanelSide none = {Role::kNone, zero_, zero_ + 1, 1, zero_};
-    for (const Expr load : ScoreLoads(form_, roots)) {
+    for (const Expr load : ScoreLoads(form_, root)) {
       const auto is_known = [&](size_t p) { return operands_.panels[p].value == load; };
       if (schedule_.keys * ByteSize(load->dtype) % 16 != 0 || IsFloat8(load->dtype) ||
           std::ranges::any_of(operands_.loads, is_known)) {
@@ -138,8 +151,8 @@ Operands::Operands(const Form& form, const Gpu& schedule) {
   for (const DotProduct& dot : form.dots) planner.AddDot(dot);
   for (const WeightedSum& sum : form.sums) planner.AddSum(sum);
   if (!form.attends || schedule.sharing < Sharing::kScoreLoads) return;
-  for (const WeightedSum& sum : form.sums) planner.AddLoads({sum.weight}, Filled::kEachStep);
-  planner.AddLoads({form.mask}, Filled::kWhereMasked);
+  for (const WeightedSum& sum : form.sums) planner.AddLoads(sum.weight, Filled::kEachStep);
+  planner.AddLoads(form.mask, Filled::kWhereMasked);
 }
 
 int64_t Operands::SharedBytes(const Gpu& schedule) const {
@@ -150,18 +163,6 @@ int64_t Operands::SharedBytes(const Gpu& schedule) const {
         panel.Elements() * ByteSize(panel.value->dtype) * (panel.Steps() ? schedule.stages : 1);
   }
   return bytes;
-}
-
-std::vector<Expr> ScoreLoads(const Form& form, const std::vector<Expr>& roots) {
-  std::vector<Expr> loads;
-  PostOrder(roots, [&](Expr node) {
-    if (!DependsOn(node, form.key) || node->op == Op::kDot) return true;
-    if (node->op != Op::kLoad || node->has_check || node->has_reduce || node[1]->reads_memory)
-      return false;
-    if (std::ranges::count(loads, node) == 0) loads.push_back(node);
-    return true;
-  });
-  return loads;
 }
 
 bool RunsAlong(Expr value, Expr axis) {

@@ -30,9 +30,6 @@ struct Operands {
   std::vector<size_t> loads;
 };
 
-// The loads that `roots` make for each key, apart from those in dots and in other such loads.
-std::vector<Expr> ScoreLoads(const Form& form, const std::vector<Expr>& roots);
-
 // Whether a load in `value` reads consecutive elements along `axis`.
 bool RunsAlong(Expr value, Expr axis);
 

@@ -27,11 +27,14 @@ constexpr int kSquare = 8;
 // registers come on top of the sums'.
 constexpr int kChunksInFlight = 2;
 
-bool IsWholeChunk(const Kernel& kernel, Expr value) {
-  if (value->op != Op::kLoad || value[0]->lanes > 1) return false;
-  const Expr base = ContiguousBase(value[1]);
-  return base && base->facts.MultipleOf(value->lanes) &&
-         kernel.buffers[value->payload].alignment >= 16;
+// Copies of single words pay only for small panels, such as those of a statistic of each key.
+constexpr int64_t kMostWordCopies = 8;
+
+bool IsAlignedLoad(const Kernel& kernel, Expr value, int lanes) {
+  if (value->op != Op::kLoad || value->lanes != lanes) return false;
+  const Expr base = lanes > 1 ? ContiguousBase(value[1]) : value[1];
+  return base && base->facts.MultipleOf(lanes) &&
+         kernel.buffers[value->payload].alignment >= lanes * ByteSize(value->dtype);
 }
 
 }  // namespace
@@ -102,37 +105,42 @@ LocalMatrix SharedPanel::Matrix(Role terms, Expr own) const {
   return {buffer, start, LineElements(), outer.size, transposed};
 }
 
+Store SharedPanel::StoreOfPiece(const AxisBinding& in_batch, Expr piece, int lanes) const {
+  const int in_line = LineElements() / lanes;
+  const Expr line = FloorDiv(piece, in_line);
+  const Expr at_outer = Mod(line, outer.size);
+  const Expr at_inner = ((FloorDiv(line, outer.size) * in_line) + Mod(piece, in_line)) * lanes;
+  return {buffer, Offset(at_outer, at_inner, lanes), ValueAt(in_batch, at_outer, at_inner, lanes),
+          Less(piece, Elements() / lanes)};
+}
+
 void SharedPanel::Fill(LoopBuilder& builder, const Kernel& kernel, const Target& target,
                        const AxisBinding& in_batch, int threads) const {
-  const int lanes = ChunkElements();
-  const int in_line = LineElements() / lanes;
-  const int64_t chunks = Elements() / lanes;
-  const auto store_at = [&](Expr turn) {
-    const Expr chunk = (turn * threads) + builder.thread();
-    const Expr line = FloorDiv(chunk, in_line);
-    const Expr at_outer = Mod(line, outer.size);
-    const Expr at_inner = ((FloorDiv(line, outer.size) * in_line) + Mod(chunk, in_line)) * lanes;
-    return Store{buffer, Offset(at_outer, at_inner, lanes),
-                 ValueAt(in_batch, at_outer, at_inner, lanes), Less(chunk, chunks)};
-  };
-
-  const int64_t turns = (chunks + threads - 1) / threads;
-  std::vector<Store> stores;
-  for (int64_t turn = 0; turn < turns && CopiesAsynchronously(target); ++turn) {
-    Store store = store_at(builder.pool().Index(turn));
-    store.asynchronous = IsWholeChunk(kernel, store.value);
-    if (!store.asynchronous && store.value->op != Op::kConstant) break;
-    stores.push_back(store);
-  }
-  if (std::ssize(stores) == turns) {
+  const auto turns_for = [&](int lanes) { return ((Elements() / lanes) + threads - 1) / threads; };
+  const auto copy = [&](int lanes) {
+    std::vector<Store> stores;
+    for (int64_t turn = 0; turn < turns_for(lanes); ++turn) {
+      Store& store =
+          stores.emplace_back(StoreOfPiece(in_batch, builder.thread() + (turn * threads), lanes));
+      store.asynchronous = IsAlignedLoad(kernel, store.value, lanes);
+      if (!store.asynchronous && store.value->op != Op::kConstant) return false;
+    }
     for (const Store& store : stores) builder.Add(store);
-    return;
+    return true;
+  };
+  // Only the end of the axis may cut a copy short.
+  if (CopiesAsynchronously(target) && value->op == Op::kLoad && !DependsOn(value[0], inner.axis)) {
+    const int word = std::max(4 / ByteSize(value->dtype), 1);
+    if (copy(ChunkElements()) || (turns_for(word) <= kMostWordCopies && copy(word))) return;
   }
+
+  const int64_t turns = turns_for(ChunkElements());
   const int64_t together = std::gcd(turns, kChunksInFlight);
   builder.For(builder.pool().Index(turns / together), [&](Expr turn) {
-    stores.clear();
+    std::vector<Store> stores;
     for (int64_t own = 0; own < together; ++own) {
-      stores.push_back(store_at((turn * together) + own));
+      const Expr piece = (((turn * together) + own) * threads) + builder.thread();
+      stores.push_back(StoreOfPiece(in_batch, piece, ChunkElements()));
       for (const Expr load : WorkOf({&stores.back().value, 1}).loads) builder.Evaluate(load);
     }
     for (const Store& store : stores) builder.Add(store);

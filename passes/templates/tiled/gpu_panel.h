@@ -66,6 +66,8 @@ struct SharedPanel {
             const AxisBinding& in_batch, int threads) const;
 
  private:
+  // Of the vector with this number, in the order of shared memory.
+  Store StoreOfPiece(const AxisBinding& in_batch, Expr piece, int lanes) const;
   Expr ValueAt(const AxisBinding& in_batch, Expr at_outer, Expr at_inner, int lanes) const;
 };
 

@@ -9,6 +9,7 @@
 #include "ir/expr/build.h"
 #include "ir/expr/dtype.h"
 #include "ir/expr/expr.h"
+#include "ir/expr/op.h"
 #include "ir/lowered/target.h"
 #include "passes/analysis/estimate.h"
 #include "passes/analysis/few_rows.h"
@@ -37,6 +38,8 @@ constexpr int kMaxTensorDepth = 256;
 constexpr int kSumRegisters = 192;
 constexpr int kOtherRegisters = 40;
 constexpr int kProcessorRegisters = 1 << 16;
+// More blocks would leave a costly score too few registers.
+constexpr int64_t kMostResident = 4;
 
 int64_t Quotient(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -128,19 +131,20 @@ class TileChooser {
       tiles.push_back({units.dots, units.sums, warps, bands, keys,
                        ChannelsUpTo(channels / sums_, multiple), stages, resident});
     };
+    // A group reads its columns once for 64 rows anyway. So it has one band, and leaves room for
+    // other blocks, which multiply while it weighs.
     if (!form_.attends) {
-      if (in_groups) add(8, 1, 64, 256, 4, 1);
-      if (in_groups) add(4, 2, 64, 128, 3, 2);
-      if (!in_groups) add(4, 2, 32, 128, 3, 2);
+      add(in_groups ? 8 : 4, in_groups ? 1 : 2, 64, 128, in_groups ? 3 : 2, 2);
       add(4, 1, 64, 128, 3, 1);
       add(4, 1, 32, 64, 3, 1);
       return tiles;
     }
     const int channels = units.sums == Unit::kThread ? 64 : 256;
     if (!is_fallback_) {
-      add(4, 2, 64, channels, 2, 2);
+      if (!in_groups) add(4, 2, 64, channels, 2, 2);
       if (!in_groups) add(4, 2, 32, channels, 2, 2);
       add(4, 1, 64, channels, 2, 2);
+      add(4, 1, 32, channels, 2, 2);
       add(8, 1, 64, channels, 2, 1);
     }
     add(4, 1, 32, channels, 2, 1);
@@ -164,6 +168,9 @@ class TileChooser {
     return tile.bands * words_ * ((sums_ * tile.channels) + (scores * tile.keys)) / 2;
   }
 
+  // A warp's operands pass through registers too, and a group's do not.
+  static int MostRegisters(const Gpu& tile) { return kSumRegisters - (tile.bands > 1 ? 32 : 0); }
+
   // Large tiles pay only if there are enough of them, and they are mostly full.
   bool IsTooLarge(const Gpu& tile) const {
     const int64_t rows = std::max<int64_t>(Likely(form_.rows), 1);
@@ -184,10 +191,10 @@ class TileChooser {
           SharedMemoryOfProcessor(target_) / (bytes + 1024),
           kProcessorRegisters / tile.Threads() / (Registers(tile) + kOtherRegisters));
       if (bytes > SharedMemoryOfBlock(target_) || resident < tile.resident ||
-          Registers(tile) > kSumRegisters || IsTooLarge(tile)) {
+          Registers(tile) > MostRegisters(tile) || IsTooLarge(tile)) {
         continue;
       }
-      tile.resident = static_cast<int>(std::min<int64_t>(resident, 3));
+      tile.resident = static_cast<int>(std::min(resident, kMostResident));
       return tile;
     }
     return std::nullopt;
@@ -220,7 +227,9 @@ bool IsLargeGpuProduct(const Kernel& kernel, const Form& form) {
   };
   const double results = LikelyProduct(kernel.kept);
   const auto keys = static_cast<double>(Likely(form.keys));
-  return form.sums.size() <= 2 && results * keys >= kLeastGpuProduct &&
+  // Tiles take three times as long to compile, in vain where a library does the work.
+  const bool is_for_library = form.reductions[0].first->accuracy != Accuracy::kExact;
+  return !is_for_library && form.sums.size() <= 2 && results * keys >= kLeastGpuProduct &&
          std::min({Likely(form.rows), Likely(form.channels), Likely(form.keys)}) >=
              kLeastGpuProductSide &&
          // A few long sums are better split.

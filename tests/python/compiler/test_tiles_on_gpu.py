@@ -79,17 +79,17 @@ def check(function, arrays, score=lambda s, i, j: s, mask=lambda i, j: True):
 
 
 def schedules(target, module, folder):
-    link(target, module).dump(folder / "dump")
-    return re.findall(r"tiled (by_.*)", (folder / "dump/kernels.txt").read_text())
+    link(target, module).dump(folder)
+    return re.findall(r"tiled (by_.*)", (folder / "kernels.txt").read_text())
 
 
 @pytest.mark.parametrize(
     ("device", "sizes", "dtype"),
     cases(
         [
-            (HOPPER, (100, 120, 70, 32, 24), "bfloat16"),
+            (HOPPER, (8, 120, 70, 32, 24), "bfloat16"),
             (HOPPER, (1, 70, 200, 80, 127), "float16"),
-            (AMPERE, (2, 37, 131, 33, 64), "bfloat16"),
+            (AMPERE, (100, 101, 70, 17, 32), "bfloat16"),
             (WIDE, (3, 70, 45, 12, 5), "float32"),
         ],
         [
@@ -160,15 +160,22 @@ def test_scores_and_masks_that_read_memory(gpu, device, dtype, rows, keys):
         function(*arrays)
 
 
-def test_a_bias_with_its_heads_innermost_is_copied_first(gpu, tmp_path):
-    sizes = 2, 256, 256, 32, 32
-    score, declared = "%s + float32(@bias[i1, i3, i0])", "@bias: bfloat16[256, 256, 2]"
-    module = attention(sizes, "bfloat16", score, declared=declared)
-    assert len(schedules(gpu, module, tmp_path)) == 1
-    assert (tmp_path / "dump/kernels.txt").read_text().count("template: ") == 2
-    bias = normal((256, 256, 2), "bfloat16")
-    arrays = [*operands(sizes, "bfloat16"), bias]
-    check(on(gpu, module), arrays, lambda s, i, j: s + bias.astype("f8").transpose(2, 0, 1))
+def test_a_bias_with_its_heads_innermost_and_odd_rows(gpu):
+    sizes = 2, 200, 197, 32, 32
+    score, declared = "%s + float32(@bias[i1, i3, i0])", "@bias: bfloat16[200, 197, 2]"
+    bias = normal((200, 197, 2), "bfloat16")
+    check(
+        on(gpu, attention(sizes, "bfloat16", score, declared=declared)),
+        [*operands(sizes, "bfloat16"), bias],
+        lambda s, i, j: s + bias.astype("f8").transpose(2, 0, 1),
+    )
+
+
+def test_a_copy_stops_at_the_end_of_its_tensor(gpu):
+    sizes = 1, 30, 67, 8, 8
+    module = attention(sizes, "float16", "%s + float32(@bias[i3])", declared="@bias: float16[67]")
+    bias = normal((67,), "float16")
+    check(on(gpu, module), [*operands(sizes, "float16"), bias], lambda s, i, j: s + bias)
 
 
 @pytest.mark.parametrize(("device", "dtype"), cases([(AMPERE, "float16")], [(NARROW, "float32")]))
@@ -217,7 +224,7 @@ function "f" exact_layouts {{
 @pytest.mark.parametrize(
     ("device", "case"),
     cases(
-        [(HOPPER, (1, 2, 128, 100, 32, 32, "bfloat16"))],
+        [(HOPPER, (1, 2, 99, 100, 32, 32, "bfloat16"))],
         [
             *(
                 (unit, (1, 3, 70, 145, d, d, "float16"))
@@ -280,9 +287,13 @@ def test_products_with_no_library(gpu):
 def test_the_vendors_compile_it(request, target, dtype, unit, tmp_path):
     request.getfixturevalue("real_hiprtc" if "hip" in target else "real_nvrtc")
     module = attention((2, 100, 100, 32, 32), dtype, mask="i3 <= i1")
-    assert [text.split()[0] for text in schedules(target, module, tmp_path)] == [f"by_{unit}"]
+    assert [text.split()[0] for text in schedules(target, module, tmp_path / "dump")] == [
+        f"by_{unit}"
+    ]
 
 
-def test_a_large_product_has_tiles(gpu, tmp_path):
-    specs = [kiln.Spec((256, 256), "float16")] * 2
-    assert schedules(gpu, kiln.jit(operator.matmul).module(*specs, name="f"), tmp_path)
+def test_a_large_product_has_tiles_unless_it_expects_a_library(gpu, tmp_path):
+    module = kiln.jit(operator.matmul).module(*[kiln.Spec((256, 256), "float16")] * 2, name="f")
+    assert schedules(gpu, module, tmp_path / "alone")
+    relaxed = kiln.Module.parse(str(module).replace("reduce.sum", "reduce.sum.relaxed"))
+    assert not schedules(gpu, relaxed, tmp_path / "library")

@@ -117,8 +117,9 @@ def _applies(node: Node) -> bool:
 @rule("mm.default bmm.default", applies=_applies)
 def _multiply(to: Lowering, a: Tensor, b: Tensor, bias: int | None = None) -> int:
     require(a.dtype == b.dtype, "factors of two types")
-    coarse = not a.fake.is_cpu and bool(_PRECISIONS[to.dtype]())
-    return to.builder.linear(a.id, b.id, bias, coarse, to.replays)
+    for_library = not a.fake.is_cpu and not to.stands_alone
+    coarse = for_library and bool(_PRECISIONS[to.dtype]())
+    return to.builder.linear(a.id, b.id, bias, coarse, for_library, to.replays)
 
 
 @rule("dot.default vdot.default mv.default", applies=_has_floats)

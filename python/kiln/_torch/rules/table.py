@@ -119,6 +119,7 @@ class Lowering:
     result: Any
     replays: bool  # so launches cost the host nothing, and memory is kept anyway
     draws: Draws
+    stands_alone: bool = False  # the function may run where PyTorch's libraries are not
 
     @property
     def first(self) -> torch.Tensor:
