@@ -71,10 +71,10 @@ struct Passes {
     runner.Run("merge_nested_writes", MergeNestedWrites, graph);
     runner.Run("elide_copies", ElideCopies, graph);
     runner.Run("inline_views", InlineViews, graph);
-    if (target.is_gpu()) runner.Run("find_attention", FindAttention, graph, target);
+    runner.Run("find_attention", FindAttention, graph, target);
     runner.Run("isolate_products", IsolateProducts, graph, target);
     runner.Run("inline_cheap_stages", InlineCheapStages, graph, target);
-    runner.Run("tile_attention", TileAttention, graph);
+    runner.Run("tile_attention", TileAttention, graph, target);
     runner.Run("stage_overlapping_writes", StageOverlappingWrites, graph);
     runner.Run("pass_views_to_calls", PassViewsToCalls, graph);
     if (target.is_gpu()) runner.Run("sort_scatters", SortScatters, graph);

@@ -34,9 +34,12 @@
 namespace kiln {
 namespace {
 
-// With more queries a library's tiled products win, and with fewer keys a block would idle.
+// Between these few queries and those that fill tiles, a library's products win. With fewer keys a
+// block would idle.
 constexpr int64_t kMaxFoundQueries = 16;
 constexpr int64_t kMinFoundKeys = 64;
+// With larger heads the products outweigh the traffic of the scores, and a library's are faster.
+constexpr int64_t kMaxTiledHead = 128;
 // Of the stages between the two products. It keeps the pass linear.
 constexpr int kMaxStagesBetween = 24;
 
@@ -110,6 +113,10 @@ class AttentionMatcher {
   std::vector<ComputeNode> Run(Expr sum, Expr weights, Expr value) {
     weights = Inlined(weights, &Lineage::from_softmax);
     if (!MatchSoftmax(weights) || !MatchScore() || !IsOnlyUser()) return {};
+    const bool has_few_queries = target_.is_gpu() && queries_ <= kMaxFoundQueries;
+    if (!has_few_queries && !GainsByTiles(value)) return {};
+    // Tensor cores round the probabilities before they are divided by their total.
+    const Accuracy accuracy = rounds_ && !has_few_queries ? Accuracy::kCoarse : Accuracy::kRelaxed;
     const Indices reduced = {node_.reduced[0], depth_};
     const Expr bias = BiasOf(score_, key_axis_);
     const Expr probe =
@@ -121,11 +128,11 @@ class AttentionMatcher {
 
     const Expr mask = bias && DependsOn(bias, key_axis_) ? MaskOf(bias) : pool_.Bool(true);
     const auto part = [&](Expr of, AttendPart which) {
-      return Attend(score_, of, mask, which, Accuracy::kRelaxed);
+      return Attend(score_, of, mask, which, accuracy);
     };
     const Expr zero = ConstantLike(score_, 0);
     Expr result;
-    if (rounds_) {
+    if (rounds_ && has_few_queries) {
       // It has the shape of the result, so that it gets the same order of terms for each score.
       Indices indices = AxesOf(node_.kept);
       const TensorId statistics =
@@ -204,7 +211,11 @@ class AttentionMatcher {
   bool MatchSoftmax(Expr weights) {
     for (;;) {
       if (!IsFloat(weights->dtype)) return false;
-      rounds_ |= weights->dtype != DType::kFloat32;
+      if (weights->dtype != DType::kFloat32) {
+        // A second type, which tensor cores could not round to, counts as none that they have.
+        rounds_to_ = !rounds_ || rounds_to_ == weights->dtype ? weights->dtype : DType::kFloat32;
+        rounds_ = true;
+      }
       if (weights->op == Op::kSelect && !is_empty_ && FloatOf(weights[1]) == 0.0) {
         is_empty_ = weights[0];
         weights = weights[2];
@@ -260,17 +271,30 @@ class AttentionMatcher {
     ExprMap done = {{products[0], SubstituteVarying(product, dot)}};
     score_ = SubstituteVarying(score_, done);
 
-    double queries = 1;
     for (const Expr axis : AxesOf(node_.kept)) {
       if (DependsOn(score_, axis) && !DependsOn(key, axis))
-        queries *= static_cast<double>(axis[0]->facts.max);
+        queries_ *= static_cast<double>(axis[0]->facts.max);
     }
-    return queries <= kMaxFoundQueries &&
-           std::ranges::none_of(WorkOf({&score_, 1}).loads, [&](Expr load) {
-             const auto write =
-                 earlier_.last_write.find(graph_.AliasSetOf(SourceOf(load)).value_or(-1));
-             return write != earlier_.last_write.end() && write->second > first_position_;
-           });
+    return std::ranges::none_of(WorkOf({&score_, 1}).loads, [&](Expr load) {
+      const auto write = earlier_.last_write.find(graph_.AliasSetOf(SourceOf(load)).value_or(-1));
+      return write != earlier_.last_write.end() && write->second > first_position_;
+    });
+  }
+
+  // A CPU's tiles do not round, and a GPU's are fast only on tensor cores.
+  bool GainsByTiles(Expr value) const {
+    const auto is_head = [](Expr size) { return Likely(size) <= kMaxTiledHead; };
+    if (node_.kept.size() < 2 || Likely(node_.kept.end()[-2]) <= kMostFewQueries ||
+        !is_head(depth_) || !is_head(node_.kept.back())) {
+      return false;
+    }
+    if (!target_.is_gpu()) return !rounds_;
+    const Expr dot = ReductionsIn({&score_, 1})[0];
+    const auto is_widened = [&](Expr x) { return x->op == Op::kCast && x[0]->dtype == rounds_to_; };
+    const auto is_whole = [](Expr size) { return IntegerOf(size).value_or(1) % 8 == 0; };
+    return target_.kind == DeviceKind::kCuda && target_.generation >= 80 && IsHalf(rounds_to_) &&
+           is_widened(value) && is_widened(dot[0]) && is_widened(dot[1]) && is_whole(depth_) &&
+           is_whole(node_.kept.back());
   }
 
   // If the scores or the probabilities must be stored anyway, nothing is gained.
@@ -309,8 +333,10 @@ class AttentionMatcher {
   absl::flat_hash_set<TensorId> absorbed_;
   size_t first_position_ = std::numeric_limits<size_t>::max();
   int inlines_left_ = kMaxStagesBetween;
+  double queries_ = 1;   // that share a key, at most
   bool rounds_ = false;  // the probabilities
-  Expr is_empty_;        // the loads of what the softmax knows of its row
+  DType rounds_to_ = DType::kFloat32;
+  Expr is_empty_;  // the loads of what the softmax knows of its row
   Expr max_;
   Expr total_;
   Expr element_;  // of the softmax

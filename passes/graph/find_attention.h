@@ -1,4 +1,4 @@
-// Finds attention with a few queries that is written out as a product, a softmax and a product:
+// Finds attention that is written out as a product, a softmax and a product:
 //
 //      @s: float32[4, 1024] over [32] = reduce.sum(mul.relaxed(@q[i0, i2], @k[i1, i2]))
 //      @p: float32[4, 1024] = ... the softmax of tanh(@s[i0, i1]) + @b[i1] ...
@@ -10,7 +10,8 @@
 //                                                  ...)[0]
 //
 // Probabilities that are rounded to a 16-bit type need their row's maximum and total first. One
-// stage then finds those, and another computes the scores again and weighs the values.
+// stage then finds those, and another computes the scores again and weighs the values. That is for
+// a few queries: with many, tensor cores round the probabilities before the division.
 #pragma once
 
 #include "ir/lowered/target.h"

@@ -227,10 +227,12 @@ class CostModel {
     const bool gathers = producer.compute->value->has_check;
     if (AttendsInTiles(user)) {
       // Each tile reads the operands of its products again, and copies them as they lie. The rest
-      // is evaluated for each score.
-      const uint32_t channel = AxesOf(user.kept).back()->axes;
-      const uint32_t inner = channel | ~uint32_t{0} << (user.kept.size() + 1);
-      if ((load->axes & inner) != 0) return false;
+      // is evaluated for each score, even if it depends only on the key.
+      const Indices axes = AxesOf(user.kept);
+      const uint32_t inner = axes.back()->axes | ~uint32_t{0} << (axes.size() + 1);
+      const bool is_of_key =
+          (load->axes >> axes.size()) != 0 && (load->axes & axes.end()[-2]->axes) == 0;
+      if ((load->axes & inner) != 0 || (is_of_key && !producer.work.loads.empty())) return false;
       return (cost <= kFreeCost && !gathers) || Iterations(user, inner) <= elements;
     }
     if (uses.evaluations <= elements) return true;

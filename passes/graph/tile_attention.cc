@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "ir/expr/attention.h"
 #include "ir/expr/build.h"
 #include "ir/expr/dtype.h"
@@ -20,6 +21,7 @@
 #include "ir/expr/reducer.h"
 #include "ir/expr/shape.h"
 #include "ir/expr/traverse.h"
+#include "ir/lowered/target.h"
 #include "ir/module/module.h"
 #include "passes/analysis/estimate.h"
 #include "passes/analysis/strides.h"
@@ -30,10 +32,13 @@ namespace {
 
 // Up to here the time goes into reading keys and values.
 constexpr int64_t kMostRowsWithoutTiles = 16;
-// The templates' tiles divide this.
-constexpr int64_t kSummarySide = 128;
-// With fewer keys there is little to skip, and the tables cost a launch.
-constexpr int64_t kMinSummarisedKeys = 2 * kSummarySide + 1;
+// The templates' tiles divide these.
+constexpr int64_t kGpuSummarySide = 128;
+constexpr int64_t kCpuSummarySide = 32;
+// With keys for so few of those there is little to skip, and the tables cost a launch.
+constexpr int64_t kMostSidesWithoutSummary = 2;
+// Of the rows of a copy, in elements, so that each starts a whole vector.
+constexpr int64_t kCopiedRowStep = 8;
 // A smaller tensor stays in the nearest cache, in any layout.
 constexpr double kMinRepackedElements = 1 << 16;
 
@@ -49,9 +54,47 @@ std::vector<Expr> ConjunctsOf(Expr mask) {
   return conjuncts;
 }
 
+// Makes a reduction give each of its results once. Returns whether its shape changed.
+bool DropRepeatingAxes(Graph& graph, ComputeNode& compute) {
+  if (compute.value->op != Op::kReduce || compute.target == graph.sink ||
+      graph.AliasSetOf(compute.target)) {
+    return false;
+  }
+  Indices shape = compute.kept;
+  for (size_t d = 0; d < shape.size(); ++d) {
+    if (shape[d]->facts.min > 0 && !DependsOn(compute.value, compute.indices[d]))
+      shape[d] = graph.pool().Index(1);
+  }
+  if (shape == compute.kept) return false;
+  compute.kept = shape;
+  compute.indices = AxesOf(shape);
+  graph.function->tensors[compute.target] = {.dtype = compute.value->dtype, .shape = shape};
+  return true;
+}
+
+void ReadNarrowed(const Graph& graph, const absl::flat_hash_set<TensorId>& narrowed,
+                  ComputeNode& compute) {
+  ExprMap done;
+  compute.value = RewriteVarying(compute.value, done, [&](Expr node, std::span<const Expr> given) {
+    if (node->op != Op::kLoad || !narrowed.contains(SourceOf(node))) return Expr();
+    Indices operands(given.begin(), given.end());
+    const Indices& shape = graph.tensor(SourceOf(node)).shape;
+    for (size_t d = 0; d < shape.size(); ++d) {
+      // An index that makes a check keeps making it.
+      Expr& index = operands[d + 1];
+      if (IntegerOf(shape[d]) == 1)
+        index = index->has_check ? Min(index, 0) : IntegerLike(index, 0);
+    }
+    return Rebuild(node, operands);
+  });
+}
+
 class AttentionTiler {
  public:
-  explicit AttentionTiler(Graph& graph) : graph_(graph), pool_(graph.pool()) {}
+  AttentionTiler(Graph& graph, const Target& target)
+      : graph_(graph),
+        pool_(graph.pool()),
+        side_(target.is_gpu() ? kGpuSummarySide : kCpuSummarySide) {}
 
   void Run() {
     for (GraphNode& node : graph_.nodes) {
@@ -114,7 +157,11 @@ class AttentionTiler {
     }
     const Expr element = Load(load->dtype, SourceOf(load), pool_.Bool(true), in_source);
     const auto [copy, is_new] = copies_.try_emplace(element);
-    if (is_new) copy->second = AddStage(shape, {}, element);
+    if (is_new) {
+      copy->second = AddStage(shape, {}, element);
+      shape.back() = CeilDiv(shape.back(), kCopiedRowStep) * kCopiedRowStep;
+      graph_.function->tensors[copy->second].strides = RowMajorStrides(pool_, shape);
+    }
     return Load(load->dtype, copy->second, operands[0], in_copy);
   }
 
@@ -125,7 +172,9 @@ class AttentionTiler {
   }
 
   void SummariseMask(ComputeNode& compute) {
-    if (Likely(compute.reduced[0]) < kMinSummarisedKeys || compute.kept.size() == kMaxRank) return;
+    if (Likely(compute.reduced[0]) <= kMostSidesWithoutSummary * side_ ||
+        compute.kept.size() == kMaxRank)
+      return;
     const Attention attention = AttentionIn({&compute.value, 1});
     Expr plain = pool_.Bool(true);
     Expr loaded = pool_.Bool(true);
@@ -150,12 +199,11 @@ class AttentionTiler {
         shape[d] = Min(extent, 1);
         indices[d] = pool_.Index(0);
       } else if (axes[d] == row_ || axes[d] == key_) {
-        shape[d] = CeilDiv(extent, kSummarySide);
-        indices[d] = FloorDiv(axes[d], kSummarySide);
-        const Expr within =
-            Axis(rank + static_cast<int>(reduced.size()), pool_.Index(kSummarySide));
-        reduced.push_back(pool_.Index(kSummarySide));
-        in_tile[axes[d]] = Min((Axis(d, shape[d]) * kSummarySide) + within, extent - 1);
+        shape[d] = CeilDiv(extent, side_);
+        indices[d] = FloorDiv(axes[d], side_);
+        const Expr within = Axis(rank + static_cast<int>(reduced.size()), pool_.Index(side_));
+        reduced.push_back(pool_.Index(side_));
+        in_tile[axes[d]] = Min((Axis(d, shape[d]) * side_) + within, extent - 1);
       }
     }
     const Expr element = SubstituteVarying(loaded, in_tile);
@@ -175,6 +223,7 @@ class AttentionTiler {
 
   Graph& graph_;
   ExprPool& pool_;
+  const int64_t side_;
   std::vector<GraphNode> nodes_;
   Expr row_;  // these two of the node in hand
   Expr key_;
@@ -197,6 +246,29 @@ bool AttendsInTiles(const ComputeNode& compute) {
          std::ranges::none_of(attention.dots, [&](Expr dot) { return DependsOn(dot[1], row); });
 }
 
-void TileAttention(Graph& graph) { AttentionTiler(graph).Run(); }
+void TileAttention(Graph& graph, const Target& target) {
+  const auto is_tiled = [](const GraphNode& node) {
+    const auto* compute = std::get_if<ComputeNode>(&node);
+    return compute != nullptr && AttendsInTiles(*compute);
+  };
+  if (std::ranges::none_of(graph.nodes, is_tiled)) return;
+  absl::flat_hash_set<TensorId> read_elsewhere;
+  for (const TensorId tensor : TensorsOf(graph.function->results)) read_elsewhere.insert(tensor);
+  for (const GraphNode& node : graph.nodes) {
+    if (is_tiled(node)) continue;
+    for (const TensorId tensor : TensorsReadBy(node)) read_elsewhere.insert(tensor);
+  }
+  absl::flat_hash_set<TensorId> narrowed;
+  for (GraphNode& node : graph.nodes) {
+    auto* compute = std::get_if<ComputeNode>(&node);
+    if (is_tiled(node)) {
+      ReadNarrowed(graph, narrowed, *compute);
+    } else if (compute != nullptr && !read_elsewhere.contains(compute->target) &&
+               DropRepeatingAxes(graph, *compute)) {
+      narrowed.insert(compute->target);
+    }
+  }
+  AttentionTiler(graph, target).Run();
+}
 
 }  // namespace kiln

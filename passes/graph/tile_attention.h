@@ -8,9 +8,10 @@
 //      @y: ... = attend(..., @any[i0 // 128, 0, i2 // 128] and (@all[...] or @m[i0, i2]))[0]
 //
 // A bias whose neighbours in memory belong to other heads is copied, so that a tile takes whole
-// lines.
+// lines. Its greatest value in each row is found once for the batch that shares it.
 #pragma once
 
+#include "ir/lowered/target.h"
 #include "passes/graph/graph.h"
 
 namespace kiln {
@@ -18,6 +19,6 @@ namespace kiln {
 // Whether it attends with so many queries for each key that it goes through tiles of scores.
 bool AttendsInTiles(const ComputeNode& compute);
 
-void TileAttention(Graph& graph);
+void TileAttention(Graph& graph, const Target& target);
 
 }  // namespace kiln

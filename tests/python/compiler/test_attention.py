@@ -159,7 +159,7 @@ def both_ways(q, k, v, seen):
 
 
 def on_both(gpu, function, arrays):
-    """On a CPU, what is written out stays so."""
+    """In each case here, what is written out stays so on one of them."""
     jitted = kiln.jit(function)
     results = [jitted(*(kiln.asarray(x, device=at) for x in arrays)) for at in (gpu, "cpu")]
     return [np.asarray(x.numpy(), "float32") for x in results]
@@ -183,6 +183,21 @@ def test_written_out(gpu, dtype, passes, tmp_path):
     assert np.isnan(got[2, :, 0]).all()
     if dtype == "bfloat16":  # about half would differ if the probabilities were not rounded
         assert (got == expected)[:2].mean() > 0.97
+
+
+@pytest.mark.parametrize(("dtype", "found_on"), [("float32", "cpu"), ("bfloat16", "cuda")])
+def test_written_out_with_many_queries(gpu, dtype, found_on, tmp_path):
+    q, k, v = operands(2, 1, 2, 70, 300, 16, 16, dtype)
+    bias = np.zeros((2, 1, 70, 300), q.dtype)
+    bias[0, :, :, 120:] = bias[0, :, 1, :70] = bias[1, :, 0] = ml_dtypes.finfo(q.dtype).min
+    bias[1, :, 1] = -np.inf
+    arrays = q, k, v, bias
+    for at in ("cpu", "cuda"):
+        count = attention_kernels(gpu if at == "cuda" else at, written_out, arrays, tmp_path / at)
+        assert count == (at == found_on)
+    got, expected = on_both(gpu, written_out, arrays)
+    np.testing.assert_allclose(got, expected, atol=TOLERANCES[dtype])
+    assert np.isnan(got[1, :, 1]).all()
 
 
 def test_masks_that_only_together_hide_a_row(gpu, tmp_path):

@@ -252,6 +252,30 @@ def test_the_kernels_behind_the_rules(masks_are_generated, where, monkeypatch):
     torch.testing.assert_close(got, expected, atol=5e-2, rtol=5e-2)
 
 
+def test_gradients_of_a_batch_of_seeds(where, masks_are_generated):
+    bias = torch.randn(20, 30, device=where, dtype=torch.bfloat16)
+    arguments = [x.requires_grad_() for x in (*operands(where, 20, 30), bias)]
+    seeds = torch.randn(3, 2, 2, 20, 64, device=where, dtype=torch.bfloat16)
+    got, expected = (
+        torch.autograd.grad(f(*arguments), arguments, seeds, is_grads_batched=True)
+        for f in (compiled(lambda *x: attention(*x)), attention)
+    )
+    torch.testing.assert_close(got, expected, atol=6e-2, rtol=5e-2)
+
+
+def test_heads_that_share_many_keys_sum_their_gradients_in_one_kernel(where, masks_are_generated):
+    shapes = [(64, 4, 128, 16), (64, 2, 256, 16), (64, 2, 256, 16)]
+    arguments = [torch.randn(x, device=where).half().requires_grad_() for x in shapes]
+    mask = torch.rand(128, 256, device=where) > 0.5
+
+    def attend(query, key, value, mask):
+        return attention(query, key, value, mask, enable_gqa=True)
+
+    got = with_gradients(compiled(attend))(*arguments, mask)
+    expected = with_gradients(attend)(*(x.float() for x in arguments), mask)
+    torch.testing.assert_close(got, expected, check_dtype=False, **HALF)
+
+
 @pytest.mark.parametrize("kind", ["nothing", "causal", "written", "window"])
 def test_a_mask_of_constants_is_dropped_if_it_says_nothing_new(where, masks_are_generated, kind):
     def attend(query, key, value):

@@ -296,6 +296,8 @@ class _Rewriter:
         weights, slopes = (self._add(operator.getitem, both, at) for at in range(2))
         gradients = self._inline(joint, [*arguments, slopes], captured[0])
         slopes, described = self._element(gradients[0]), fake_of(self._call)
+        if slopes.target is aten._to_copy.default:  # the sums round their weights themselves
+            slopes = slopes.args[0]
         products, mask = self._weights
         of_captured = gradients[1 + _RANK :]
         require(self._varying.isdisjoint(of_captured), "a captured tensor is used with no index")

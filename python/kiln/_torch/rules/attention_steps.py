@@ -30,7 +30,9 @@ _SCALED = "Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, fl
 def _operator(schema: str, kernel: Callable[..., Any]) -> Callable[[Callable[..., Any]], None]:
     """Defines it, and takes its rule."""
     name = _library.define(schema)
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    # The last two are for batches of gradients.
+    for key in ("CompositeExplicitAutograd", "Batched", "FuncTorchBatchedDecomposition"):
+        _library.impl(name, kernel, key)
 
     def register(lower: Callable[..., Any]) -> None:
         @rule(f"kiln_prims::{name}.default")
@@ -91,7 +93,7 @@ def _shift(statistic: _Real) -> _Real:
 
 def _products(a: _Real, b: _Real) -> _Real:
     with torch.autocast(a.device.type, enabled=False):
-        return _wide(a, a.shape[1]) @ _wide(b, a.shape[1]).mT
+        return _wide(a, a.shape[1]) @ _wide(b, a.shape[1]).transpose(2, 3)
 
 
 def _attend(*args: Any) -> list[_Real]:
@@ -117,14 +119,17 @@ def _score_gradient(*args: Any) -> tuple[_Real, _Real]:
 
 def _sum_over_keys(*args: Any) -> _Real:
     products, values, mask, x, scale, order = args
-    sums = _products(_masked(products, values, mask, 0), _wide(x, x.shape[1]).mT)
+    sums = _products(_masked(products, values, mask, 0), _wide(x, x.shape[1]).transpose(2, 3))
     return in_order((sums * scale).to(x.dtype), order)
 
 
 def _sum_over_queries(*args: Any) -> _Real:
     products, values, mask, x, scale, heads, order = args
-    sums = _products(_masked(products, values, mask, 0).mT, _wide(x, x.shape[1]).mT)
-    return in_order((sums.unflatten(1, (heads, -1)).sum(2) * scale).to(x.dtype), order)
+    sums = _products(
+        _masked(products, values, mask, 0).transpose(2, 3), _wide(x, x.shape[1]).transpose(2, 3)
+    )
+    sums = sums.reshape(sums.shape[0], heads, -1, *sums.shape[2:]).sum(2)
+    return in_order((sums * scale).to(x.dtype), order)
 
 
 def _sum_weights(products: _Real, values: _Real, mask: _Real | None, axes: list[int]) -> _Real:

@@ -42,7 +42,8 @@ class _KernelFinder(TorchDispatchMode):  # type: ignore[misc]
     has_kernel = False
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.has_kernel |= opname_of(op).startswith("_scaled_dot_product")
+        name = opname_of(op)
+        self.has_kernel |= name.startswith("_scaled_dot_product") and not name.endswith("_math")
         return op(*args, **(kwargs or {}))
 
 
@@ -105,8 +106,9 @@ def _beats_kernel(query: Tensor, mask: Tensor | None, causal: bool) -> bool:
     if query.is_cuda:
         return mask is not None and not mask.requires_grad
     # On a CPU they also skip less of a causal mask, but may have instructions for 16-bit products.
-    is_alike = query.dtype not in HALVES or torch.backends.cpu.get_cpu_capability() == "AVX2"
-    return is_alike and (causal or mask is not None)
+    if query.dtype in HALVES:
+        return bool(torch.backends.cpu.get_cpu_capability() == "AVX2")
+    return causal or mask is not None
 
 
 def _may_choose() -> bool:
