@@ -24,6 +24,7 @@ FILES = [
     "compiler/products",
     "compiler/few_rows",
     "compiler/attention",
+    "compiler/tiles_on_gpu",
     "compiler/scans",
     "compiler/scatters",
     "compiler/sorts",

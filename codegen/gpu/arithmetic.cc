@@ -312,6 +312,20 @@ ValueParts GatherLanes(GpuWriter& writer, Expr node, absl::FunctionRef<int(int)>
   });
 }
 
+// Two 16-bit scalars that come from one word become that word, which NVRTC would not see.
+ValueParts Transposed(GpuWriter& writer, Expr node) {
+  ValueParts parts = GatherLanes(writer, node, [&](int lane) { return SourceOfLane(node, lane); });
+  for (int word = 0; IsHalf(node->dtype) && word < node->lanes / 2; ++word) {
+    const Expr low = node[SourceOfLane(node, 2 * word) / node->lanes];
+    const Expr high = node[SourceOfLane(node, (2 * word) + 1) / node->lanes];
+    if (low->op == Op::kExtractLane && high->op == Op::kExtractLane && low[0] == high[0] &&
+        low->payload % 2 == 0 && high->payload == low->payload + 1) {
+      parts[word] = writer.Part(low[0], static_cast<int>(low->payload / 2));
+    }
+  }
+  return parts;
+}
+
 ValueParts Compute(GpuWriter& writer, Expr node) {
   switch (node->op) {
     case Op::kCast:
@@ -339,7 +353,7 @@ ValueParts Compute(GpuWriter& writer, Expr node) {
         return source < 0 ? int{node->lanes} : source;
       });
     case Op::kTranspose:
-      return GatherLanes(writer, node, [&](int lane) { return SourceOfLane(node, lane); });
+      return Transposed(writer, node);
     case Op::kSelect:
       return IsShortFloat(node->dtype) && node[0]->lanes > 1 ? SelectPacked(writer, node)
                                                              : ByParts(writer, node);

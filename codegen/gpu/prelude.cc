@@ -64,6 +64,8 @@ KILN_DEVICE u32 kiln_match(u32 x, int bits) {
 #if __CUDA_ARCH__ >= 900
 KILN_DEVICE void kiln_release_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 KILN_DEVICE void kiln_await_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Group products read shared memory by another path than that which wrote it.
+KILN_DEVICE void kiln_publish_matrices() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 KILN_DEVICE void kiln_cluster_barrier() {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   // Releases only shared memory. A plain arrival also waits for the block's global stores to land.
@@ -220,10 +222,6 @@ KILN_DEVICE void kiln_copy(void* to, const void* from, u32 bytes) {
 template <int kPending>
 KILN_DEVICE void kiln_await_copies() {
   asm volatile("cp.async.commit_group; cp.async.wait_group %0;" :: "n"(kPending) : "memory");
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  // Group products read shared memory by another path than that which wrote it.
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
 }
 // NaN if either operand is.
 KILN_BINARY(kiln_min, float, "f", float, "f", "min.NaN.f32 %0, %1, %2;")

@@ -1,5 +1,6 @@
 #include "codegen/gpu/source.h"
 
+#include <algorithm>
 #include <bit>
 #include <set>
 #include <string>
@@ -227,6 +228,9 @@ class KernelEmitter {
   void Emit(const Await& await) {
     if (await.what == Await::What::kProducts) return products_.Await(await.pending);
     writer_.Line("kiln_await_copies<", await.pending, ">();");
+    // Only the matrices of group products are aligned so far.
+    const auto is_matrix = [](const Buffer& buffer) { return buffer.alignment >= 1024; };
+    if (std::ranges::any_of(kernel_.buffers, is_matrix)) writer_.Line("kiln_publish_matrices();");
   }
 
   void Emit(const If& branch) {

@@ -123,6 +123,7 @@ KILN_LOADS(4, unsigned)
 KILN_LOADS(8, kiln_b64)
 KILN_LOADS(16, kiln_b128)
 inline void kiln_release_dependents() {}
+inline void kiln_publish_matrices() {}
 
 // The C math library. <math.h> would take longer to compile than most kernels.
 extern "C" {

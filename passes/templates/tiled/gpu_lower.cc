@@ -106,7 +106,7 @@ class BlockEmitter {
 
   Lowered Run() && {
     AddBuffers();
-    KeySteps steps(builder_, form_, schedule_, target_, block_.in_batch, block_.first_row);
+    KeySteps steps(builder_, form_, schedule_, block_.in_batch, block_.first_row);
     const Expr zero = pool_.Float(form_.dtype(), 0);
     ThreadSums state = {
         .sums = {form_.sums.size(),

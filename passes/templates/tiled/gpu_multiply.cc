@@ -1,6 +1,7 @@
 #include "passes/templates/tiled/gpu_multiply.h"
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -37,7 +38,8 @@ ThreadPlace::ThreadPlace(Expr thread, const Gpu& schedule)
       bands(schedule.bands),
       warp(FloorDiv(thread, Gpu::kWarp)),
       quad(Mod(FloorDiv(thread, 4), 8)),
-      in_quad(Mod(thread, 4)) {}
+      in_quad(Mod(thread, 4)),
+      square(Mod(FloorDiv(thread, 8), 4)) {}
 
 std::vector<Fragment> TileMultiplier::Start(const TileMultiplication& product) {
   std::vector<Fragment> sums(product.sums.begin(), product.sums.end());
@@ -99,6 +101,26 @@ std::vector<Fragment> TileMultiplier::ByThreads(const TileMultiplication& produc
   return sums;
 }
 
+std::array<Expr, 2> TileMultiplier::RowsForWarp(const TileMultiplication& product, int band,
+                                                int term) {
+  std::array<std::vector<Expr>, 2> rows;
+  for (int first = term; first < term + kTensorTerms; first += 16) {
+    // In the order in which the instruction wants its registers, so that none has to move.
+    const Expr squares =
+        product.left == nullptr
+            ? Expr()
+            : product.left->ReadSquares(builder_, product.terms,
+                                        place_.FirstRow(band) + (Mod(place_.square, 2) * 8),
+                                        (FloorDiv(place_.square, 2) * 8) + first);
+    for (int e = 0; e < 8; ++e) {
+      rows[ThreadPlace::HalfOf(e)].push_back(squares ? ExtractLane(squares, e)
+                                                     : product.fragments[band][(first / 2) + e]);
+    }
+  }
+  const DType half = product.right->value->dtype;
+  return {Cast(half, Joined(rows[0])), Cast(half, Joined(rows[1]))};
+}
+
 std::vector<Fragment> TileMultiplier::ByWarps(const TileMultiplication& product,
                                               std::vector<Fragment> sums) {
   const int eights = product.columns / 8;
@@ -107,26 +129,15 @@ std::vector<Fragment> TileMultiplier::ByWarps(const TileMultiplication& product,
     for (int n = 0; n < eights; ++n) vectors.push_back(JoinedRun(fragment, 4 * n, 4));
   }
   for (int term = 0; term < TermsOf(product).size; term += kTensorTerms) {
-    std::vector<Expr> rows;
-    for (int row = 0; row < 2 * place_.bands; ++row) {
-      if (product.left != nullptr) {
-        const Expr own = place_.FirstRow(row / 2) + (int64_t{8} * (row % 2));
-        rows.push_back(product.left->ReadSquares(builder_, product.terms, own, term));
-        continue;
-      }
-      std::vector<Expr> weights;
-      for (int k = 0; k < 8; ++k) {
-        weights.push_back(
-            product.fragments[row / 2][(term / 2) + (k / 2 * 4) + (row % 2 * 2) + (k % 2)]);
-      }
-      rows.push_back(Cast(product.right->value->dtype, Joined(weights)));
-    }
+    std::vector<std::array<Expr, 2>> rows(place_.bands);
+    for (int band = 0; band < place_.bands; ++band) rows[band] = RowsForWarp(product, band, term);
     for (int n = 0; n < eights; ++n) {
       const Expr column = product.right->ReadSquares(builder_, product.terms,
-                                                     product.first_column + (int64_t{8} * n), term);
+                                                     product.first_column + (int64_t{8} * n),
+                                                     (place_.square * 8) + term);
       for (size_t band = 0; band < sums.size(); ++band) {
         Expr& sum = vectors[(band * eights) + n];
-        builder_.Evaluate(sum = TileProduct(sum, rows[2 * band], rows[(2 * band) + 1], column, 8));
+        builder_.Evaluate(sum = TileProduct(sum, rows[band][0], rows[band][1], column, 8));
       }
     }
   }

@@ -1,6 +1,7 @@
 // Multiplies a warp's bands of rows with a panel, on any of the units.
 #pragma once
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -39,6 +40,7 @@ struct ThreadPlace {
   Expr warp;
   Expr quad;
   Expr in_quad;
+  Expr square;  // the one that it names when its warp reads four
 };
 
 struct TileMultiplication {
@@ -66,6 +68,8 @@ class TileMultiplier {
  private:
   std::vector<Fragment> ByThreads(const TileMultiplication& product, std::vector<Fragment> sums);
   std::vector<Fragment> ByWarps(const TileMultiplication& product, std::vector<Fragment> sums);
+  // The thread's 8 of the 32 terms from `term` on, in its upper and its lower row of a band.
+  std::array<Expr, 2> RowsForWarp(const TileMultiplication& product, int band, int term);
   Fragment ByGroup(const TileMultiplication& product, int band);
   // For each of `count` positions from `own` on, `lanes` terms from `term` on.
   std::vector<std::vector<Expr>> ReadTerms(const TileMultiplication& product,

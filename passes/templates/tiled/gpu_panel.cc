@@ -16,7 +16,6 @@
 #include "passes/kernel/kernel.h"
 #include "passes/lower/binding.h"
 #include "passes/lower/loop_builder.h"
-#include "passes/templates/tiled/gpu.h"
 
 namespace kiln::tiled {
 namespace {
@@ -84,16 +83,12 @@ Expr SharedPanel::Read(LoopBuilder& builder, const AxisBinding& in_batch, Expr a
   return builder.Read(buffer, Offset(at_outer, at_inner, lanes), builder.pool().Bool(true));
 }
 
-Expr SharedPanel::ReadSquares(LoopBuilder& builder, Role terms, Expr own, int term) const {
-  const Expr lane = Mod(builder.thread(), Gpu::kWarp);
-  const Expr always = builder.pool().Bool(true);
-  if (inner.role != terms) {
-    return builder.Read(Read::Kind::kTransposedSquares, buffer, Offset(lane + term, own, kSquare),
-                        always);
-  }
-  const Expr offset =
-      Offset(own + Mod(lane, kSquare), (FloorDiv(lane, kSquare) * kSquare) + term, kSquare);
-  return builder.Read(Read::Kind::kSquares, buffer, offset, always);
+Expr SharedPanel::ReadSquares(LoopBuilder& builder, Role terms, Expr own, Expr term) const {
+  const Expr line = Mod(builder.thread(), kSquare);
+  const bool along = inner.role == terms;
+  return builder.Read(along ? Read::Kind::kSquares : Read::Kind::kTransposedSquares, buffer,
+                      along ? Offset(own + line, term, kSquare) : Offset(term + line, own, kSquare),
+                      builder.pool().Bool(true));
 }
 
 LocalMatrix SharedPanel::Matrix(Role terms, Expr own) const {

@@ -54,9 +54,10 @@ struct SharedPanel {
   Expr Offset(Expr at_outer, Expr at_inner, int lanes) const;
   Expr Read(LoopBuilder& builder, const AxisBinding& in_batch, Expr at_outer, Expr at_inner,
             int lanes) const;
-  // A warp reads 8 positions from `own` on, and 32 from `term` on along the side that has the role
-  // `terms`. Thread 4 * g + t gets the terms 2 * t and 2 * t + 1 of every eight, at position g.
-  Expr ReadSquares(LoopBuilder& builder, Role terms, Expr own, int term) const;
+  // A warp reads four squares, each eight of its threads naming one: 8 positions from `own` on, and
+  // 8 from `term` on along the side that has the role `terms`. Thread 4 * g + t gets the terms 2 *
+  // t and 2 * t + 1 of each, at position g.
+  Expr ReadSquares(LoopBuilder& builder, Role terms, Expr own, Expr term) const;
   // From the position `own` on, for a group's product.
   LocalMatrix Matrix(Role terms, Expr own) const;
 

@@ -50,15 +50,16 @@ int64_t SharedMemoryOfProcessor(const Target& target) {
   return target.generation / 10 == 9 || target.generation / 10 == 10 ? 228 << 10 : 100 << 10;
 }
 
-// A binary for sm_80 also runs on chips with less.
+// A binary for sm_80 also runs on chips with less, and so may a plan for several architectures.
 int64_t SharedMemoryOfBlock(const Target& target) {
   if (!CopiesAsynchronously(target)) return 48 << 10;
-  return target.generation == 80 ? 99 << 10 : SharedMemoryOfProcessor(target) - 1024;
+  const bool is_one_chip = target.generation != 80 && target.arch.find(',') == std::string::npos;
+  return is_one_chip ? SharedMemoryOfProcessor(target) - 1024 : 99 << 10;
 }
 
 Unit TensorUnit(const Target& target) {
   if (!CopiesAsynchronously(target) || target.warp_lanes != Gpu::kWarp) return Unit::kThread;
-  return target.generation == 90 ? Unit::kGroup : Unit::kWarp;
+  return target.arch == "sm_90" ? Unit::kGroup : Unit::kWarp;
 }
 
 bool IsWidenedHalf(Expr value) {

@@ -6,8 +6,6 @@
 #include "ir/expr/build.h"
 #include "ir/expr/dtype.h"
 #include "ir/expr/expr.h"
-#include "ir/expr/op.h"
-#include "ir/lowered/target.h"
 #include "passes/analysis/estimate.h"
 #include "passes/lower/binding.h"
 #include "passes/lower/loop_builder.h"
@@ -29,11 +27,10 @@ TileCover CoverOfTile(const Form& form, const Gpu& schedule, Expr first_row, Exp
 }  // namespace
 
 KeySteps::KeySteps(LoopBuilder& builder, const Form& form, const Gpu& schedule,
-                   const Target& target, const AxisBinding& in_batch, Expr first_row)
+                   const AxisBinding& in_batch, Expr first_row)
     : builder_(builder),
       form_(form),
       schedule_(schedule),
-      warp_lanes_(target.warp_lanes),
       in_batch_(in_batch),
       first_row_(first_row),
       tiles_(CeilDiv(form.keys, schedule.keys)) {
@@ -41,7 +38,7 @@ KeySteps::KeySteps(LoopBuilder& builder, const Form& form, const Gpu& schedule,
   const TileCover cover = CoverOfTile(form, schedule, first_row, any_key);
   if (IsTrue(form.mask) || (IsTrue(cover.any) && IsFalse(cover.all))) return;
   list_ = builder.AddLocal(DType::kUInt16, schedule.Threads());
-  counts_ = builder.AddLocal(DType::kUInt8, schedule.Threads() / warp_lanes_);
+  counts_ = builder.AddLocal(DType::kUInt8, schedule.warps);
 }
 
 Expr KeySteps::Rounds() const {
@@ -63,20 +60,20 @@ Expr KeySteps::BeginRound(Expr round) {
       (thread * 2) + Cast(DType::kIndex, Or(Not(in_batch_(cover.all)), Overhangs(tile)));
   builder_.Evaluate(entry);
 
-  const Expr matches = Match(Cast(DType::kUInt32, wanted), 1);
-  builder_.Evaluate(matches);
-  const auto byte = [&](int shift) {
-    const Expr shifted = Apply(Op::kShiftRight, {matches, IntegerLike(matches, shift)});
-    return Cast(DType::kIndex, Cast(DType::kUInt8, shifted));
-  };
-  const Expr warp = FloorDiv(thread, warp_lanes_);
-  builder_.Store(counts_, warp,
-                 Cast(DType::kUInt8, Select(wanted, byte(8), pool.Index(warp_lanes_) - byte(8))),
-                 Equal(Mod(thread, warp_lanes_), 0));
+  Expr in_warp = Cast(DType::kUInt32, wanted);
+  Expr earlier = IntegerLike(in_warp, 0);
+  for (int mask = 1; mask < Gpu::kWarp; mask *= 2) {
+    const Expr others = Shuffle(in_warp, mask);
+    builder_.Evaluate(others);
+    earlier = Select(Equal(Mod(FloorDiv(thread, mask), 2), 1), earlier + others, earlier);
+    in_warp = in_warp + others;
+  }
+  const Expr warp = FloorDiv(thread, Gpu::kWarp);
+  builder_.Store(counts_, warp, Cast(DType::kUInt8, in_warp), Equal(Mod(thread, Gpu::kWarp), 0));
   builder_.Barrier();
-  Expr place = byte(0);
+  Expr place = Cast(DType::kIndex, Cast(DType::kUInt8, earlier));
   Expr steps = pool.Index(0);
-  for (int other = 0; other < schedule_.Threads() / warp_lanes_; ++other) {
+  for (int other = 0; other < schedule_.warps; ++other) {
     const Expr count =
         Cast(DType::kIndex, builder_.Read(counts_, pool.Index(other), pool.Bool(true)));
     place = place + Select(Less(other, warp), count, pool.Index(0));

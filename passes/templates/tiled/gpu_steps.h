@@ -6,7 +6,6 @@
 #pragma once
 
 #include "ir/expr/expr.h"
-#include "ir/lowered/target.h"
 #include "passes/lower/binding.h"
 #include "passes/lower/loop_builder.h"
 #include "passes/templates/tiled/form.h"
@@ -24,8 +23,8 @@ class KeySteps {
   // The most shared memory that it takes.
   static constexpr int kBytes = 1024;
 
-  KeySteps(LoopBuilder& builder, const Form& form, const Gpu& schedule, const Target& target,
-           const AxisBinding& in_batch, Expr first_row);
+  KeySteps(LoopBuilder& builder, const Form& form, const Gpu& schedule, const AxisBinding& in_batch,
+           Expr first_row);
 
   Expr Rounds() const;
   // Returns the number of its steps. No thread may still be reading those of an earlier round.
@@ -38,7 +37,6 @@ class KeySteps {
   LoopBuilder& builder_;
   const Form& form_;
   const Gpu& schedule_;
-  const int warp_lanes_;
   AxisBinding in_batch_;
   const Expr first_row_;
   const Expr tiles_;

@@ -73,8 +73,8 @@ void BandWeigher::BindLoads(int band, const SharedPanel& panel,
   Expr vector;
   for (int half = 0; half < 2 && by_row && has_squares && IsHalf(panel.value->dtype); ++half) {
     for (int key = 0; key < schedule_.keys; key += kTensorTerms) {
-      vector =
-          panel.ReadSquares(builder_, Role::kKey, place_.FirstRow(band) + (int64_t{8} * half), key);
+      vector = panel.ReadSquares(builder_, Role::kKey, place_.FirstRow(band) + (int64_t{8} * half),
+                                 (place_.square * 8) + key);
       for (int k = 0; k < 8; ++k) bind((key / 2) + (k / 2 * 4) + (2 * half) + (k % 2), vector, k);
     }
   }

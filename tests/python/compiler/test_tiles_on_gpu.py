@@ -279,9 +279,10 @@ def test_products_with_no_library(gpu):
     ("target", "dtype", "unit"),
     [
         ("cuda:sm_90", "bfloat16", "groups"),
-        ("cuda:sm_86", "float16", "warps"),
+        ("cuda:sm_90,sm_120", "float16", "warps"),
         ("hip:gfx942", "bfloat16", "threads"),
-        *[("cuda:sm_75", "float16", "threads"), ("hip:gfx1100", "float32", "threads")] * SOAK,
+        *[("cuda:sm_86", "bfloat16", "warps"), ("cuda:sm_75", "float16", "threads")] * SOAK,
+        *[("hip:gfx1100", "float32", "threads")] * SOAK,
     ],
 )
 def test_the_vendors_compile_it(request, target, dtype, unit, tmp_path):
