@@ -439,3 +439,10 @@ def test_a_choice_that_all_elements_share():
 @pytest.mark.parametrize(("queries", "keys"), [(9, 64), (10, 65), (129, 9)])
 def test_attention_in_tiles_on_a_cpu(queries, keys):
     test_attention_statement.check("cpu", 2, 1, queries, keys, 24, 24)
+
+
+@pytest.mark.parametrize("queries", [16, 17])
+def test_attention_in_tiles_on_a_gpu(gpu, queries, tmp_path):
+    arrays = [normal(1, 1, rows, 8).astype("f2") for rows in (queries, 40, 40)]
+    chosen = templates(kiln.attention, gpu, tmp_path, *arrays)
+    assert set(chosen) == {"tiled" if queries > 16 else "attention"}

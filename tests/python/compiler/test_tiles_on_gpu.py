@@ -298,3 +298,23 @@ def test_a_large_product_has_tiles_unless_it_expects_a_library(gpu, tmp_path):
     assert schedules(gpu, module, tmp_path / "alone")
     relaxed = kiln.Module.parse(str(module).replace("reduce.sum", "reduce.sum.relaxed"))
     assert not schedules(gpu, relaxed, tmp_path / "library")
+
+
+def test_attention_whose_scores_would_not_fit_any_gpu(real_gpu):
+    length, window = 500_000, 300
+    sizes = 1, length, length, 64, 64
+    module = attention(sizes, "float16", mask=f"and(i3 <= i1, i1 - i3 < {window})")
+    arrays = operands(sizes, "float16")
+    function = on(real_gpu, module)
+    results = function(*arrays)
+    np.testing.assert_array_equal(function(*arrays)[0], results[0])
+    # The second stretch spans two rounds of tiles.
+    for start in (0, 7900, length - 600):
+        stretch = slice(start, start + 600)
+        whole_rows = slice(window if start else 0, None)
+        offset = whole_rows.start
+        check(
+            lambda *_, at=stretch, rows=whole_rows: [x[:, at][:, rows] for x in results],
+            [arrays[0][:, stretch][:, whole_rows], *(x[:, stretch] for x in arrays[1:])],
+            mask=lambda i, j, offset=offset: (j <= i + offset) & (i + offset - j < window),
+        )
