@@ -276,6 +276,39 @@ def test_heads_that_share_many_keys_sum_their_gradients_in_one_kernel(where, mas
     torch.testing.assert_close(got, expected, check_dtype=False, **HALF)
 
 
+def capped(query, key, value, bias):
+    scores = torch.tanh(torch.matmul(query, key.transpose(2, 3)) * 0.125 / 5) * 5
+    scores += bias[:, :, :, : key.shape[2]]
+    weights = torch.nn.functional.softmax(scores, dim=-1, dtype=torch.float32).to(query.dtype)
+    return torch.nn.functional.dropout(weights, 0.0) @ repeated(value[:, :1], 2)
+
+
+def filled(query, key, value, bias):
+    scores = torch.bmm(query[0], key[0].mT).div(8).masked_fill(bias[0] > 0, -torch.inf)
+    return (scores.softmax(2) @ value[0]).mul_(2)
+
+
+@pytest.mark.parametrize("function", [capped, filled])
+def test_written_out_in_training_saves_no_scores(where, function):
+    dtype, tolerance = (torch.float32, SINGLE) if where == "cpu" else (torch.float16, HALF)
+    bias = torch.randn(2, 1, 70, 130, device=where, dtype=dtype)
+    bias[0, 0, 3] = 1  # hides a whole row, which is then NaN
+    arguments = [x.requires_grad_() for x in (*operands(where, 70, 130, dtype=dtype), bias)]
+    saved = []
+
+    def note(tensor):
+        saved.append(tensor.shape[-2:] if tensor.data_ptr() != bias.data_ptr() else None)
+        return tensor
+
+    run = with_gradients(compiled(function))
+    got, expected = run(*arguments), with_gradients(function)(*arguments)
+    torch.testing.assert_close(got, expected, equal_nan=True, **tolerance)
+    assert got[0].stride() == expected[0].stride()
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        compiled(function)(*arguments)
+    assert saved and saved.count((70, 130)) <= (function is filled)  # its mask
+
+
 @pytest.mark.parametrize("kind", ["nothing", "causal", "written", "window"])
 def test_a_mask_of_constants_is_dropped_if_it_says_nothing_new(where, masks_are_generated, kind):
     def attend(query, key, value):

@@ -17,6 +17,7 @@ from tests.python.support.torch_support import (  # noqa: E402
     counting,
     significant_strides,
     torch_device,  # noqa: F401
+    with_gradients,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
@@ -188,3 +189,41 @@ def test_what_stays_unfused_says_so():
     arguments = operands("cpu", 20)
     with pytest.warns(RuntimeWarning, match="runs unfused .* on a whole row"):
         assert_same(compiled(attend)(*arguments), attend(*arguments))
+
+
+def test_gradients_repeat_in_deterministic_mode(device):
+    def attend(q, k, v, table):
+        return flex.flex_attention(q, k, v, lambda s, b, h, i, j: s + table[h, (i - j) % 7])
+
+    arguments = *operands(device, 150, dtype=torch.float16), torch.randn(2, 7, device=device)
+    arguments = [x.requires_grad_() for x in arguments]
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, second = (with_gradients(compiled(attend))(*arguments) for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first[1][3].abs().min() > 0
+
+
+def test_memory_grows_linearly(real_gpu):
+    def peak_at(length):
+        documents = torch.arange(length, device="cuda") // 1000
+        counts = torch.zeros(1, 1, 1, dtype=torch.int32, device="cuda")
+        blocks = flex.BlockMask.from_kv_blocks(
+            counts,
+            counts[..., None],
+            BLOCK_SIZE=length,
+            mask_mod=lambda b, h, i, j: (i >= j) & (documents[i] == documents[j]),
+        )
+        step = with_gradients(
+            compiled(lambda *x: flex.flex_attention(*x, block_mask=blocks), dynamic=False)
+        )
+        arguments = [x.requires_grad_() for x in operands("cuda", length, dtype=torch.bfloat16)]
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        assert all(x.isfinite().all() for x in step(*arguments)[1])
+        return torch.cuda.max_memory_allocated() - before
+
+    torch.compiler.reset()
+    assert peak_at(81920) <= 11 * peak_at(8192)

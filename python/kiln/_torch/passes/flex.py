@@ -107,17 +107,13 @@ class _Rewriter:
 
     # ---- Nodes
 
-    def _add(self, target: Any, *args: Any, fake: Any = None, **kwargs: Any) -> Node:
-        if fake is None:
-            fakes, options = map_arg((args, kwargs), fake_of)
-            fake = target(*fakes, **options)
+    def _add(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        fakes, options = map_arg((args, kwargs), fake_of)
+        fake = target(*fakes, **options)
         with self._graph.inserting_before(self._call):
             node = self._graph.call_function(target, args, kwargs)
         node.meta["val"] = fake
         return node
-
-    def _wide_like(self, shape: Sequence[Any]) -> torch.Tensor:
-        return self._like.new_empty(shape, dtype=self._wide)
 
     def _size(self, x: Node, axis: int) -> int | Node:
         size = fake_of(x).shape[axis]
@@ -222,11 +218,9 @@ class _Rewriter:
         require(terms in self._varying and len(indices) == len(shape), "a gradient is of a row")
         places = [*map(self._of_full_rank, indices)]
         is_single = [all(_is_one(fake_of(x).shape[at]) for x in places) for at in range(_RANK)]
-        kept = [1 if is_single[at] else size for at, size in enumerate(self._shape)]
         axes = [at for at in range(_RANK) if is_single[at]]
         products, mask = self._weights
-        fake = self._wide_like(kept)
-        sums = self._add(steps.sum_weights.default, products, terms, mask, axes, fake=fake)
+        sums = self._add(steps.sum_weights.default, products, terms, mask, axes)
         zeros = self._add(aten.zeros.default, shape, dtype=self._wide, device=self._like.device)
         total = self._add(aten.index_put.default, zeros, places, sums, True)
         return self._cast(total, fake_of(terms).dtype)
@@ -244,8 +238,7 @@ class _Rewriter:
     ) -> tuple[list[Node], Node]:
         """Gives the arguments of `score_mod`, and its result."""
         query, key = self._call.args[0], self._for_each_batch(self._call.args[1])
-        fake = self._wide_like(self._shape)
-        products = self._add(steps.attention_products.default, query, key, fake=fake)
+        products = self._add(steps.attention_products.default, query, key)
         arguments = [self._add(aten.mul.Tensor, products, self._scale), *self._positions()]
         scores = self._element(self._inline(functions[0], arguments, captured[0]))
         mask = self._element(self._inline(functions[1], arguments[1:], captured[1]))
@@ -268,7 +261,6 @@ class _Rewriter:
             steps.attend.default,
             *(products, scores, mask, self._for_each_batch(value)),
             *([*names.values()], order_of(described)),
-            fake=[described, *(self._wide_like((*self._shape[:3], 1)) for _ in names)],
         )
         results = {0: self._add(operator.getitem, made, 0)}
         for place, at in enumerate(names, 1):
@@ -291,7 +283,6 @@ class _Rewriter:
         both = self._add(
             steps.score_gradient.default,
             *(scores, self._for_each_batch(value), result, statistics, gradient, more),
-            fake=(self._wide_like(self._shape), self._wide_like(self._shape)),
         )
         weights, slopes = (self._add(operator.getitem, both, at) for at in range(2))
         gradients = self._inline(joint, [*arguments, slopes], captured[0])
@@ -306,7 +297,7 @@ class _Rewriter:
         if 0 in used:
             terms = products, slopes, mask, self._for_each_batch(key), self._scale
             order = order_of(described[0])
-            results[0] = self._add(steps.sum_over_keys.default, *terms, order, fake=described[0])
+            results[0] = self._add(steps.sum_over_keys.default, *terms, order)
         if 1 in used:
             results[1] = self._by_key(slopes, query, self._scale, described[1])
         if 2 in used:
@@ -322,11 +313,8 @@ class _Rewriter:
         (products, mask), heads = self._weights, int(described.shape[1])
         terms = steps.sum_over_queries.default, products, weights, mask, x, scale, heads
         if described.shape[0] == self._shape[0]:
-            return self._add(*terms, order_of(described), fake=described)
-        fake = described.new_empty((self._shape[0], *described.shape[1:]))
-        return self._add(
-            aten.sum.dim_IntList, self._add(*terms, [0, 1, 2, 3], fake=fake), [0], True
-        )
+            return self._add(*terms, order_of(described))
+        return self._add(aten.sum.dim_IntList, self._add(*terms, [0, 1, 2, 3]), [0], True)
 
 
 def _is_one(size: object) -> bool:

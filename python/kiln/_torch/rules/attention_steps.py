@@ -164,7 +164,7 @@ def _attention_backward(query: _Real, key: _Real, value: _Real, *rest: Any) -> l
     return [*gradients, slopes.sum_to_size(given.shape).to(given.dtype)] if to_bias else gradients
 
 
-# ---- The steps, which flex_attention becomes
+# ---- The steps, which flex_attention and written-out attention become
 
 
 @_operator("attention_products(Tensor a, Tensor b) -> Tensor", _products)
@@ -203,12 +203,14 @@ def _lower_sum_over_keys(to: Lowering, *args: Any) -> int:
 
 
 @_operator(
-    f"sum_over_queries({_SCORES}, Tensor x, float scale, int heads, int[] order) -> Tensor",
+    f"sum_over_queries({_SCORES}, Tensor x, float scale, SymInt heads, int[] order) -> Tensor",
     _sum_over_queries,
 )
 def _lower_sum_over_queries(to: Lowering, *args: Any) -> int:
     *weights, x, scale, heads, _order = args
-    return to.builder.sum_over_queries(_ids(*weights), x.id, to.builder.constant(scale), heads)
+    return to.builder.sum_over_queries(
+        _ids(*weights), x.id, to.builder.constant(scale), to.size(heads)
+    )
 
 
 @_operator(f"sum_weights({_SCORES}, int[] axes) -> Tensor", _sum_weights)
@@ -257,16 +259,53 @@ def _lower_attention_backward(to: Lowering, query: Tensor, key: Tensor, *rest: A
     return [*gradients, to.reshape_like(sums, given.fake)]
 
 
-@torch.library.register_fake("kiln_prims::attention", lib=_library)  # type: ignore[untyped-decorator]
-def _describe_attention(query: _Real, _key: _Real, value: _Real, *rest: Any) -> list[_Real]:
+# ---- What tracing learns of the results
+
+
+def _describe_products(a: _Real, b: _Real) -> _Real:
+    return a.new_empty((*a.shape[:3], b.shape[2]), dtype=working_type(a.dtype))
+
+
+def _describe_attention(by_query: _Real, value: _Real, *rest: Any) -> list[_Real]:
     *_, names, order = rest
-    rows, wide = query.shape[:-1], working_type(query.dtype)
-    result = _empty(query, (*rows, value.shape[-1]), order)
-    return [result, *(query.new_empty((*rows, 1), dtype=wide) for _ in names)]
+    rows, wide = by_query.shape[:3], working_type(value.dtype)
+    result = _empty(value, (*rows, value.shape[3]), order)
+    return [result, *(value.new_empty((*rows, 1), dtype=wide) for _ in names)]
 
 
-@torch.library.register_fake("kiln_prims::attention_backward", lib=_library)  # type: ignore[untyped-decorator]
+def _describe_score_gradient(_scores: _Real, value: _Real, result: _Real, *_: Any) -> Any:
+    return _describe_products(result, value), _describe_products(result, value)
+
+
+def _describe_sum_over_keys(products: _Real, *rest: Any) -> _Real:
+    *_, x, _scale, order = rest
+    return _empty(x, (*products.shape[:3], x.shape[3]), order)
+
+
+def _describe_sum_over_queries(products: _Real, *rest: Any) -> _Real:
+    *_, x, _scale, heads, order = rest
+    return _empty(x, (products.shape[0], heads, products.shape[3], x.shape[3]), order)
+
+
+def _describe_sum_weights(products: _Real, _values: _Real, _mask: Any, axes: list[int]) -> _Real:
+    return products.new_empty([1 if at in axes else n for at, n in enumerate(products.shape)])
+
+
 def _describe_attention_backward(*args: Any) -> list[_Real]:
     mask, to_bias = args[3], args[-1]
     gradients = [_empty(x, x.shape, order_of(x)) for x in args[:3]]
     return [*gradients, mask.new_empty(mask.shape)] if to_bias else gradients
+
+
+_DESCRIPTIONS: dict[str, Callable[..., Any]] = {
+    "attention_products": _describe_products,
+    "attend": lambda products, _values, _mask, *rest: _describe_attention(products, *rest),
+    "score_gradient": _describe_score_gradient,
+    "sum_over_keys": _describe_sum_over_keys,
+    "sum_over_queries": _describe_sum_over_queries,
+    "sum_weights": _describe_sum_weights,
+    "attention": lambda query, _key, *rest: _describe_attention(query, *rest),
+    "attention_backward": _describe_attention_backward,
+}
+for _name, _describe in _DESCRIPTIONS.items():
+    torch.library.register_fake(f"kiln_prims::{_name}", _describe, lib=_library)

@@ -48,6 +48,7 @@ from kiln._torch.tracing.observer import Observer, inputs_of
 from kiln._torch.tracing.weight_casts import CachedCasts
 from kiln._torch.tracing.whole_attention import keeping_attention_whole
 from kiln._torch.tracing.whole_operators import keeping_resampling_whole
+from kiln._torch.tracing.written_attention import join_written_attention
 
 Call = Callable[..., Any]
 
@@ -214,6 +215,7 @@ def compile_or_leave(
     join_splits(graph)
     drop_constant_masks(graph)
     widen_flex_arguments(graph)
+    join_written_attention(graph)
     try:
         return _Tracing(graph, examples, request).run()
     except RestartAnalysis:

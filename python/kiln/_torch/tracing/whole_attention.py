@@ -89,7 +89,7 @@ def _fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, groupe
     )
 
 
-def _has_fast_tiles(query: Tensor) -> bool:
+def has_fast_tiles(query: Tensor) -> bool:
     """Whether Kiln's kernel for many queries beats a library's products with stored scores."""
     if query.is_cpu:
         return bool(query.dtype in (*HALVES, torch.float32, torch.float64))
@@ -111,11 +111,17 @@ def _beats_kernel(query: Tensor, mask: Tensor | None, causal: bool) -> bool:
     return causal or mask is not None
 
 
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    return bool(transform_depth() > 0 or dual_level_of(torch.autograd.forward_ad) >= 0)
+
+
 def _may_choose() -> bool:
     """A user who has ruled out kernels wants the others, or an error."""
     settings = torch.backends.cuda
-    is_transformed = transform_depth() > 0 or dual_level_of(torch.autograd.forward_ad) >= 0
-    return bool(settings.math_sdp_enabled() and settings.flash_sdp_enabled()) and not is_transformed
+    return (
+        bool(settings.math_sdp_enabled() and settings.flash_sdp_enabled()) and not is_transformed()
+    )
 
 
 class _Attention(torch.autograd.Function):  # type: ignore[misc]
@@ -151,7 +157,7 @@ def _attend(choices: dict[str, _Choice], *args: Any, **kwargs: Any) -> Any:
         and not (causal and mask is not None)
         and _may_choose()
         and _fits(*tensors, grouped)
-        and _has_fast_tiles(query)
+        and has_fast_tiles(query)
         and not has_few_queries(query)
         and (scale is None or 0 < scale < math.inf)
     ):
