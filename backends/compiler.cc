@@ -169,9 +169,10 @@ struct Compiler::State {
     const std::optional<std::string> key = CacheKeyOf(inputs);
     std::optional<Image> image = key ? cache.Find(*key) : std::nullopt;
     RecordPhase(phases, "cache", stopwatch.Lap());
-    if (image) {
+    if (key && image) {
       absl::StatusOr<Program> program =
-          LoadImage(inputs, *std::move(image), registry, {.cache_hit = true, .seconds = phases});
+          LoadImage(inputs, *std::move(image), registry,
+                    {.cache_hit = true, .seconds = phases, .cache_key = *key});
       // If it failed for want of a registered function, compiling names the call.
       if (program.ok()) return program;
     }
@@ -195,6 +196,7 @@ struct Compiler::State {
     if (cache_key && std::ranges::none_of(lowered.gpu_calls().kernels(), reads_files)) {
       Stopwatch stopwatch;
       cache.Store(*cache_key, image);
+      stats.cache_key = *cache_key;
       RecordPhase(stats.seconds, "cache", stopwatch.Lap());
     }
     return LoadImage(inputs, std::move(image), registry, std::move(stats));

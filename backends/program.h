@@ -36,6 +36,7 @@ struct ProgramStats {
   int64_t device_compiles = 0;
   bool cache_hit = false;
   std::vector<std::pair<std::string, double>> seconds;  // for each phase, in order
+  std::string cache_key;  // of its entry in the disk cache, if it has one
 };
 
 // Totals of this process.

@@ -148,16 +148,13 @@ void TrimIfDue(const DiskCache& cache, const std::string& newest, int64_t writte
   estimate->written = 0;
 }
 
-absl::StatusOr<Image> ReadEntry(const std::string& path, const std::string& key) {
+absl::StatusOr<std::string> ReadEntry(const std::string& path, const std::string& key) {
   KILN_ASSIGN_OR_RETURN(const std::string file,
                         ReadFile(path, kMaxFileBytes, FileKind::kCacheEntry, kEntryFormat.magic));
   KILN_ASSIGN_OR_RETURN(const std::string_view payload, Unseal(kEntryFormat, file));
-  std::string stored_key;
-  Image image;
-  if (!Decode(payload, stored_key, image) || stored_key != key) {
-    return ValueError("it is the entry of another program");
-  }
-  return image;
+  const std::string start = Encode(key);
+  if (!payload.starts_with(start)) return ValueError("it is the entry of another program");
+  return std::string(payload.substr(start.size()));
 }
 
 }  // namespace
@@ -176,6 +173,10 @@ std::optional<std::string> CacheKeyOf(const LinkInputs& inputs) {
       DigestOf(Encode(std::string(kBuildId), rtc_build, inputs.targets, inputs.modules)));
 }
 
+std::string CacheKeyOf(const std::string& description) {
+  return absl::BytesToHexString(DigestOf(Encode(description, std::string(kBuildId))));
+}
+
 DiskCache DiskCache::FromSettings() {
   DiskCache cache = {
       .directory = ReadSetting(Setting::kCacheDirectory),
@@ -186,20 +187,32 @@ DiskCache DiskCache::FromSettings() {
 }
 
 std::optional<Image> DiskCache::Find(const std::string& key) const {
-  const runtime::Range range("kiln: cache");
-  const std::string path = PathOf(key);
-  absl::StatusOr<Image> image = ReadEntry(path, key);
-  if (!image.ok()) {
-    LogNote(absl::StrCat("cache miss: ", image.status().message()));
-    return std::nullopt;
-  }
-  MarkUsed(path);
-  return *std::move(image);
+  const std::optional<std::string> contents = FindBytes(key);
+  if (!contents) return std::nullopt;
+  if (Image image; Decode(*contents, image)) return image;
+  LogNote("cache miss: it is the entry of another program");
+  return std::nullopt;
 }
 
 void DiskCache::Store(const std::string& key, const Image& image) const {
+  StoreBytes(key, Encode(image));
+}
+
+std::optional<std::string> DiskCache::FindBytes(const std::string& key) const {
   const runtime::Range range("kiln: cache");
-  const std::string entry = Seal(kEntryFormat, Encode(key, image));
+  const std::string path = PathOf(key);
+  absl::StatusOr<std::string> contents = ReadEntry(path, key);
+  if (!contents.ok()) {
+    LogNote(absl::StrCat("cache miss: ", contents.status().message()));
+    return std::nullopt;
+  }
+  MarkUsed(path);
+  return *std::move(contents);
+}
+
+void DiskCache::StoreBytes(const std::string& key, const std::string& contents) const {
+  const runtime::Range range("kiln: cache");
+  const std::string entry = Seal(kEntryFormat, Encode(key) + contents);
   if (std::cmp_greater(entry.size(), max_bytes) || entry.size() > kMaxFileBytes) return;
   const std::string path = PathOf(key);
   absl::Status status = MakeDirectory(directory, FileKind::kCacheEntry);

@@ -188,6 +188,7 @@ void BindProgram(nb::module_& module) {
       .def("__getitem__", FindFunction, nb::arg("name").none())
       .def("__repr__", [](const BoundProgram& self) { return ToString(self.program); })
       .def_prop_ro("stats", StatsOf, "What was compiled, and the seconds that each phase took.")
+      .def("_cache_key", [](const BoundProgram& self) { return self.program.stats().cache_key; })
       .def("_names",
            [](const BoundProgram& self) {
              nb::list names;

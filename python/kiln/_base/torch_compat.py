@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -20,6 +21,8 @@ from kiln._base import libraries
 from kiln._errors import KilnRuntimeError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_AUTOGRAD_CACHE = "_functorch._aot_autograd.autograd_cache"
 
 # Classes, functions and modules, by their paths below `torch`.
 _OBJECTS = {
@@ -106,6 +109,25 @@ _OBJECTS = {
     "sympy_interp": "utils._sympy.interp.sympy_interp",
     "tensorify_sympy_handler": "fx.passes._tensorify_python_scalars._run_sympy_handler",
     "unset_fake_temporarily": "_subclasses.fake_tensor.unset_fake_temporarily",
+    # Saving what AOTAutograd has made
+    "BackendCacheArtifact": "_dynamo.precompile_context.BackendCacheArtifact",
+    "FakeTensor": "_subclasses.fake_tensor.FakeTensor",
+    "FakeTensorMode": "_subclasses.fake_tensor.FakeTensorMode",
+    "GlobalStateGuard": "_C._dynamo.guards.GlobalStateGuard",
+    "LazyGraphModule": "fx._lazy_graph_module._LazyGraphModule",
+    "OutputCode": "_inductor.output_code.OutputCode",
+    "SerializableCallable": "_dynamo.aot_compile_types.SerializableCallable",
+    "autograd_cache_folder": f"{_AUTOGRAD_CACHE}.AOTAutogradCache._get_tmp_dir_for_key",
+    "count_function_modes": "_C._len_torch_function_stack",
+    "in_tracing_context": "_guards.tracing",
+    "is_saving_graphs": f"{_AUTOGRAD_CACHE}.should_bundle_autograd_cache",
+    "record_backend_artifact": "_dynamo.precompile_context.PrecompileContext.record_artifact",
+    "record_cache_artifact": "compiler._cache.CacheArtifactManager.record_artifact",
+    "save_autograd_entry": f"{_AUTOGRAD_CACHE}.AOTAutogradCache.save",
+    "symbols_config": "fx.experimental._config",
+    "wrappers_from_entry": (
+        "_functorch._aot_autograd.aot_autograd_result.deserialize_bundled_cache_entry"
+    ),
     # Dynamo
     "CallMethodItemSource": "_dynamo.source.CallMethodItemSource",
     "ConstDictVariable": "_dynamo.variables.ConstDictVariable",
@@ -163,6 +185,13 @@ AUDIT_MODE_NAME = "_AnalyzeCustomOpInputOutputMode"
 CHECKPOINT_CONTEXT_KEY = "_checkpoint_context_fn"
 DYNAMO_HINT_PREFIX = "_dynamo"
 STATIC_INPUT_KEY = "_dynamo_static_input_type"
+_BACKEND_SETTING = re.compile(r"_get_\w*(sdp|cudnn|miopen|mkldnn|onednn|nnpack|cublas|determ)\w*")
+_IDLE_SETTING = re.compile("autograd_cache|non_lazy|_save_config|_cache_config")
+_DYNAMO_SETTINGS = (
+    "capture_scalar_outputs",
+    "capture_dynamic_output_shape_ops",
+    "specialize_float",
+)
 
 
 class MissingInterfaceError(KilnRuntimeError):
@@ -284,7 +313,28 @@ def import_compiler() -> None:
         import torch._dynamo.backends.common
         import torch._functorch.partitioners
         import torch.fx.passes._tensorify_python_scalars
-        import torch.utils._sympy.reference  # noqa: F401
+        import torch.utils._sympy.reference
+    with contextlib.suppress(ImportError):
+        import torch._dynamo.aot_compile_types
+        import torch._dynamo.precompile_context  # noqa: F401
+
+
+def tracing_settings() -> dict[str, object]:
+    """PyTorch's switches on which a trace may depend, such as those for attention's kernels."""
+    native, dynamo = _find("_C"), _find("_dynamo.config")
+    settings = {"global": _find(_OBJECTS["GlobalStateGuard"])().__getstate__()}
+    for name in filter(_BACKEND_SETTING.fullmatch, dir(native)):
+        with contextlib.suppress(TypeError, RuntimeError):  # it takes arguments, or is outdated
+            settings[name] = repr(getattr(native, name)())
+    for config in ("aot_config", "symbols_config"):
+        values = _find(_OBJECTS[config]).get_config_copy().items()
+        settings |= {name: x for name, x in values if not _IDLE_SETTING.search(name)}
+    return settings | {name: x for name in _DYNAMO_SETTINGS if (x := getattr(dynamo, name, None))}
+
+
+def backend_id_of(graph: Any) -> str | None:
+    """The name under which the precompile cache expects what a backend makes of the graph."""
+    return getattr(graph, "_backend_id", None)
 
 
 def library_path() -> bytes:

@@ -17,7 +17,11 @@ torch_compat.import_compiler()
 
 with torch_compat.Feature() as _compiling:
     from kiln._torch.run.compiled import Request
-    from kiln._torch.tracing.aot import compile_or_leave
+    from kiln._torch.tracing.aot import compile_or_leave, prepare
+
+# Without it, each process traces its graphs anew.
+with torch_compat.Feature() as _caching:
+    from kiln._torch.cache.lookup import find_or_compile
 
 # Without it, Dynamo ends its graph at a jit function and calls that as ordinary Python.
 with torch_compat.Feature():
@@ -58,4 +62,6 @@ def backend(
     if _compiling.why_not is not None:
         return without_compiling(graph, _compiling.why_not)
     request = Request(dump, time.perf_counter(), mode in _REPLAYING_MODES)
-    return compile_or_leave(graph, example_inputs, request)
+    prepare(graph)
+    compile_graph = find_or_compile if _caching.why_not is None else compile_or_leave
+    return compile_graph(graph, example_inputs, request)

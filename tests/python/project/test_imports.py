@@ -39,6 +39,7 @@ ROOMS = (
     "kiln._torch.run",
     "kiln._torch.autograd",
     "kiln._torch.tracing",
+    "kiln._torch.cache",
     "kiln._torch.jit",
     "kiln._torch",
     "kiln",

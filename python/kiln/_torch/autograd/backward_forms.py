@@ -202,9 +202,7 @@ def _without_unused(form: Callable[[list[Any]], Any], absent: dict[int, object])
 class BackwardForms:
     """Compiles a backward graph for each way in which it is started, when it first is."""
 
-    def __init__(
-        self, compiler: Callable[..., Any], graph: GraphModule, *_examples: object
-    ) -> None:
+    def __init__(self, compiler: Callable[..., Any], graph: GraphModule) -> None:
         boxed(self)
         self._compiler = compiler
         self._graph = graph

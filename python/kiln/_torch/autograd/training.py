@@ -55,6 +55,9 @@ class Training:
         self._custom_products = custom_products(joint)
         self.runs_as_is = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "forms"}
+
     def needs_eager(self) -> bool:
         """Whether the running pass is one that the traced backward graph does not describe."""
         if torch.is_grad_enabled():

@@ -93,9 +93,9 @@ def _are_apart(arguments: Sequence[object], written: Collection[int]) -> bool:
 class Separation:
     """Tells at each call whether the written inputs share no element with any input."""
 
-    def __init__(self, examples: Sequence[object], written: Collection[int]) -> None:
+    def __init__(self, tensors: set[int], written: Collection[int]) -> None:
+        """Takes places among the inputs."""
         self._written = frozenset(written)
-        tensors = {at for at, example in enumerate(examples) if isinstance(example, torch.Tensor)}
         self._spans = _core.WrittenInputs(sorted(written), sorted(tensors - self._written))
 
     def holds(self, arguments: tuple[object, ...]) -> bool:

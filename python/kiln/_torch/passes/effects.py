@@ -121,11 +121,14 @@ class Generators:
 
     def __init__(self, graph: torch.fx.Graph) -> None:
         drawn = filter(torch.is_tensor, tree_leaves([fake_of(x) for x in graph.nodes if draws(x)]))
-        devices = {x.device for x in drawn if x.device.type in ("cpu", "cuda")}
-        self._is_on_gpu = any(device.type != "cpu" for device in devices)
-        self._all = [
+        self._devices = [*{x.device for x in drawn if x.device.type in ("cpu", "cuda")}]
+        self._is_on_gpu = any(device.type != "cpu" for device in self._devices)
+
+    @property
+    def _all(self) -> list[torch.Generator]:
+        return [
             torch.default_generator if x.type == "cpu" else torch.cuda.default_generators[x.index]
-            for x in devices
+            for x in self._devices
         ]
 
     def are_captured(self) -> bool:
@@ -133,7 +136,9 @@ class Generators:
         return self._is_on_gpu and bool(is_stream_capturing())
 
     def states(self) -> list[torch.Tensor]:
-        return [] if not self._all or self.are_captured() else [x.get_state() for x in self._all]
+        return (
+            [] if not self._devices or self.are_captured() else [x.get_state() for x in self._all]
+        )
 
     def restore(self, states: Sequence[torch.Tensor]) -> None:
         for generator, state in zip(self._all, states, strict=False):

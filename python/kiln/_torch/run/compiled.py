@@ -8,7 +8,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -75,8 +75,17 @@ class Request:
     dump: str | None
     started: float
     replays: bool
+    chunks_logits: bool = True
     resident: frozenset[str] = frozenset()  # the inputs that are parameters or buffers
     number: int = dataclasses.field(default_factory=_numbers.__next__)
+    cache_keys: list[str] = dataclasses.field(default_factory=list)  # of its programs on the disk
+    on_link: Callable[[str], None] | None = None  # gets each of those
+
+    def note(self, program: Program) -> None:
+        if key := program._cache_key():
+            self.cache_keys.append(key)
+            if self.on_link is not None:
+                self.on_link(key)
 
 
 class CompiledGraph:
@@ -180,6 +189,7 @@ class CompiledGraph:
             _core.TorchGraph.register_callee(compiler, callee)
         compiler.add(translation.module, "")
         program = Program(compiler)
+        self._request.note(program)
         if first:
             count_fallbacks(operation for operation, _ in translation.fallbacks)
         if self._request.dump is not None:

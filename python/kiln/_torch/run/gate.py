@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -62,10 +62,10 @@ def inferring(compiled: Call) -> Call:
 class Writer:
     """The calls of a graph that draws or writes inputs. Its inputs end with the `held` ones."""
 
-    def __init__(self, examples: Sequence[Any], held: tuple[Any, ...], written: Collection[int]):
+    def __init__(self, held: tuple[Any, ...], separation: Separation, needs_inference_mode: bool):
         self._held = held
-        self._separation = Separation((*examples, *held), written)
-        self._needs_inference_mode = any((*examples, *held)[at].is_inference() for at in written)
+        self._separation = separation
+        self._needs_inference_mode = needs_inference_mode
 
     def gated(self, compiled: Call, plain: Call, recovery: Recovery | None) -> Call:
         held, are_apart = self._held, self._separation.holds

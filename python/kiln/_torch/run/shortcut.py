@@ -13,8 +13,6 @@ import torch
 from kiln._base.torch_compat import TracingContext, is_any_autocast_enabled, set_grad_enabled
 from kiln._torch.run.audit import has_custom_operators
 
-_CONTAINERS = (list, tuple, dict)
-
 
 def _are_plain(descriptions: Sequence[Any], kind: str, count: int) -> bool:
     """Whether they are the function's own, in order: no token, part of a subclass or copy."""
@@ -22,7 +20,7 @@ def _are_plain(descriptions: Sequence[Any], kind: str, count: int) -> bool:
     return found == [(kind, place) for place in range(count)]
 
 
-def _needs_no_wrapper(graph: torch.fx.Graph, arguments: Sequence[object]) -> bool:
+def _needs_no_wrapper(graph: torch.fx.Graph, argument_count: int) -> bool:
     context = TracingContext.try_get()
     facts = context and context.fw_metadata
     if not facts or context.fakify_first_call or is_any_autocast_enabled():
@@ -30,9 +28,8 @@ def _needs_no_wrapper(graph: torch.fx.Graph, arguments: Sequence[object]) -> boo
     inputs = [node.meta.get("desc") for node in graph.find_nodes(op="placeholder")]
     outputs = graph.output_node().meta.get("desc", [None])
     return (
-        _are_plain(inputs, "PlainAOTInput", len(arguments))
+        _are_plain(inputs, "PlainAOTInput", argument_count)
         and _are_plain(outputs, "PlainAOTOutput", facts.num_outputs)
-        and not any(isinstance(argument, _CONTAINERS) for argument in arguments)
         and not any(each.mutates_data or each.mutates_metadata for each in facts.input_info)
         and all(each.output_type.name == "non_alias" for each in facts.output_info)
         and not facts.dynamic_outputs
@@ -56,17 +53,8 @@ def _with_arguments(run: Callable[[list[Any]], Any]) -> Callable[..., Any]:
     return call
 
 
-class Shortcut:
-    """AOTAutograd's compiler for inference. It sets `call` if the wrappers can be left out."""
-
-    def __init__(self, compiler: Callable[..., Any], arguments: Sequence[object]) -> None:
-        self._compiler = compiler
-        self._arguments = arguments
-        self.call: Callable[..., Any] | None = None
-
-    def __call__(self, graph: torch.fx.GraphModule, examples: Sequence[object]) -> Any:
-        compiled = self._compiler(graph, examples)
-        if _needs_no_wrapper(graph.graph, self._arguments):
-            self.call = _with_arguments(compiled)
-        self._arguments = ()  # AOTAutograd may keep its compilers
-        return compiled
+def shortcut_for(
+    compiled: Callable[..., Any], graph: torch.fx.Graph, argument_count: int
+) -> Callable[..., Any] | None:
+    """None if the wrappers cannot be left out. No argument may be a container."""
+    return _with_arguments(compiled) if _needs_no_wrapper(graph, argument_count) else None

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -22,30 +23,22 @@ from kiln._base.torch_compat import (
     wraps_python_number,
 )
 from kiln._torch.as_is import UntraceableError, as_is, unwinding, without_compiling
-from kiln._torch.autograd.backward_forms import BackwardForms
 from kiln._torch.autograd.partition import partition
 from kiln._torch.autograd.pooling import mark_own_indices
-from kiln._torch.autograd.saved_inputs import joining_aliases, sharing_versions, written_and_saved
+from kiln._torch.autograd.saved_inputs import written_and_saved
 from kiln._torch.autograd.training import Training
 from kiln._torch.fx.overlap import Separation
 from kiln._torch.passes.constant_masks import drop_constant_masks
 from kiln._torch.passes.effects import is_overridden, keeping_effects, kernel_names
 from kiln._torch.passes.flex import widen_flex_arguments
-from kiln._torch.passes.logits.choice import choose_for_inference
-from kiln._torch.passes.logits.chunks import compute_in_chunks
-from kiln._torch.passes.returned_views import return_views_of_inputs
 from kiln._torch.passes.splits import join_splits
-from kiln._torch.passes.tied_embeddings import add_rows_into_sums
 from kiln._torch.rules.decompositions import decompositions
 from kiln._torch.rules.descriptions import corrected_descriptions
-from kiln._torch.run.compiled import CompiledGraph, Request
-from kiln._torch.run.gate import Writer, as_traced, inferring, keeping_versions, with_repeats
+from kiln._torch.run.compiled import Request
 from kiln._torch.run.recovery import Recovery
-from kiln._torch.run.settings import following_settings
-from kiln._torch.run.shortcut import Shortcut
+from kiln._torch.tracing.assembly import Assembly, Findings, backward_forms, compile_traced
 from kiln._torch.tracing.changing_floats import exact_floats
 from kiln._torch.tracing.observer import Observer, inputs_of
-from kiln._torch.tracing.weight_casts import CachedCasts
 from kiln._torch.tracing.whole_attention import keeping_attention_whole
 from kiln._torch.tracing.whole_operators import keeping_resampling_whole
 from kiln._torch.tracing.written_attention import join_written_attention
@@ -53,7 +46,7 @@ from kiln._torch.tracing.written_attention import join_written_attention
 Call = Callable[..., Any]
 
 _SETTINGS = {
-    # AOTAutograd's cache cannot hold Kiln's graphs, and its keys do not tell backends apart.
+    # The keys of AOTAutograd's cache do not tell backends apart.
     "force_autograd_cache": False,
     # A backward pass has the types of its forward pass, and no casts of its own.
     "backward_pass_autocast": "off",
@@ -61,22 +54,21 @@ _SETTINGS = {
 _MERGED = {"SyntheticBaseAOTInput", "ViewBaseAOTInput"}
 
 
-def _compile(
-    request: Request, role: str, graph: torch.fx.GraphModule, examples: Sequence[object]
-) -> Any:
-    if role == "inference":
-        choose_for_inference(graph.graph)
-    compute_in_chunks(graph)
-    add_rows_into_sums(graph.graph)
-    if role != "backward":
-        return_views_of_inputs(graph.graph)
-    compiler = functools.partial(CompiledGraph, request, role)
-    return following_settings(compiler, is_backward=role == "backward")(graph, examples)
+class Onlooker(Protocol):
+    """Whoever wants to keep the work of tracing."""
+
+    findings: Findings | None
+
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        """AOTAutograd runs inside this."""
+
+    def compile(self, role: str, graph: torch.fx.GraphModule, compiler: Callable[[], Call]) -> Call:
+        """Sees each graph before the compiler changes it."""
 
 
 def _is_kilns_fault(error: Exception) -> bool:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if any(frame.f_code is _compile.__code__ for frame in frames):
+    if any(frame.f_code is compile_traced.__code__ for frame in frames):
         return True
     return str(frames[-1].f_globals.get("__name__")).startswith("kiln.") and not isinstance(
         error, RuntimeError | ValueError | IndexError
@@ -102,32 +94,36 @@ def _check_settings(graph: torch.fx.GraphModule) -> None:
 class _Tracing:
     """One of Dynamo's graphs on its way through AOTAutograd."""
 
+    _assembly: Assembly
+
     def __init__(
-        self, graph: torch.fx.GraphModule, examples: Sequence[object], request: Request
+        self,
+        graph: torch.fx.GraphModule,
+        examples: Sequence[object],
+        request: Request,
+        onlooker: Onlooker | None,
     ) -> None:
         self._graph, self._examples, self._request = graph, examples, request
-        self._compile_backward = functools.partial(_compile, request, "backward")
+        self._onlooker = onlooker
         self._held = tuple(inputs_of(graph)[1])
         self._observer = Observer((*examples, *self._held))
         self._training: Training | None = None
-        self._recovery: Recovery | None = None
-        self._casts = CachedCasts(self._observer.casts)
         self._kernels: set[str] = set()
 
     def run(self) -> Call:
         _check_inputs((*self._examples, *self._held))
         _check_settings(self._graph)
-        shortcut = Shortcut(functools.partial(self._compile_first, "inference"), self._examples)
         compile_graph = aot_autograd(
-            inference_compiler=shortcut,
+            inference_compiler=functools.partial(self._compile_first, "inference"),
             fw_compiler=functools.partial(self._compile_first, "forward"),
-            bw_compiler=functools.partial(BackwardForms, self._compile_backward),
+            bw_compiler=self._compile_backward,
             decompositions=decompositions(),
             partition_fn=self._partition,
             keep_inference_input_mutations=True,
         )
         with (
             aot_config.patch(_SETTINGS),
+            self._onlooker.tracing() if self._onlooker else contextlib.nullcontext(),
             corrected_descriptions(self._examples),
             exact_floats(self._graph, self._examples),
             keeping_attention_whole(),
@@ -138,11 +134,11 @@ class _Tracing:
         ):
             compiled = compile_graph(self._graph, self._examples)
         # Dynamo hides from itself what a backend returns, so doing it twice only costs time.
-        compiled = without_dynamo_wrapper(compiled)
-        try:
-            return self._gated(shortcut.call or compiled)
-        finally:
-            self._examples = ()  # AOTAutograd keeps its compilers
+        compiled = self._assembly.shortcut or without_dynamo_wrapper(compiled)
+        if self._onlooker is not None:
+            self._onlooker.findings = self._assembly.findings
+        self._examples, self._onlooker = (), None  # AOTAutograd keeps its compilers
+        return self._assembly.gated(compiled, as_is(self._graph))
 
     def _partition(
         self, joint: torch.fx.GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: Any
@@ -154,9 +150,14 @@ class _Tracing:
         self._training = Training(joint.graph, num_fwd_outputs, inputs, self._observer.written)
         numbers = {at for at, node in enumerate(inputs) if wraps_python_number(node)}
         forward, backward = partition(
-            joint, numbers, *args, num_fwd_outputs=num_fwd_outputs, **kwargs
+            joint,
+            numbers,
+            self._request.chunks_logits,
+            *args,
+            num_fwd_outputs=num_fwd_outputs,
+            **kwargs,
         )
-        self._training.forms = BackwardForms(self._compile_backward, backward)
+        self._training.forms = backward_forms(self._request, backward)
         return forward, backward
 
     def _compile_first(self, role: str, traced: torch.fx.GraphModule, fakes: Sequence[Any]) -> Any:
@@ -169,15 +170,37 @@ class _Tracing:
             if context.fw_metadata.bw_donated_idxs:
                 # Kiln writes into no saved tensor, and the licence would forbid `retain_graph`.
                 context.fw_metadata.bw_donated_idxs.clear()
-        self._casts.choose(len(self._examples), self._observer.written)
-        compiler = functools.partial(_compile, self._request, role, examples=fakes)
-        compiled = joining_aliases(self._casts.compile(compiler, traced), traced.graph)
-        if self._training is not None and not self._training.has_subclasses:
-            compiled = sharing_versions(compiled, traced.graph)
+        self._assembly = Assembly(self._findings(), self._held, self._request)
+        compiler = functools.partial(self._assembly.first, role, traced, fakes)
+        compiled = self._onlooker.compile(role, traced, compiler) if self._onlooker else compiler()
         if Recovery.is_needed(traced.graph, len(self._observer.written)):
             is_late = self._observer.writes_after_custom
-            self._recovery = Recovery(traced.graph, writes_after_custom=is_late)
+            self._assembly.findings.recovery = Recovery(traced.graph, writes_after_custom=is_late)
         return compiled
+
+    def _compile_backward(self, traced: torch.fx.GraphModule, _fakes: Sequence[Any]) -> Any:
+        forms = backward_forms(self._request, traced)
+        if self._onlooker is None or self._training is None:
+            return forms
+        self._training.forms = forms  # this is a copy, and AOTAutograd strips the original
+        return self._onlooker.compile("backward", traced, lambda: forms)
+
+    def _findings(self) -> Findings:
+        seen, inputs = self._observer, (*self._examples, *self._held)
+        tensors = {at: x for at, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+        return Findings(
+            argument_count=len(self._examples),
+            takes_containers=any(isinstance(x, list | tuple | dict) for x in self._examples),
+            tensors={*tensors},
+            written=seen.written,
+            uncounted=seen.uncounted,
+            writes_inference_tensor=any(tensors[at].is_inference() for at in seen.written),
+            gives_inference_tensors=seen.gives_inference_tensors,
+            repeats=seen.repeats,
+            kernels=self._kernels,
+            casts=seen.casts,
+            training=self._training,
+        )
 
     def _check(self, traced: torch.fx.Graph) -> None:
         self._observer.raise_objection()  # to a custom backward function
@@ -189,35 +212,27 @@ class _Tracing:
         inputs, written = (*self._examples, *self._held), self._observer.written
         # AOTAutograd merges inputs that may overlap, at offsets that a later call need not have.
         kinds = {type(x.meta.get("desc")).__name__ for x in traced.find_nodes(op="placeholder")}
-        if kinds & _MERGED or (written and not Separation(inputs, written).holds(inputs)):
+        tensors = {at for at, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+        if kinds & _MERGED or (written and not Separation(tensors, written).holds(inputs)):
             raise UntraceableError("a written input overlaps another")
 
-    def _gated(self, compiled: Call) -> Call:
-        plain = as_is(self._graph)
-        compiled = self._casts.gated(compiled, plain)
-        if self._observer.gives_inference_tensors:
-            compiled = inferring(compiled)
-        if self._observer.uncounted:
-            compiled = keeping_versions(compiled, self._held, self._observer.uncounted)
-        if self._training is not None:
-            compiled = self._training.watched(compiled, plain)
-        if self._observer.repeats:
-            compiled = with_repeats(compiled, self._observer.repeats)
-        if self._observer.written or self._recovery is not None:
-            writer = Writer(self._examples, self._held, self._observer.written)
-            compiled = writer.gated(compiled, plain, self._recovery)
-        return as_traced(compiled, plain, self._held, self._kernels)
 
-
-def compile_or_leave(
-    graph: torch.fx.GraphModule, examples: Sequence[object], request: Request
-) -> Call:
+def prepare(graph: torch.fx.GraphModule) -> None:
+    """Rewrites Dynamo's graph, before anything else looks at it."""
     join_splits(graph)
     drop_constant_masks(graph)
     widen_flex_arguments(graph)
     join_written_attention(graph)
+
+
+def compile_or_leave(
+    graph: torch.fx.GraphModule,
+    examples: Sequence[object],
+    request: Request,
+    onlooker: Onlooker | None = None,
+) -> Call:
     try:
-        return _Tracing(graph, examples, request).run()
+        return _Tracing(graph, examples, request, onlooker).run()
     except RestartAnalysis:
         raise
     except UntraceableError as error:

@@ -1,0 +1,1 @@
+"""Keeps what AOTAutograd made of a graph, so that another process need not trace it again."""
