@@ -22,6 +22,7 @@ SUITES = {
     "scaling": ("compiling", "run_scaling"),
     "models": ("models", "run"),
     "jobs": ("job_runs", "run"),
+    "starts": ("starts", "run"),
 }
 
 

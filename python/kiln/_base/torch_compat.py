@@ -128,7 +128,10 @@ _OBJECTS = {
     "wrappers_from_entry": (
         "_functorch._aot_autograd.aot_autograd_result.deserialize_bundled_cache_entry"
     ),
+    # Inductor
+    "inductor_options": "_inductor.list_options",
     # Dynamo
+    "debug_folder": "_dynamo.utils.get_debug_dir",
     "CallMethodItemSource": "_dynamo.source.CallMethodItemSource",
     "ConstDictVariable": "_dynamo.variables.ConstDictVariable",
     "FrameAction": "_dynamo.types.FrameAction",
@@ -179,6 +182,13 @@ PURE_MODULES = (
     "torch.utils._contextlib",
 )
 GETTERS = ("torch._jit_internal.is_scripting",)
+# Modules whose functions reach objects of the process, or call the user's code.
+IMPURE_MODULES = (
+    "torch._dynamo",
+    "torch._C._dynamo",
+    "torch._higher_order_ops",
+    "torch.distributed",
+)
 
 # Names that Kiln only looks for. Where one has changed, it finds nothing.
 AUDIT_MODE_NAME = "_AnalyzeCustomOpInputOutputMode"

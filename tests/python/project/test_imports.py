@@ -32,6 +32,7 @@ ROOMS = (
     "kiln.gpu",
     "kiln.random",
     "kiln._torch.as_is",
+    "kiln._torch.options",
     "kiln._torch.fx",
     "kiln._torch.rules",
     "kiln._torch.passes",

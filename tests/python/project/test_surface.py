@@ -69,7 +69,7 @@ def command_lines(parser=None):
 
 
 def torch_options():
-    source = (PACKAGE / "_torch/__init__.py").read_text()
+    source = (PACKAGE / "_torch/options.py").read_text()
     tables = re.findall(r"^_(OPTION|MODE)S = \((.*?)\)", source, re.MULTILINE | re.DOTALL)
     return [f"{kind.lower()} {n}" for kind, names in tables for n in re.findall(r'"(.*?)"', names)]
 

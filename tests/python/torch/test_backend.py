@@ -520,7 +520,10 @@ def test_aotautograds_cache_is_left_to_other_backends():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"options": {"dupm": "x"}}, "unknown option 'dupm'; Kiln's are: dump"),
+        ({"options": {"dupm": "x"}}, "unknown option 'dupm'; Kiln's are: chunk_logits, dump"),
+        ({"options": {"triton.cudagraph": True}}, "Did you mean 'triton.cudagraphs'"),
+        ({"options": {"max_autotune": "yes"}}, "takes True or False, not 'yes'"),
+        ({"options": {"post_grad_custom_post_pass": print}}, "would never call"),
         ({"options": {"dump": 3}}, "takes a folder's path, not 3"),
         ({"mode": "fast"}, "unknown mode 'fast'; the modes are: default, "),
     ],
@@ -528,3 +531,22 @@ def test_aotautograds_cache_is_left_to_other_backends():
 def test_bad_settings(settings, message):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):
         compiled(lambda x: x + 1, **settings)(torch.ones(2))
+
+
+def test_inductors_options_are_accepted_and_keep_their_meaning(tmp_path):
+    from kiln._torch.options import read_options
+
+    names = ("max-autotune", "epilogue_fusion", "fallback_random", "emulate_precision_casts")
+    options = dict.fromkeys((*names, "shape_padding", "trace.enabled"), True)
+    options["trace.debug_dir"] = tmp_path
+    check(
+        lambda x: x + torch.rand_like(x),
+        lambda: [(torch.ones(3),)],
+        options=options,
+        falls_back=["rand_like"],
+    )
+    assert len([*tmp_path.glob("kiln/inference_*/graph.py")]) == 1
+    assert [read_options(None, {"triton.cudagraphs": x}).replays for x in (False, True)] == [
+        False,
+        True,
+    ]

@@ -22,6 +22,7 @@ BATCH, LENGTH, WIDTH, CLASSES = 4, 33, 24, 1100
 @pytest.fixture(autouse=True)
 def _small_logits_count_as_large(monkeypatch):
     monkeypatch.setattr("kiln._torch.passes.logits.choice.LEAST_BYTES", 2**17)
+    monkeypatch.setattr("kiln._torch.passes.logits.choice._MUCH_MEMORY", 0)
     monkeypatch.setattr("kiln._torch.passes.logits.chunks._FEWEST_CHUNKS", 3)
 
 
@@ -161,7 +162,7 @@ def test_the_peak_is_a_fraction_of_the_logits(device, monkeypatch):
         for shape in ((2, rows // 2, WIDTH), (classes, WIDTH), (classes,))
     )
     y = torch.randint(classes, (2, rows // 2), device=device)
-    function = compiled(smoothed_and_weighted)
+    function = compiled(smoothed_and_weighted, options={"chunk_logits": True})
     function(x, w, b, y).backward()
     assert peak_of(lambda: function(x, w, b, y).backward(), device) < 0.35 * rows * classes * 4
 
@@ -197,11 +198,13 @@ def test_autocast_rounds_where_eager_does(cast, device, large):
 
 
 def test_sizes_may_be_symbolic(device, large):
-    function = compiled(capped_and_shifted, dynamic=True)
-    assert_steps_agree(capped_and_shifted, lambda: operands(device), runner=function, atol=1e-3)
+    def shifted(x, w, b, y):
+        return flat_loss(F.linear(x, w)[:, :-1], y[:, 1:])
+
+    function = compiled(shifted, dynamic=True)
+    assert_steps_agree(shifted, lambda: operands(device), runner=function)
     with counting() as grown:
-        make = lambda: operands(device, 21, 1031)  # noqa: E731
-        assert_steps_agree(capped_and_shifted, make, runner=function, atol=1e-3)
+        assert_steps_agree(shifted, lambda: operands(device, 21, 1031), runner=function)
     assert large == {"forward": [], "backward": []}
     assert grown["links"] == 0
 
@@ -294,8 +297,38 @@ def test_returned_logits_keep_their_own_gradient(device):
     assert_same(gradients(compiled(with_logits)), gradients(with_logits))
 
 
-def test_unused_logits_get_no_gradient_of_zeros(device):
-    function = compiled(with_logits)
-    function(*operands(device))[0].backward()
-    loss, _ = function(*operands(device))
-    assert peak_of(loss.backward, device) < 0.8 * BATCH * LENGTH * CLASSES * 4
+def test_an_unused_result_gets_no_gradient_of_zeros(device):
+    function = compiled(lambda x: (x.sum(), x.expand(2**12, -1) * 2))
+    x = torch.ones(64, device=device, requires_grad=True)
+    function(x)[0].backward()
+    assert peak_of(function(x)[0].backward, device) < 2**12
+    assert x.grad.tolist() == [2] * 64
+
+
+def test_a_second_product_is_only_for_logits_that_crowd_the_device(large, monkeypatch):
+    monkeypatch.setattr("kiln._torch.passes.logits.choice._MUCH_MEMORY", 1 / 64)
+    step(compiled(plain), operands("cpu"))
+    assert large["backward"] == ["input"]
+    torch.compiler.reset()
+    step(compiled(plain, options={"chunk_logits": False}), operands("cpu"))
+    assert "aten._log_softmax_backward_data.default" in large["backward"]
+
+
+def test_beside_returned_logits_cheap_activations_are_not_saved(device):
+    def block(x, w, b, y):
+        hidden = x * x.square().mean(-1, keepdim=True).rsqrt() * b[:WIDTH]
+        gate, up = (F.linear(hidden, part / 4) for part in (w[:100], w[100:200]))
+        return with_logits(F.silu(gate) * up @ (w[200:300] / 9), w, b, y)
+
+    def overwrite_all(results, arguments):
+        overwrite(results, arguments)
+        arguments[2].data.add_(1)
+
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: shapes.append(x.shape) or x, lambda x: x
+    ):
+        assert_steps_agree(block, lambda: operands(device), between=overwrite_all, atol=1e-3)
+        shapes.clear()
+        compiled(block)(*operands(device))
+    assert sum(shape.numel() == BATCH * LENGTH * 100 for shape in shapes) == 2

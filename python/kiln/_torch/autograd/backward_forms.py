@@ -16,11 +16,14 @@ from kiln._base.torch_compat import (
     boxed,
     current_autograd_node,
     input_metadata_of,
+    is_contiguous_or_false,
     is_erased,
 )
 from kiln._torch.fx.aliases import are_equal
+from kiln._torch.fx.editing import Editor
 from kiln._torch.fx.inspection import fake_of
 from kiln._torch.fx.marks import Border, Result, described, erase_marks, mark_of, output_of
+from kiln._torch.fx.values import is_plain
 from kiln._torch.passes.effects import is_forward
 
 aten = torch.ops.aten
@@ -52,6 +55,14 @@ def _add(graph: torch.fx.Graph, op: Any, operand: Node, **kwargs: Any) -> Node:
     with fake_of(operand).fake_mode:
         node.meta["val"] = op(fake_of(operand), **kwargs)
     return node
+
+
+def _zeros_like(source: Node, place: Node) -> Node:
+    """If it can, they do not depend on the source, which then need not be computed."""
+    add, fake = Editor(place), fake_of(source)
+    if is_plain(fake) and is_contiguous_or_false(fake) and all(map(add.knows, fake.shape)):
+        return add(aten.zeros.default, [*fake.shape], dtype=fake.dtype, device=fake.device)
+    return add(aten.zeros_like.default, source)
 
 
 def _other_term(node: Node, absent: set[Node]) -> Node | None:
@@ -112,9 +123,7 @@ def _skip_unused(graph: torch.fx.Graph, unused: frozenset[object], ended: set[No
                 node.replace_all_uses_with(other)
             else:
                 for source in missing:
-                    with graph.inserting_before(node):
-                        zeros = _add(graph, aten.zeros_like.default, source)
-                    node.replace_input_with(source, zeros)
+                    node.replace_input_with(source, _zeros_like(source, node))
     graph.eliminate_dead_code()
 
 

@@ -6,17 +6,23 @@ logits in their own type. Beyond those, only a few numbers for each row are save
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
-from kiln._torch.autograd.visible_memory import forward_nodes, keep_in_backward, visible_tensors
-from kiln._torch.fx.editing import Editor
-from kiln._torch.fx.inspection import fake_of, is_view, owner_of
+from kiln._torch.autograd.activations import repeat_activations
+from kiln._torch.autograd.repeating import Repeater
+from kiln._torch.autograd.visible_memory import forward_nodes, visible_tensors
+from kiln._torch.fx.inspection import owner_of
 from kiln._torch.passes.logits import axes
-from kiln._torch.passes.logits.choice import CLASS_AXIS, choose, find_logits, repeats_little
+from kiln._torch.passes.logits.choice import (
+    CLASS_AXIS,
+    choose,
+    find_logits,
+    may_repeat_products,
+    takes_much_memory,
+)
 from kiln._torch.passes.logits.region import Region, likely_bytes, likely_elements, reads_size
 
 # A sum over the chunks has two float32 tensors at a time.
@@ -33,47 +39,36 @@ def _saves_memory(region: Region, visible: Collection[Node]) -> bool:
     return needed < sum(map(likely_bytes, region.products))
 
 
-def _compute_again(
-    region: Region, forward: set[Node], visible: Collection[Node], saved: Collection[Node]
-) -> None:
-    """The caller may change the `visible` tensors between the passes, so it starts from copies."""
-
-    users = {user for node in region.members for user in node.users}
-    readers = sorted(x for x in users - forward if x.op != "output" and not reads_size(x))
-
-    @functools.cache
-    def again(node: Node) -> Node:
-        if node in region.members and node not in saved:
-            add, args = Editor(reader, like=node), map_arg(node.args, again)
-            if is_view(node):
-                new = add(node.target, *args, **node.kwargs)
-            else:
-                new = add.described(fake_of(node), node.target, *args, **node.kwargs)
-            new.meta[CLASS_AXIS] = region.members[node]
-            keep_in_backward(new)
-            return new
-        if not torch.is_tensor(fake_of(node)) or owner_of(node) not in visible:
-            return node
-        user = min(x for x in node.users if x in forward)
-        return Editor(user, like=user)(torch.ops.aten.clone.default, node)
-
-    for reader in readers:
+def _compute_again(region: Region, repeater: Repeater, saved: Collection[Node]) -> None:
+    steps = (region.members.keys() & repeater.forward) - {*saved}
+    users = {user for node in steps for user in node.users}
+    for reader in sorted(users - repeater.forward):
         for source in reader.all_input_nodes:
-            if source in forward and source in region.members and owner_of(source) not in visible:
-                reader.replace_input_with(source, again(source))
+            is_read = reader.op != "output" and not reads_size(reader)
+            if is_read and source in steps and owner_of(source) not in repeater.visible:
+                repeater.serve(reader, source, steps)
+    for node in steps & repeater.repeats.keys():
+        repeater.repeats[node].meta[CLASS_AXIS] = region.members[node]
 
 
 def save_less_for_logits(
-    joint: torch.fx.Graph, result_count: int, numbers: Collection[int]
+    joint: torch.fx.Graph, result_count: int, numbers: Collection[int], *, at_any_cost: bool
 ) -> None:
-    for region in find_logits(joint, must_stay_inside=False):
-        forward = forward_nodes(joint, result_count)
-        visible = visible_tensors(joint, result_count, numbers)
+    regions = find_logits(joint, must_stay_inside=False)
+    if not regions:
+        return
+    forward = forward_nodes(joint, result_count)
+    repeater = Repeater(forward, visible_tensors(joint, result_count, numbers))
+    is_short_of_memory = at_any_cost or any(map(takes_much_memory, regions))
+    for region in regions:
         passes = [region.exits.keys() & forward, region.exits.keys() - forward]
         repeats = (
             not region.escaping
-            and repeats_little(region, passes)
-            and _saves_memory(region, visible)
+            and _saves_memory(region, repeater.visible)
+            and may_repeat_products(region, passes, for_memory=is_short_of_memory)
         )
         choose(region)
-        _compute_again(region, forward, visible, () if repeats else region.products)
+        _compute_again(region, repeater, () if repeats else region.products)
+    # Logits that stay whole meet all that is saved, at the end of the forward pass.
+    if any(region.escaping for region in regions):
+        repeat_activations(joint, repeater)

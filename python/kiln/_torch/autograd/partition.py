@@ -59,7 +59,7 @@ def _checkpoint_random_numbers(graph: torch.fx.Graph) -> None:
 def partition(
     joint: torch.fx.GraphModule,
     numbers: Collection[int],
-    chunks_logits: bool,
+    chunks_logits: bool | None,
     *args: Any,
     num_fwd_outputs: int,
     **kwargs: Any,
@@ -68,8 +68,8 @@ def partition(
     _make_detaches_aliases(joint.graph)
     has_budget = aot_config.activation_memory_budget < 1  # it asks for checkpoints
     checked = set[str]() if has_budget else saved_by_eager(joint.graph)
-    if chunks_logits:
-        save_less_for_logits(joint.graph, num_fwd_outputs, numbers)
+    if chunks_logits is not False:
+        save_less_for_logits(joint.graph, num_fwd_outputs, numbers, at_any_cost=bool(chunks_logits))
     if has_budget:
         _checkpoint_random_numbers(joint.graph)
     copied = set[str]() if has_budget else restrict_reads(joint.graph, num_fwd_outputs, numbers)

@@ -23,6 +23,7 @@ from kiln import _core
 from kiln._base import torch_compat
 from kiln._base.torch_compat import (
     CHECKPOINT_CONTEXT_KEY,
+    IMPURE_MODULES,
     HigherOrderOperator,
     OpOverload,
     OpOverloadPacket,
@@ -41,6 +42,7 @@ from kiln._torch.as_is import autocast_depth
 from kiln._torch.autograd.hooks import autocast_types
 from kiln._torch.cache.pickling import UnsavableError, is_known_by_its_name
 from kiln._torch.fx.symbols import SYMBOLIC
+from kiln._torch.passes.logits.choice import memory_of
 
 _LITERALS = (
     *(types.NoneType, types.EllipsisType, bool, int, float, complex, str, bytes, range),
@@ -53,8 +55,6 @@ _HIGHER_ORDER = (
     *("cond", "while_loop", "map_impl", "scan", "associative_scan"),
 )
 _BUILT_IN = ("torch", "_operator", "builtins", "math")
-# These reach objects of the process, or call the user's code.
-_IMPURE = ("torch._dynamo", "torch._C._dynamo", "torch._higher_order_ops", "torch.distributed")
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _VARIABLES = ("TORCH_", "PYTORCH_", "ATEN_")
 _IDLE_VARIABLES = ("TORCH_LOGS", "TORCH_TRACE", "TORCH_HOME", "TORCH_NCCL", "TORCH_COMPILE_")
@@ -87,7 +87,7 @@ def _name_of(function: Any) -> str:
     else:
         module = str(getattr(getattr(function, "__objclass__", function), "__module__", None))
         name = f"{module}.{getattr(function, '__qualname__', type(function).__name__)}"
-        is_known = module.partition(".")[0] in _BUILT_IN and not module.startswith(_IMPURE)
+        is_known = module.partition(".")[0] in _BUILT_IN and not module.startswith(IMPURE_MODULES)
         if isinstance(function, types.FunctionType):  # which may be the user's, under torch's name
             name += f".{function.__name__}"
             is_known &= function.__code__.co_filename.startswith(_TORCH_FOLDER)
@@ -190,13 +190,24 @@ def _setting_lines(examples: Sequence[object]) -> Iterator[str]:
     for name, value in sorted(os.environ.items()):
         if name.startswith(_VARIABLES) and not name.startswith(_IDLE_VARIABLES):
             yield f"{name}={value}"
+    # In whole GiB, since equal machines differ by a few pages.
+    yield str(memory_of(torch.device("cpu")) >> 30)
     # A graph may also make tensors on a GPU that none of its inputs is on.
     if torch.cuda.is_initialized():
         gpus = {x.device.index for x in examples if isinstance(x, torch.Tensor) and x.is_cuda}
         yield repr((torch.cuda.current_device(), torch.backends.cudnn.version()))
         for index in sorted({*gpus, torch.cuda.current_device()}):
             gpu = torch.cuda.get_device_properties(index)
-            yield repr((index, gpu.name, gpu.major, gpu.minor, gpu.multi_processor_count))
+            yield repr(
+                (
+                    index,
+                    gpu.name,
+                    gpu.major,
+                    gpu.minor,
+                    gpu.multi_processor_count,
+                    gpu.total_memory >> 30,
+                )
+            )
 
 
 def key_of(graph: GraphModule, examples: Sequence[object], shape_env: Any, options: object) -> str:

@@ -21,7 +21,7 @@ from kiln._base.torch_compat import (
 from kiln._torch.as_is import as_is
 from kiln._torch.cache import artifacts
 from kiln._torch.cache.keys import key_of
-from kiln._torch.cache.pickling import UnsavableError
+from kiln._torch.cache.pickling import UnsavableError, dump
 from kiln._torch.cache.records import Record, Recorder, restore, stacks_of
 from kiln._torch.cache.standalone import Standalone
 from kiln._torch.run.compiled import Request
@@ -113,6 +113,7 @@ class _Lookup:
 
     def trace(self) -> Call:
         recorder, constants = Recorder(), set(TensorifyState.force_specializations)
+        stacks = stacks_of(self._graph)  # before Kiln's passes change the graph
         assumptions = None if self.key is None else _Assumptions(self._shape_env)
         try:
             call = compile_or_leave(self._graph, self._examples, self._request, recorder)
@@ -124,11 +125,11 @@ class _Lookup:
             if inputs_of(self._graph)[1]:
                 raise UnsavableError("it holds a tensor")
             if recorder.findings is not None:
-                self.record = recorder.record(self._graph, self._shape_env)
+                self.record = recorder.record(stacks, self._shape_env)
                 self._store(_Entry(self.record, assumptions.guards() if assumptions else ()))
         except UnsavableError as error:
             self._log(f"is traced in each process, since {error}")
-            self.record = self.record or error
+            self.record = self.record or UnsavableError(*error.args)
         return call
 
     def _store(self, entry: _Entry) -> None:
@@ -144,10 +145,14 @@ def find_or_compile(
     lookup, is_saving = _Lookup(graph, examples, request), is_saving_graphs()
     if lookup.key is None and not is_saving:
         return compile_or_leave(graph, examples, request)
-    call = lookup.find() or lookup.trace()
     if not is_saving:
-        return call
-    standalone = Standalone.of(call, request, graph, lookup.record)
+        return lookup.find() or lookup.trace()
+    try:
+        pickled: bytes | UnsavableError = dump(graph)
+    except UnsavableError as error:
+        pickled = UnsavableError(*error.args)
+    call = lookup.find() or lookup.trace()
+    standalone = Standalone.of(call, request, pickled, lookup.record)
     if (backend_id := backend_id_of(graph)) is not None:
         standalone.offer_for_precompiling(backend_id)
     return standalone

@@ -105,7 +105,7 @@ class Recorder:
             self._failure = UnsavableError(*error.args)  # without the frames of the trace
         return _Slot(compiler())
 
-    def record(self, graph: GraphModule, shape_env: Any) -> Record:
+    def record(self, stacks: list[str], shape_env: Any) -> Record:
         """Call it once, before the compiled function."""
         entry, facts, self._entry, self._facts = self._entry, self._facts, None, None
         if self._failure is not None:
@@ -115,7 +115,7 @@ class Recorder:
         if facts.tokens or facts.num_backward_tokens:
             raise UnsavableError("it has an operator with an effect")
         rest = dump((self.findings, facts, entry))
-        return Record(self._graphs, rest, facts_of(shape_env), self._has_autocast, stacks_of(graph))
+        return Record(self._graphs, rest, facts_of(shape_env), self._has_autocast, stacks)
 
 
 @contextlib.contextmanager

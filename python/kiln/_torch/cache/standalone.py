@@ -9,8 +9,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from kiln import _core
 from kiln._base.torch_compat import (
     BackendCacheArtifact,
@@ -21,7 +19,7 @@ from kiln._errors import KilnRuntimeError
 from kiln._torch.as_is import as_is
 from kiln._torch.cache import artifacts
 from kiln._torch.cache.keys import BUILDS
-from kiln._torch.cache.pickling import Loader, UnsavableError, dump
+from kiln._torch.cache.pickling import Loader, UnsavableError
 from kiln._torch.cache.records import Record, restore
 from kiln._torch.run.compiled import Request
 
@@ -51,17 +49,14 @@ class Standalone(SerializableCallable):  # type: ignore[misc]
         cls,
         call: Call,
         request: Request,
-        graph: torch.fx.GraphModule,
+        graph: bytes | UnsavableError,
         record: Record | UnsavableError | None,
     ) -> Standalone:
-        try:
-            if isinstance(record, UnsavableError):
-                raise record
-            return cls(
-                call, request, _Contents(dump(graph), record, request.replays, request.number)
-            )
-        except UnsavableError as error:
-            return cls(call, request, UnsavableError(*error.args))
+        if isinstance(graph, UnsavableError):
+            return cls(call, request, graph)
+        if isinstance(record, UnsavableError):
+            return cls(call, request, record)
+        return cls(call, request, _Contents(graph, record, request.replays, request.number))
 
     def __call__(self, *arguments: object) -> Any:
         return self._call(*arguments)

@@ -75,7 +75,7 @@ class Request:
     dump: str | None
     started: float
     replays: bool
-    chunks_logits: bool = True
+    chunks_logits: bool | None = None  # None leaves it to their size
     resident: frozenset[str] = frozenset()  # the inputs that are parameters or buffers
     number: int = dataclasses.field(default_factory=_numbers.__next__)
     cache_keys: list[str] = dataclasses.field(default_factory=list)  # of its programs on the disk

@@ -31,7 +31,6 @@ from kiln._torch.fx.overlap import Separation
 from kiln._torch.passes.constant_masks import drop_constant_masks
 from kiln._torch.passes.effects import is_overridden, keeping_effects, kernel_names
 from kiln._torch.passes.flex import widen_flex_arguments
-from kiln._torch.passes.splits import join_splits
 from kiln._torch.rules.decompositions import decompositions
 from kiln._torch.rules.descriptions import corrected_descriptions
 from kiln._torch.run.compiled import Request
@@ -217,20 +216,15 @@ class _Tracing:
             raise UntraceableError("a written input overlaps another")
 
 
-def prepare(graph: torch.fx.GraphModule) -> None:
-    """Rewrites Dynamo's graph, before anything else looks at it."""
-    join_splits(graph)
-    drop_constant_masks(graph)
-    widen_flex_arguments(graph)
-    join_written_attention(graph)
-
-
 def compile_or_leave(
     graph: torch.fx.GraphModule,
     examples: Sequence[object],
     request: Request,
     onlooker: Onlooker | None = None,
 ) -> Call:
+    drop_constant_masks(graph)
+    widen_flex_arguments(graph)
+    join_written_attention(graph)
     try:
         return _Tracing(graph, examples, request, onlooker).run()
     except RestartAnalysis:

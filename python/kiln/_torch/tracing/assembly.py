@@ -48,7 +48,7 @@ class Findings:
 def compile_traced(
     request: Request, role: str, graph: torch.fx.GraphModule, examples: Sequence[object]
 ) -> Any:
-    if role == "inference" and request.chunks_logits:
+    if role == "inference" and request.chunks_logits is not False:
         choose_for_inference(graph.graph)
     compute_in_chunks(graph)
     add_rows_into_sums(graph.graph)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterator, Sequence
 
 import torch
@@ -22,8 +23,11 @@ LEAST_BYTES = 2**27
 # A chunk of fewer classes, or a product of fewer rows, would leave the processor idle.
 LEAST_CLASSES = 1024
 _LEAST_ROWS = 32
-# Beyond one sweep in each pass, repeated products may add this share to those of the graph.
-_MOST_REPEATED_WORK = 1 / 4
+# Repeated products may always add this share to those of the graph.
+_MOST_REPEATED_WORK = 1 / 10
+# Logits that take this share of their device's memory are worth a product in each pass, whatever
+# share that is.
+_MUCH_MEMORY = 1 / 64
 # A size that is known to be smaller was given its range by the user, which no guard may narrow.
 _UNBOUNDED = 2**50
 
@@ -94,7 +98,20 @@ def _work(product: Node) -> int:
     return likely_elements(product) * (hint_of(fake_of(product.args[-1]).shape[-2]) or 0)
 
 
-def repeats_little(region: Region, passes: Sequence[Collection[Node]]) -> bool:
+def memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def takes_much_memory(region: Region) -> bool:
+    size = sum(map(likely_bytes, region.products))
+    return size >= _MUCH_MEMORY * memory_of(fake_of(region.seed).device)
+
+
+def may_repeat_products(
+    region: Region, passes: Sequence[Collection[Node]], *, for_memory: bool = False
+) -> bool:
     """Whether its products may be computed anew in each sweep for these groups of exits."""
     repeated, is_least = 0, True
     for product in region.products:
@@ -105,7 +122,7 @@ def repeats_little(region: Region, passes: Sequence[Collection[Node]]) -> bool:
         repeated += (sum(counts) - 1) * _work(product)
         is_least &= max(counts) <= 1
     total = sum(_work(x) for x in region.seed.graph.nodes if x.target in axes.PRODUCTS)
-    return is_least or repeated <= _MOST_REPEATED_WORK * total
+    return (for_memory and is_least) or repeated <= _MOST_REPEATED_WORK * total
 
 
 def choose(region: Region) -> None:
@@ -115,5 +132,5 @@ def choose(region: Region) -> None:
 
 def choose_for_inference(graph: torch.fx.Graph) -> None:
     for region in find_logits(graph, must_stay_inside=True):
-        if repeats_little(region, [region.exits]):
+        if may_repeat_products(region, [region.exits]):
             choose(region)
