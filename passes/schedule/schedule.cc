@@ -33,7 +33,8 @@ std::string NameOf(const Kernel& kernel, std::string_view template_name) {
   return operations.empty() ? name + "_copy" : name;
 }
 
-// Calls `use.operator()<Record>(problem)` for the first template from `kIndex` on that matches.
+// Calls `use.operator()<Record, kIndex>(problem)` for the first template from `kIndex` on that
+// matches.
 template <size_t kIndex = 1>
 auto WithTemplate(const Kernel& kernel, const Target& target, KernelFeatures features,
                   const auto& use) {
@@ -43,7 +44,7 @@ auto WithTemplate(const Kernel& kernel, const Target& target, KernelFeatures fea
   if ((Record::kInfo.processor == Processor::kGpu) == target.is_gpu())
     layout = Record::kInfo.match(kernel, features);
   if (layout)
-    return use.template operator()<Record>(
+    return use.template operator()<Record, kIndex>(
         {kernel, target, std::move(features), *std::move(layout)});
   if constexpr (kIndex + 1 < std::variant_size_v<Schedule>) {
     return WithTemplate<kIndex + 1>(kernel, target, std::move(features), use);
@@ -51,24 +52,37 @@ auto WithTemplate(const Kernel& kernel, const Target& target, KernelFeatures fea
   throw std::logic_error("no template matches a kernel");
 }
 
-}  // namespace
+struct Chooser {
+  Coverage coverage;
 
-Problem MatchTemplate(const Kernel& kernel, const Target& target) {
-  return WithTemplate(kernel, target, FeaturesOf(kernel),
-                      []<typename>(Problem problem) { return problem; });
-}
-
-std::vector<Choice<Schedule>> ChooseSchedules(const Kernel& kernel, const Target& target,
-                                              Coverage coverage) {
-  const auto choose = [&]<typename Record>(const Problem& problem) {
+  template <typename Record, size_t kIndex>
+  std::vector<Choice<Schedule>> operator()(const Problem& problem) const {
     std::vector<Choice<Schedule>> choices;
+    if constexpr (requires { Record::Yields(problem); }) {
+      const Expr yields = Record::Yields(problem);
+      if (coverage == Coverage::kAllSizes && !IsFalse(yields)) {
+        choices = WithTemplate<kIndex + 1>(problem.kernel, problem.target, problem.features, *this);
+        for (Choice<Schedule>& choice : choices) choice.when = And(yields, choice.when);
+      }
+    }
     for (const auto& [when, chosen] : Record::Choose(problem, coverage)) {
       choices.push_back(
           {when, std::visit([](const auto& record) { return Schedule(record); }, chosen)});
     }
     return choices;
-  };
-  return WithTemplate(kernel, target, FeaturesOf(kernel), choose);
+  }
+};
+
+}  // namespace
+
+Problem MatchTemplate(const Kernel& kernel, const Target& target) {
+  return WithTemplate(kernel, target, FeaturesOf(kernel),
+                      []<typename, size_t>(Problem problem) { return problem; });
+}
+
+std::vector<Choice<Schedule>> ChooseSchedules(const Kernel& kernel, const Target& target,
+                                              Coverage coverage) {
+  return WithTemplate(kernel, target, FeaturesOf(kernel), Chooser{coverage});
 }
 
 int Overhang(const Schedule& schedule) {

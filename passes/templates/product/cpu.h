@@ -29,6 +29,7 @@ struct Cpu {
   Expr blocks_per_task;
 
   static Choices<Cpu> Choose(const Problem& problem, Coverage coverage);
+  static Expr Yields(const Problem& problem);
   Lowered Lower(const Kernel& kernel, const Target& target) const;
   std::string Describe() const;
 };

@@ -12,6 +12,7 @@
 #include "passes/templates/product/cpu.h"
 #include "passes/templates/product/cpu_form.h"
 #include "passes/templates/support/cpu_heuristics.h"
+#include "passes/templates/tiled/cpu.h"
 
 namespace kiln::product {
 namespace {
@@ -26,6 +27,8 @@ constexpr int64_t kLeastLineOfOneRow = 96;
 constexpr int64_t kLeastCpuRun = 4;
 // Each sum has its own loops to compile, and its own results on the stack.
 constexpr size_t kMaxCpuSums = 4;
+// With more rows, which only a symbolic count can have, it pays to copy the weights into panels.
+constexpr int64_t kMostCpuRows = 32;
 
 // A chunk's activations take half of a first-level cache, and the weights stream through the rest.
 constexpr int kActivationBytes = 16 << 10;
@@ -163,6 +166,13 @@ Choices<Cpu> Cpu::Choose(const Problem& problem, Coverage coverage) {
            choices);
   }
   return choices;
+}
+
+Expr Cpu::Yields(const Problem& problem) {
+  const Expr many =
+      Less(kMostCpuRows, CountOf(problem.kernel, CpuFormOf(problem.kernel).value().rows));
+  const bool has_tiles = Likely(many) != 0 && tiled::MatchOnCpu(problem.kernel, problem.features);
+  return has_tiles ? many : problem.kernel.pool->Bool(false);
 }
 
 std::string Cpu::Describe() const {

@@ -55,6 +55,7 @@ using Choices = std::vector<Choice<std::variant<Record, ReductionSplit>>>;
 //   SplitKernel Split(const Kernel&) const   if it runs the kernel as several
 //   Record OfPart(size_t part) const         if the parts that inherit it must be told apart
 //   int Overhang() const                     if it counts that far past the last kept axis
+//   static Expr Yields(const Problem&)       the sizes that the next template runs better
 template <typename Record>
 concept Template = requires(const Record& record, const Problem& problem, Coverage coverage) {
   { Record::kInfo } -> std::convertible_to<TemplateInfo>;

@@ -276,14 +276,22 @@ def check_products():
     batched = kiln.jit(lambda a, b: a @ b.mT)
     a, b = whole(3, 1, 70, 50), whole(2, 90, 50)
     np.testing.assert_array_equal(batched(a, b), a @ b.mT)
-    specs = kiln.Spec((70, "k"), "float32"), kiln.Spec(("k", 90), "float32")
-    any_terms = link("cpu", kiln.jit(operator.matmul).module(*specs, name="f"))["f"]
-    for terms in (0, 1, 1000):
-        a, b = whole(70, terms), whole(terms, 90)
-        np.testing.assert_array_equal(any_terms(a, b), a @ b)
+    specs = kiln.Spec(("m", "k"), "float32"), kiln.Spec(("k", "n"), "float32")
+    any_size = link("cpu", kiln.jit(operator.matmul).module(*specs, name="f"))["f"]
+    for rows, columns, terms in [
+        (70, 90, 0),
+        (70, 90, 1000),
+        (32, 99, 99),
+        (33, 1, 1),
+        (99, 33, 9),
+    ]:
+        a, b = whole(rows, terms), whole(terms, columns)
+        np.testing.assert_array_equal(any_size(a, b), a @ b)
 
 
-@pytest.mark.parametrize(("rows", "columns", "terms", "dtype"), PRODUCTS)
+@pytest.mark.parametrize(
+    ("rows", "columns", "terms", "dtype"), [*PRODUCTS, ("m", 99, 99, "float32")]
+)
 def test_products_have_tiles(rows, columns, terms, dtype, tmp_path):
     specs = kiln.Spec((rows, terms), dtype), kiln.Spec((terms, columns), dtype)
     assert schedules(link("cpu", kiln.jit(operator.matmul).module(*specs, name="f")), tmp_path)
