@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "ir/expr/attention.h"
 #include "ir/expr/build.h"
 #include "ir/expr/dtype.h"
@@ -40,20 +41,35 @@ bool IsDotProduct(const Stage& stage) {
          stage.reduced.size() == 1 && stage.reduced[0]->facts.min > 0;
 }
 
-// The stages from `first` on whose inputs no later statement may have changed.
+// The stages from `first` on that no later statement may have changed, nor their inputs.
 std::vector<const Stage*> UnchangedStages(const Function& function, TensorId first) {
-  std::vector<const Stage*> stages;
-  for (size_t at = function.body.size(); at-- > 0;) {
-    const Statement& statement = function.body[at];
+  const auto is_earlier = [&](const Statement& statement) {
     const auto* stage = std::get_if<Stage>(&statement);
-    const auto* call = std::get_if<Call>(&statement);
-    if (std::holds_alternative<Write>(statement) || (call != nullptr && !call->writes.empty()) ||
-        (stage != nullptr && stage->result < first)) {
-      break;
+    return stage != nullptr && stage->result < first;
+  };
+  const auto start = std::find_if(function.body.rbegin(), function.body.rend(), is_earlier).base();
+  std::vector<const Stage*> stages;
+  absl::flat_hash_set<TensorId> unshared;  // no other tensor lies in their memory
+  absl::flat_hash_set<TensorId> written;
+  for (const Statement& statement : std::span(start, function.body.end())) {
+    if (const auto* stage = std::get_if<Stage>(&statement)) {
+      stages.push_back(stage);
+      unshared.insert(stage->result);
+    } else if (const auto* write = std::get_if<Write>(&statement)) {
+      written.insert(write->target);
+      if (!unshared.contains(write->target)) stages.clear();
+    } else if (const auto* call = std::get_if<Call>(&statement)) {
+      unshared.clear();
+      if (!call->writes.empty()) stages.clear();
     }
-    if (stage != nullptr) stages.push_back(stage);
   }
-  std::ranges::reverse(stages);
+  const auto is_written = [&](Expr load) {
+    return written.contains(static_cast<TensorId>(load->payload));
+  };
+  std::erase_if(stages, [&](const Stage* stage) {
+    return written.contains(stage->result) ||
+           std::ranges::any_of(LoadsIn(stage->value), is_written);
+  });
   return stages;
 }
 

@@ -284,7 +284,7 @@ def capped(query, key, value, bias):
 
 
 def filled(query, key, value, bias):
-    scores = torch.bmm(query[0], key[0].mT).div(8).masked_fill(bias[0] > 0, -torch.inf)
+    scores = torch.bmm(query[0], key[0].mT).div(8).masked_fill((bias[0] > 0) == 1, -torch.inf)
     return (scores.softmax(2) @ value[0]).mul_(2)
 
 
@@ -297,7 +297,8 @@ def test_written_out_in_training_saves_no_scores(where, function):
     saved = []
 
     def note(tensor):
-        saved.append(tensor.shape[-2:] if tensor.data_ptr() != bias.data_ptr() else None)
+        if tensor.is_floating_point() and tensor.data_ptr() != bias.data_ptr():
+            saved.append(sorted(tensor.shape[-2:]))
         return tensor
 
     run = with_gradients(compiled(function))
@@ -306,7 +307,7 @@ def test_written_out_in_training_saves_no_scores(where, function):
     assert got[0].stride() == expected[0].stride()
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         compiled(function)(*arguments)
-    assert saved and saved.count((70, 130)) <= (function is filled)  # its mask
+    assert saved and [70, 130] not in saved
 
 
 @pytest.mark.parametrize("kind", ["nothing", "causal", "written", "window"])

@@ -227,3 +227,17 @@ def test_memory_grows_linearly(real_gpu):
 
     torch.compiler.reset()
     assert peak_at(81920) <= 11 * peak_at(8192)
+
+
+def test_gradients_of_tensors_for_heads_and_keys_store_no_scores(device, tmp_path):
+    def attend(q, k, v, slopes, gains):
+        def score(s, b, h, i, j):
+            return s * gains[j] + slopes[h] * (j - i)
+
+        return flex.flex_attention(q, k, v, score)
+
+    captured = torch.rand(2, device=device) / 9, torch.rand(90, device=device)
+    arguments = [x.requires_grad_() for x in (*operands(device, 90), *captured)]
+    with_gradients(compiled(attend, options={"dump": tmp_path}))(*arguments)
+    groups = [x.read_text() for x in tmp_path.glob("*/fused.txt")]
+    assert len(groups) == 2 and not any("90, 90]" in text for text in groups)

@@ -21,7 +21,7 @@ from kiln._base.torch_compat import (
     version_of,
 )
 from kiln._torch.passes.effects import is_draw, is_overridden
-from kiln._torch.rules.attention_steps import in_order, order_of
+from kiln._torch.rules.attention_operators import in_order, order_of
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 # The mask is computed once on the CPU, and more would show in the time to compile.

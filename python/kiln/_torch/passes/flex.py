@@ -1,7 +1,7 @@
 """Rewrites `flex_attention` and its gradient as ordinary operators on all scores at once.
 
 Its functions of one score are run on tensors that broadcast to [batch, heads, queries, keys],
-between the steps of kiln/_torch/rules/attention_steps.py. As in eager, a BlockMask counts only
+between the steps of kiln/_torch/rules/attention_operators.py. As in eager, a BlockMask counts only
 through its `mask_mod`: the compiler finds the tiles to skip from that.
 """
 
@@ -27,7 +27,7 @@ from kiln._base.torch_compat import (
 from kiln._torch.fx.inspection import fake_of, is_view, name_of, parts_in_use
 from kiln._torch.fx.values import HALVES, UnsupportedError, is_empty, is_plain
 from kiln._torch.passes.effects import draws, is_custom
-from kiln._torch.rules.attention_steps import order_of
+from kiln._torch.rules.attention_operators import order_of
 from kiln._torch.rules.table import overloads, require, working_type
 
 aten, steps = torch.ops.aten, torch.ops.kiln_prims

@@ -103,7 +103,7 @@ def _attend(
     scale = 1 / math.sqrt(query.fake.shape[3]) if scale is None else scale
     # ATen's kernels find a row's maximum before they scale it.
     require(isinstance(scale, int | float) and 0 < scale < math.inf, "its scale")
-    mask = None if bias is None else unexpanded(to, bias)
+    mask = unexpanded(to, bias)
     factor = to.scalar(scale, working_type(query.dtype))
     try:
         scores = to.builder.scaled_scores(query.id, key.id, mask, factor, bool(causal))

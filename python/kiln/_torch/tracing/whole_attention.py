@@ -25,7 +25,7 @@ from kiln._base.torch_compat import (
 from kiln._torch.fx.symbols import hint_of
 from kiln._torch.fx.values import HALVES, is_plain
 from kiln._torch.rules.attention import MAX_HEAD_SIZE, has_few_queries
-from kiln._torch.rules.attention_steps import in_order, order_of
+from kiln._torch.rules.attention_operators import in_order, order_of
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _TENSOR_CORES = (8, 0)  # the first compute capability with those that Kiln uses
@@ -148,12 +148,34 @@ class _Attention(torch.autograd.Function):  # type: ignore[misc]
         return (*gradients, None, None, None)[:6]
 
 
-def _attend(choices: dict[str, _Choice], *args: Any, **kwargs: Any) -> Any:
-    query, key, value, mask, dropout, causal = (*args, *(None, 0.0, False)[len(args) - 3 :])
-    scale, grouped = kwargs.get("scale"), kwargs.get("enable_gqa", False)
+def _attend(
+    choices: dict[str, _Choice],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    mask, causal, grouped = attn_mask, is_causal, enable_gqa
+    as_pytorch_does = functools.partial(
+        composite_in_cpp,
+        _ATTENTION,
+        query,
+        key,
+        value,
+        mask,
+        dropout_p,
+        causal,
+        scale=scale,
+        enable_gqa=grouped,
+    )
     tensors = query, key, value, mask
     if not (
-        dropout == 0
+        dropout_p == 0
         and not (causal and mask is not None)
         and _may_choose()
         and _fits(*tensors, grouped)
@@ -161,14 +183,14 @@ def _attend(choices: dict[str, _Choice], *args: Any, **kwargs: Any) -> Any:
         and not has_few_queries(query)
         and (scale is None or 0 < scale < math.inf)
     ):
-        return composite_in_cpp(_ATTENTION, *args, **kwargs)
+        return as_pytorch_does()
     layouts = [(x.shape, x.stride(), x.dtype, x.requires_grad) for x in tensors if x is not None]
     question = repr((layouts, query.device, causal, grouped))
     if question not in choices:
         choices[question] = _ask_pytorch(tensors, causal, grouped)
     choice = choices[question]
     if choice.has_kernel and not _beats_kernel(query, mask, causal):
-        return composite_in_cpp(_ATTENTION, *args, **kwargs)
+        return as_pytorch_does()
 
     # The kernels are made for one size of heads, which `int` has Dynamo guard.
     size, _ = int(query.shape[3]), int(value.shape[3])

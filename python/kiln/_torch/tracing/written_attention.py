@@ -6,6 +6,7 @@ autograd differentiate only what lies between the first product and the softmax.
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 import functools
 import math
@@ -20,7 +21,7 @@ from torch.fx import GraphModule, Node, map_arg
 from kiln._base.torch_compat import FunctionalTensor
 from kiln._torch.fx.symbols import hint_of
 from kiln._torch.fx.values import is_plain
-from kiln._torch.rules.attention_steps import order_of
+from kiln._torch.rules.attention_operators import order_of
 from kiln._torch.tracing.whole_attention import has_fast_tiles, is_transformed
 
 steps = torch.ops.kiln_prims
@@ -41,16 +42,16 @@ _BYSTANDERS = {
     *("getitem", "size", "transpose", "permute", "view", "reshape", "expand", "unsqueeze"),
     *("contiguous", "repeat_interleave", "eq", "ne", "lt", "le", "gt", "ge", "invert", "bool"),
     *("and_", "or_", "logical_not", "full", "tensor", "ones", "arange", "tril", "triu"),
-    *("flatten", "unflatten", "squeeze"),
+    *("flatten", "unflatten", "squeeze", "getattr", "and", "or", "rsub"),
 }
 
 
 def _name(node: Node) -> str:
     """Of a method, or of a function of PyTorch's or Python's. Any other call has none."""
     if node.op == "call_method":
-        return str(node.target)
+        return str(node.target).removeprefix("__").removesuffix("__")
     name = getattr(node.target, "__name__", "")
-    homes = torch, operator, torch.nn.functional
+    homes = torch, operator, builtins, torch.nn.functional
     is_known = any(getattr(home, name, None) is node.target for home in homes)
     return name if node.op == "call_function" and is_known and "out" not in node.kwargs else ""
 
@@ -129,7 +130,7 @@ class _Written:
     softmax: int  # its place among those
     dtypes: tuple[torch.dtype, torch.dtype]  # of the products, and of the softmax
 
-    def run(self, nodes: Sequence[Node], values: dict[Node, Any]) -> Any:
+    def run(self, nodes: Sequence[Node], values: dict[Node, Any]) -> dict[Node, Any]:
         for node in nodes:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "call_method":
