@@ -1,12 +1,13 @@
 #include "backends/compiler.h"
 
 #include <algorithm>
-#include <deque>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "backends/link/calls.h"
+#include "backends/link/inline_calls.h"
 #include "backends/program_state.h"
 #include "backends/store/cache.h"
 #include "backends/support/compile_scope.h"
@@ -32,9 +33,10 @@ struct Compiler::State {
   absl::flat_hash_set<std::string> names;  // of all functions, registered ones too
   Registry registry;
   DiskCache cache = DiskCache::FromSettings();
+  std::vector<LinkedModule> modules;
+  // With a cache, modules are split only once it has missed. These are the first of them.
   LoweredProgram lowered;
-  // With a cache, modules are split only once it has missed. These are the last of the inputs.
-  std::deque<Module> unsplit;
+  size_t split_count = 0;
   PhaseSeconds phases;
   bool interrupted = false;  // by an exception, which leaves only the inputs and the registry whole
 
@@ -57,7 +59,8 @@ struct Compiler::State {
 
   absl::Status Restore() {
     lowered = {};
-    unsplit.clear();
+    modules.clear();
+    split_count = 0;
     names.clear();
     for (const auto& [name, registered] : registry) names.insert(name);
     for (const LinkInputs::Source& source : inputs.modules) {
@@ -136,35 +139,49 @@ struct Compiler::State {
     return absl::OkStatus();
   }
 
-  absl::Status Register(std::string_view name, KilnFunction function,
-                        std::shared_ptr<const void> owner) {
+  absl::Status Register(std::string_view name, Registered registered) {
     if (name.empty()) return ValueError("cannot register a function with an empty name");
-    if (function == nullptr) return ValueError("cannot register ", Quoted(name), ": it is null");
+    if (registered.function == nullptr) {
+      return ValueError("cannot register ", Quoted(name), ": it is null");
+    }
     KILN_RETURN_IF_ERROR(CheckNew(std::string(name)));
     names.emplace(name);
-    registry[std::string(name)] = {function, std::move(owner)};
+    registry[std::string(name)] = std::move(registered);
     return absl::OkStatus();
   }
 
   absl::Status SplitNowOrLater(const Module& module, const Target& target) {
-    if (!cache.enabled) return lowered.Split(module, target);
-    Module& copy = unsplit.emplace_back();
-    for (const Function& function : module.functions) copy.functions.push_back(Clone(function));
+    if (!cache.enabled) {
+      KILN_RETURN_IF_ERROR(lowered.Split(module, target));
+      ++split_count;
+    }
+    LinkedModule& copy = modules.emplace_back(Module(), !target.is_gpu());
+    for (const Function& function : module.functions) {
+      copy.module.functions.push_back(Clone(function));
+    }
     return absl::OkStatus();
   }
 
-  absl::Status SplitTheRest() {
+  absl::StatusOr<Program> PlanAndCompile(const std::optional<std::string>& cache_key) {
     Stopwatch stopwatch;
-    for (; !unsplit.empty(); unsplit.pop_front()) {
-      const bool on_cpu = inputs.modules[inputs.modules.size() - unsplit.size()].on_cpu;
-      KILN_RETURN_IF_ERROR(lowered.Split(unsplit.front(), inputs.targets.Of(on_cpu)));
+    if (const std::optional<std::vector<LinkedModule>> inlined = InlineCalls(modules)) {
+      LoweredProgram anew;
+      for (const auto& [module, on_cpu] : *inlined) {
+        KILN_RETURN_IF_ERROR(anew.Split(module, inputs.targets.Of(on_cpu)));
+      }
+      RecordPhase(phases, "plan", stopwatch.Lap());
+      return Compile(anew, cache_key);
+    }
+    for (; split_count < modules.size(); ++split_count) {
+      const auto& [module, on_cpu] = modules[split_count];
+      KILN_RETURN_IF_ERROR(lowered.Split(module, inputs.targets.Of(on_cpu)));
     }
     RecordPhase(phases, "plan", stopwatch.Lap());
-    return absl::OkStatus();
+    return Compile(lowered, cache_key);
   }
 
   absl::StatusOr<Program> Link() {
-    if (!cache.enabled) return Compile(std::nullopt);
+    if (!cache.enabled) return PlanAndCompile(std::nullopt);
     Stopwatch stopwatch;
     const std::optional<std::string> key = CacheKeyOf(inputs);
     std::optional<Image> image = key ? cache.Find(*key) : std::nullopt;
@@ -176,16 +193,16 @@ struct Compiler::State {
       // If it failed for want of a registered function, compiling names the call.
       if (program.ok()) return program;
     }
-    KILN_RETURN_IF_ERROR(SplitTheRest());
-    return Compile(key);
+    return PlanAndCompile(key);
   }
 
-  absl::StatusOr<Program> Compile(const std::optional<std::string>& cache_key) const {
-    lowered.LogPassTimes();
+  absl::StatusOr<Program> Compile(const LoweredProgram& planned,
+                                  const std::optional<std::string>& cache_key) const {
+    planned.LogPassTimes();
     KILN_RETURN_IF_ERROR(
-        CheckCalls(lowered, [this](const std::string& name) { return registry.contains(name); }));
+        CheckCalls(planned, [this](const std::string& name) { return registry.contains(name); }));
     ProgramStats stats = {.seconds = phases};
-    KILN_ASSIGN_OR_RETURN(Image image, BuildImage(lowered, inputs.targets, stats.seconds));
+    KILN_ASSIGN_OR_RETURN(Image image, BuildImage(planned, inputs.targets, stats.seconds));
     if (!image.device.kernels.empty()) {
       stats.device_compiles = std::ssize(runtime::SplitArchitectures(inputs.targets.main.arch));
     }
@@ -193,7 +210,7 @@ struct Compiler::State {
       return IncludesUsersFiles(kernel.source);
     };
     // The key does not cover those files, so an entry would outlive a change to them.
-    if (cache_key && std::ranges::none_of(lowered.gpu_calls().kernels(), reads_files)) {
+    if (cache_key && std::ranges::none_of(planned.gpu_calls().kernels(), reads_files)) {
       Stopwatch stopwatch;
       cache.Store(*cache_key, image);
       stats.cache_key = *cache_key;
@@ -226,10 +243,9 @@ absl::Status Compiler::Add(const Module& module, std::string_view target) {
   return state_->WithLock("add a module", [&] { return state_->Add(module, target); });
 }
 
-absl::Status Compiler::Register(std::string_view name, KilnFunction function,
-                                std::shared_ptr<const void> owner) {
+absl::Status Compiler::Register(std::string_view name, Registered registered) {
   return state_->WithLock("register a function",
-                          [&] { return state_->Register(name, function, std::move(owner)); });
+                          [&] { return state_->Register(name, std::move(registered)); });
 }
 
 absl::StatusOr<Program> Compiler::Link() {
@@ -237,7 +253,7 @@ absl::StatusOr<Program> Compiler::Link() {
   return state.WithLock("link again", [&]() -> absl::StatusOr<Program> {
     KILN_ASSIGN_OR_RETURN(Program program, state.Link());
     state.lowered = {};
-    state.unsplit.clear();
+    state.modules.clear();
     state.registry = {};
     state.inputs = {};
     state.linked = true;

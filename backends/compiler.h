@@ -17,7 +17,7 @@ namespace kiln {
 // take turns, while different Compilers work at the same time.
 class Compiler {
  public:
-  // "cpu", "cpu:x86-64-v3", "cuda", "cuda:sm_90", "hip", "hip:gfx942".
+  // "cpu", "cpu:x86-64-v3", "cpu:znver3", "cuda", "cuda:sm_90", "hip", "hip:gfx942".
   static absl::StatusOr<Compiler> Create(std::string_view target);
 
   Compiler(Compiler&&) noexcept;
@@ -32,9 +32,11 @@ class Compiler {
   // `target`, if not empty, is the Compiler's own or, in a GPU program, a CPU.
   absl::Status Add(const Module& module, std::string_view target = {});
 
-  // Lets modules call `function` as `name`. The Program keeps `owner` for as long as it lives.
-  absl::Status Register(std::string_view name, KilnFunction function,
-                        std::shared_ptr<const void> owner = nullptr);
+  // Lets modules call the function as `name`. The Program keeps its owner for as long as it lives.
+  absl::Status Register(std::string_view name, Registered registered);
+  absl::Status Register(std::string_view name, KilnFunction function) {
+    return Register(name, Registered{.function = function});
+  }
 
   // Compiles all device code at once and links it with the host code. After a success the Compiler
   // is spent.

@@ -8,6 +8,7 @@
 
 #include "absl/strings/ascii.h"
 #include "backends/link/host_code.h"
+#include "backends/link/typed_wrapper.h"
 #include "backends/program_state.h"
 #include "backends/support/compile_scope.h"
 #include "backends/support/files.h"
@@ -30,8 +31,9 @@ absl::StatusOr<std::string> ChoosePrefix(const std::filesystem::path& path,
 
 // Whether the symbol would take the place of one that the runtime library defines or calls.
 bool IsTaken(const std::string& symbol) {
-  constexpr std::array kRuntimePrefixes = {
-      "kiln_stub_", "kiln_gpu_", "kiln_context_", "kiln_last_", "_Z", "_Unwind_", "__"};
+  constexpr std::array kRuntimePrefixes = {"kiln_stub_", "kiln_gpu_",   "kiln_context_",
+                                           "kiln_last_", "kiln_typed_", "_Z",
+                                           "_Unwind_",   "__"};
   const auto starts = [&](const char* prefix) { return symbol.starts_with(prefix); };
   if (std::ranges::any_of(kRuntimePrefixes, starts)) return true;
   void* const c_library = dlopen("libc.so.6", RTLD_LAZY | RTLD_NOLOAD);
@@ -52,11 +54,7 @@ absl::Status CheckName(const std::string& prefix, const std::string& name) {
                     ", a name that the C library or Kiln's runtime uses: choose another prefix");
 }
 
-// The names of parameters are the user's, and must not end the comment.
-std::string Comment(std::string text) {
-  std::ranges::replace_if(text, [](char c) { return !absl::ascii_isprint(c) || c == '*'; }, '_');
-  return absl::StrCat("/* ", text, " */\n");
-}
+std::string Comment(const std::string& text) { return CommentInC(text) + "\n"; }
 
 std::string Declaration(const std::string& prefix, const std::string& name) {
   return absl::StrCat("KilnStatus ", prefix, "_", name, "(KilnContext* context,\n",
@@ -74,11 +72,12 @@ bool IsKilnHeader(std::string text) {
   return text.starts_with(kHeaderStart) && text.ends_with(kHeaderEnd);
 }
 
-std::string HeaderText(const std::string& prefix, const Image& image, const Targets& targets) {
+std::string HeaderText(const std::string& prefix, const Image& image, const LoweredProgram& lowered,
+                       const Targets& targets) {
   const std::string guard = absl::StrCat("KILN_EXPORTED_", prefix, "_H_");
-  std::string text =
-      absl::StrCat(kHeaderStart, guard, "\n#define ", guard,
-                   "\n\n#include <kiln/abi.h>\n\n#ifdef __cplusplus\nextern \"C\" {\n#endif\n\n");
+  std::string text = absl::StrCat(kHeaderStart, guard, "\n#define ", guard,
+                                  "\n\n#include <kiln/abi.h>\n#include <string.h>\n\n"
+                                  "#ifdef __cplusplus\nextern \"C\" {\n#endif\n\n");
   for (const Signature& function : image.functions) {
     const Target& target = targets.Of(function.device == DeviceKind::kCpu);
     absl::StrAppend(&text, Comment(absl::StrCat(ToString(function), ", for ", TargetName(target))),
@@ -87,6 +86,16 @@ std::string HeaderText(const std::string& prefix, const Image& image, const Targ
   for (const std::string& name : image.imports) {
     absl::StrAppend(&text, Comment("The object calls this function, which you must define."),
                     Declaration(prefix, name));
+  }
+  text += kTypedWrapperSupport;
+  for (const LoweredProgram::Stub& stub : lowered.stubs()) {
+    const std::string& name = stub.function.interface.name;
+    std::string wrapper = name + "_typed";
+    while (lowered.Find(wrapper) >= 0 || std::ranges::count(image.imports, wrapper) > 0) {
+      wrapper += "_";
+    }
+    text += TypedWrapper(stub.function, absl::StrCat(prefix, "_", wrapper),
+                         absl::StrCat(prefix, "_", name));
   }
   return text + kHeaderEnd;
 }
@@ -120,7 +129,7 @@ absl::Status Program::ExportObject(const std::string& path, std::string_view giv
     PendingFile object;
     PendingFile header;
     KILN_RETURN_IF_ERROR(object.Write(path, code));
-    KILN_RETURN_IF_ERROR(header.Write(header_path, HeaderText(prefix, image, targets)));
+    KILN_RETURN_IF_ERROR(header.Write(header_path, HeaderText(prefix, image, lowered, targets)));
     KILN_RETURN_IF_ERROR(object.Commit());
     return header.Commit();
   });

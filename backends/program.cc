@@ -1,5 +1,9 @@
 #include "backends/program.h"
 
+#include <algorithm>
+#include <variant>
+
+#include "backends/link/calls.h"
 #include "backends/program_state.h"
 #include "backends/support/counters.h"
 #include "backends/support/symbols.h"
@@ -17,13 +21,14 @@ constexpr size_t kMaxListed = 12;
 // Makes a slot for each GPU kernel, whose address becomes the symbol `<kernel>_ptr`.
 void AddKernelSlots(Program::State& state, std::vector<AbsoluteSymbol>& symbols) {
   const DeviceCode& device = state.image.device;
-  if (device.kernels.empty()) return;
+  const Target& target = state.inputs.targets.main;
+  if (!target.is_gpu()) return;
+  symbols.push_back({kDeviceModuleSymbol, &state.device_module});
   state.slots.reserve(device.kernels.size());
   for (const std::string& kernel : device.kernels) {
     state.slots.push_back({.module = &state.device_module, .name = kernel.c_str()});
     symbols.push_back({SlotSymbol(kernel), &state.slots.back()});
   }
-  const Target& target = state.inputs.targets.main;
   state.device_module = {.binary = device.compiled.binary.data(),
                          .arch = target.arch.c_str(),
                          .slots = state.slots.data(),
@@ -45,15 +50,34 @@ absl::Status AddImports(Program::State& state, std::vector<AbsoluteSymbol>& symb
   return absl::OkStatus();
 }
 
+// An image is the same whatever is registered, so this comes after the cache.
+absl::Status CheckRegisteredCalls(const Program::State& state) {
+  const auto signature_of = [&](const std::string& name) {
+    const auto found = state.registry.find(name);
+    return found == state.registry.end() ? nullptr : found->second.signature;
+  };
+  if (std::ranges::none_of(state.image.imports, signature_of)) return absl::OkStatus();
+  for (const LinkInputs::Source& source : state.inputs.modules) {
+    KILN_ASSIGN_OR_RETURN(const Module module, source.Parse());
+    const DeviceKind device = state.inputs.targets.Of(source.on_cpu).kind;
+    for (const Function& function : module.functions) {
+      for (const Statement& statement : function.body) {
+        const auto* call = std::get_if<Call>(&statement);
+        const Signature* callee = call != nullptr ? signature_of(call->callee) : nullptr;
+        if (callee != nullptr) KILN_RETURN_IF_ERROR(CheckCall(function, device, *call, *callee));
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
 std::string Counted(int64_t count, const char* noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
 }
 
 }  // namespace
 
-Program::State::~State() {
-  if (!slots.empty()) kiln_gpu_release_module(&device_module);
-}
+Program::State::~State() { kiln_gpu_release_module(&device_module); }
 
 absl::StatusOr<Program> LoadImage(LinkInputs inputs, Image image, const Registry& registry,
                                   ProgramStats stats) {
@@ -68,6 +92,7 @@ absl::StatusOr<Program> LoadImage(LinkInputs inputs, Image image, const Registry
   std::vector<AbsoluteSymbol> symbols;
   AddKernelSlots(*state, symbols);
   KILN_RETURN_IF_ERROR(AddImports(*state, symbols));
+  KILN_RETURN_IF_ERROR(CheckRegisteredCalls(*state));
   const std::vector<Signature>& signatures = state->image.functions;
   std::vector<std::string> entry_points;
   entry_points.reserve(signatures.size());

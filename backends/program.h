@@ -27,6 +27,7 @@ struct EntryPoint {
 struct Registered {
   KilnFunction function = nullptr;
   std::shared_ptr<const void> owner;
+  const Signature* signature = nullptr;  // if it is known, calls are checked against it
 };
 using Registry = std::map<std::string, Registered>;
 

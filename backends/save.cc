@@ -19,10 +19,10 @@
 namespace kiln {
 namespace {
 
-// The saved CPU target if it is one that this machine can name and run, and else this machine's.
+// The saved CPU target if it is a level that this machine can run, and else this machine's.
 std::string CpuTargetHere(const std::string& saved) {
   const absl::StatusOr<Target> target = ParseTarget(saved);
-  return target.ok() && CheckHostCanRun(*target).ok() ? saved : "cpu";
+  return IsCpuLevel(saved) && target.ok() && CheckHostCanRun(*target).ok() ? saved : "cpu";
 }
 
 // The saved GPU target, unless this machine has GPUs and none is of it: then the current one's.
@@ -56,7 +56,7 @@ absl::StatusOr<Program> CompileAgain(const SavedProgram& saved, const std::strin
     KILN_RETURN_IF_ERROR(compiler.Add(module, source.on_cpu ? cpu_target : ""));
   }
   for (const auto& [name, registered] : registry) {
-    KILN_RETURN_IF_ERROR(compiler.Register(name, registered.function, registered.owner));
+    KILN_RETURN_IF_ERROR(compiler.Register(name, registered));
   }
   return compiler.Link();
 }

@@ -132,7 +132,17 @@ Pipeline::~Pipeline() = default;
 
 absl::StatusOr<HostFunction> Pipeline::Run(const Function& function, PassRunner& runner) {
   try {
-    return Passes{runner, target_, *kernels_}.OnFunction(Clone(function));
+    // To the passes, constants are further parameters.
+    Function copy = Clone(function);
+    for (const ConstantTensor& constant : std::exchange(copy.constants, {})) {
+      copy.tensors[constant.tensor].exact = true;
+      copy.parameters.emplace_back(constant.tensor);
+    }
+    const Passes passes{runner, target_, *kernels_};
+    KILN_ASSIGN_OR_RETURN(HostFunction plan, passes.OnFunction(std::move(copy)));
+    plan.interface.parameters.resize(function.parameters.size());
+    plan.interface.constants = function.constants;
+    return plan;
   } catch (const BrokenIr& broken) {
     return InternalError("in ", Quoted(function.name), ", ", broken.what());
   }

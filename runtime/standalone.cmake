@@ -7,7 +7,8 @@ set(KILN_STANDALONE_RUNTIME ${folder}/libkiln_runtime.a)
 file(STRINGS runtime/stub.h roots REGEX "^  X\\(kiln_")
 string(REGEX MATCHALL "kiln_[a-z_]+" roots "${roots}")
 list(APPEND roots kiln_context_init kiln_last_error kiln_gpu_launch_values kiln_gpu_collective
-  kiln_stub_product kiln_gpu_attach_group kiln_gpu_detach_group)
+  kiln_stub_product kiln_gpu_attach_group kiln_gpu_detach_group kiln_gpu_copy_to_device
+  kiln_gpu_copy_to_host)
 list(TRANSFORM roots PREPEND -Wl,--undefined= OUTPUT_VARIABLE keep)
 list(TRANSFORM roots PREPEND --keep-global-symbol= OUTPUT_VARIABLE globals)
 

@@ -10,6 +10,7 @@
 
 #include "kiln/abi.h"
 
+struct KilnDeviceModule;
 struct KilnKernelSlot;
 
 namespace kiln::stub {
@@ -55,7 +56,8 @@ struct Value {
   Text label;
   int32_t result;  // its place among the function's results, or kNoResult
   KilnDataType dtype;
-  uint16_t rank;
+  uint8_t rank;
+  uint8_t exact;  // as Header::exact_layouts, for this parameter
   Kind kind;
   uint8_t written;
 };
@@ -122,7 +124,25 @@ struct ViewRecord {
   Word offset;
 };
 
+// One operation of a formula, whose last gives its value.
+struct Term {
+  enum class Op : int32_t { kNumber, kWord, kAdd, kSub, kMul, kFloorDiv, kMin, kMax };
+  int64_t number;  // or word
+  Op op;
+  int16_t left;  // places in the formula
+  int16_t right;
+};
+inline constexpr size_t kMaxTerms = 128;
+
+// What a profiler is told of a step. The bytes are a formula, so other calls do not compute them.
+struct StepNote {
+  Text name;
+  int32_t tensor;
+  List<Term> bytes;
+};
+
 struct LaunchRecord {
+  Record note;
   List<Word> arguments;
   Word blocks;
   Word threads;
@@ -132,6 +152,7 @@ struct LaunchRecord {
 };
 
 struct CallRecord {
+  Record note;  // 0 unless it is a product
   Text callee;
   List<Value> arguments;
   Incoming results;
@@ -165,6 +186,7 @@ struct Frame {
   void* heap;
   KilnStatus status;
   bool has_supplied_results;
+  bool is_observed;
   bool has_launched;  // since the stub was entered, or last made a call
 };
 
@@ -195,6 +217,9 @@ KilnStatus kiln_stub_allocate(kiln::stub::Frame* frame, kiln::stub::Record alloc
 void kiln_stub_reuse(kiln::stub::Frame* frame, kiln::stub::Word to, kiln::stub::Word from);
 void kiln_stub_free(kiln::stub::Frame* frame, kiln::stub::Word slot);
 void kiln_stub_view(kiln::stub::Frame* frame, kiln::stub::Record view);
+// On a GPU, `module` keeps the copy of `data` that the first call on each device makes.
+KilnStatus kiln_stub_constant(kiln::stub::Frame* frame, kiln::stub::Record layout, const void* data,
+                              KilnDeviceModule* module);
 KilnStatus kiln_stub_run(kiln::stub::Frame* frame, kiln::stub::Record launch, KilnTasks kernel);
 KilnStatus kiln_stub_launch(kiln::stub::Frame* frame, kiln::stub::Record launch,
                             KilnKernelSlot* kernel);
@@ -216,6 +241,7 @@ KilnStatus kiln_stub_call(kiln::stub::Frame* frame, kiln::stub::Record call, Kil
   X(kiln_stub_reuse)           \
   X(kiln_stub_free)            \
   X(kiln_stub_view)            \
+  X(kiln_stub_constant)        \
   X(kiln_stub_run)             \
   X(kiln_stub_launch)          \
   X(kiln_stub_call)

@@ -32,40 +32,6 @@ absl::Status CheckFits(const ValueType& given, const ValueType& wanted, const st
   return absl::OkStatus();
 }
 
-absl::Status CheckCall(const LoweredProgram::Stub& stub, const Call& call,
-                       const Signature& callee) {
-  const Function& caller = stub.function.interface;
-  const std::string site = absl::StrCat(Quoted(caller.name), " calls ", Quoted(callee.name));
-  if (callee.device != stub.device) {
-    return ValueError(
-        site, ", which is compiled for ",
-        callee.device == DeviceKind::kCpu ? "the CPU, from a GPU" : "a GPU, from the CPU",
-        ": a call cannot change devices");
-  }
-  if (call.arguments.size() != callee.parameters.size()) {
-    return TypeError(site, " with ", call.arguments.size(), " arguments, but it takes ",
-                     callee.parameters.size(), ": ", ToString(callee));
-  }
-  if (call.results.size() != callee.results.size()) {
-    return TypeError(site, " for ", call.results.size(), " results, but it gives ",
-                     callee.results.size(), ": ", ToString(callee));
-  }
-  for (size_t i = 0; i < call.arguments.size(); ++i) {
-    KILN_RETURN_IF_ERROR(CheckFits(TypeOf(caller, call.arguments[i]), callee.parameters[i],
-                                   absl::StrCat(site, ", but argument ", i + 1)));
-    if (callee.parameters[i].written &&
-        std::ranges::count(call.writes, std::get<TensorId>(call.arguments[i])) == 0) {
-      return ValueError(site, ", which writes into argument ", i + 1,
-                        ", but the call does not declare that write");
-    }
-  }
-  for (size_t i = 0; i < call.results.size(); ++i) {
-    KILN_RETURN_IF_ERROR(CheckFits(callee.results[i], TypeOf(caller, call.results[i]),
-                                   absl::StrCat(site, ", but its result ", i + 1)));
-  }
-  return absl::OkStatus();
-}
-
 struct Visit {
   int function;
   size_t next_callee = 0;
@@ -117,6 +83,40 @@ absl::Status CheckDepths(const std::vector<Signature>& functions, const CallGrap
 
 }  // namespace
 
+absl::Status CheckCall(const Function& caller, DeviceKind device, const Call& call,
+                       const Signature& callee) {
+  const std::string site = absl::StrCat(Quoted(caller.name), " calls ", Quoted(call.callee));
+  if (callee.device != device) {
+    return ValueError(
+        site, ", which is compiled for ", callee.device == DeviceKind::kCpu ? "the CPU" : "a GPU",
+        ", from ", device == DeviceKind::kCpu ? "the CPU" : "a GPU",
+        callee.device != DeviceKind::kCpu && device != DeviceKind::kCpu ? " of another vendor" : "",
+        ": a call cannot change devices");
+  }
+  if (call.arguments.size() != callee.parameters.size()) {
+    return TypeError(site, " with ", call.arguments.size(), " arguments, but it takes ",
+                     callee.parameters.size(), ": ", ToString(callee));
+  }
+  if (call.results.size() != callee.results.size()) {
+    return TypeError(site, " for ", call.results.size(), " results, but it gives ",
+                     callee.results.size(), ": ", ToString(callee));
+  }
+  for (size_t i = 0; i < call.arguments.size(); ++i) {
+    KILN_RETURN_IF_ERROR(CheckFits(TypeOf(caller, call.arguments[i]), callee.parameters[i],
+                                   absl::StrCat(site, ", but argument ", i + 1)));
+    if (callee.parameters[i].written &&
+        std::ranges::count(call.writes, std::get<TensorId>(call.arguments[i])) == 0) {
+      return ValueError(site, ", which writes into argument ", i + 1,
+                        ", but the call does not declare that write");
+    }
+  }
+  for (size_t i = 0; i < call.results.size(); ++i) {
+    KILN_RETURN_IF_ERROR(CheckFits(callee.results[i], TypeOf(caller, call.results[i]),
+                                   absl::StrCat(site, ", but its result ", i + 1)));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckCalls(const LoweredProgram& lowered,
                         absl::FunctionRef<bool(const std::string&)> is_registered) {
   std::vector<Signature> signatures;
@@ -132,7 +132,7 @@ absl::Status CheckCalls(const LoweredProgram& lowered,
       if (call == nullptr || IsProvided(call->callee) || !status.ok()) return;
       if (const int callee = lowered.Find(call->callee); callee >= 0) {
         callees.push_back(callee);
-        status = CheckCall(stub, *call, signatures[callee]);
+        status = CheckCall(stub.function.interface, stub.device, *call, signatures[callee]);
       } else if (!is_registered(call->callee)) {
         status = ValueError("unresolved function: ", Quoted(stub.function.interface.name),
                             " calls ", Quoted(call->callee),

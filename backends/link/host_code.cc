@@ -45,7 +45,7 @@ class UnitBuilder {
       kernels_[kernel->function.get()] = function;
     }
     if (!unit_.stubs) return absl::OkStatus();
-    if (unit_.exported && !lowered_.DeviceSymbols().empty()) {
+    if (unit_.exported && (!lowered_.DeviceSymbols().empty() || HasConstantsOnGpu())) {
       DefineDeviceModule(unit_.exported->device_binary);
     }
     DeclareOtherKernels();
@@ -55,6 +55,19 @@ class UnitBuilder {
   }
 
  private:
+  bool HasConstantsOnGpu() const {
+    return std::ranges::any_of(lowered_.stubs(), [](const LoweredProgram::Stub& stub) {
+      return stub.device != DeviceKind::kCpu && !stub.function.interface.constants.empty();
+    });
+  }
+
+  // Equal tables are stored once, on a GPU too.
+  llvm::Constant* ConstantOf(const std::string& bytes) {
+    llvm::Constant*& known = constants_[bytes];
+    if (known == nullptr) known = AddBytes("kiln_constant", bytes);
+    return known;
+  }
+
   void DeclareFunctions() {
     const auto declare = [this](const std::string& name, const std::string& symbol) {
       functions_[name] = llvm::Function::Create(
@@ -152,10 +165,15 @@ class UnitBuilder {
         .device_type = KILN_CPU,
         .processor_features = runtime::FeaturesIn(targets_.cpu.features),
         .kernel = [this](const LoopFunction& kernel) { return kernels_.at(&kernel); },
-        .callee = [this](const std::string& name) { return functions_.at(name); }};
+        .kernel_name = [this](const LoopFunction& kernel) { return lowered_.SymbolOf(kernel); },
+        .callee = [this](const std::string& name) { return functions_.at(name); },
+        .constant = [this](const std::string& bytes) { return ConstantOf(bytes); }};
     StubEnvironment on_gpu = {.device_type = DeviceTypeOf(targets_.main.kind),
                               .kernel = on_cpu.kernel,
-                              .callee = on_cpu.callee};
+                              .kernel_name = on_cpu.kernel_name,
+                              .callee = on_cpu.callee,
+                              .constant = on_cpu.constant};
+    if (HasConstantsOnGpu()) on_gpu.device_module = AddressOf(kDeviceModuleSymbol);
     for (const LoweredProgram::Kernel& kernel : lowered_.gpu_kernels()) {
       if (kernel.function->checks_indices) on_gpu.fault_slot = kernels_.at(kernel.function.get());
     }
@@ -187,7 +205,7 @@ class UnitBuilder {
     auto* slots_type = llvm::ArrayType::get(slot_type, kernels.size());
     auto* module_type = llvm::StructType::get(pointer, pointer, pointer, int32, int32, pointer);
     llvm::GlobalVariable* slots = AddVariable("kiln_kernel_slots", slots_type);
-    llvm::GlobalVariable* device_module = AddVariable("kiln_device_module", module_type);
+    llvm::GlobalVariable* device_module = AddVariable(kDeviceModuleSymbol, module_type);
 
     std::vector<llvm::Constant*> initial;
     for (const std::string& kernel : kernels) {
@@ -228,6 +246,7 @@ class UnitBuilder {
   absl::flat_hash_map<std::string, llvm::Function*> functions_;
   absl::flat_hash_map<const LoopFunction*, llvm::Constant*> kernels_;
   absl::flat_hash_map<std::string, llvm::Constant*> slots_;  // that an exported object defines
+  absl::flat_hash_map<std::string_view, llvm::Constant*> constants_;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "backends/link/image.h"
 
 #include "backends/link/host_code.h"
+#include "backends/link/inline_calls.h"
 #include "backends/support/counters.h"
 #include "backends/support/jobs.h"
 #include "codegen/gpu/source.h"
@@ -88,10 +89,15 @@ absl::StatusOr<Image> BuildImage(const LoweredProgram& lowered, const Targets& t
 }
 
 absl::StatusOr<LoweredProgram> Replan(const LinkInputs& inputs, PassObserver observer) {
-  LoweredProgram lowered(std::move(observer));
+  std::vector<LinkedModule> modules;
   for (const LinkInputs::Source& source : inputs.modules) {
-    KILN_ASSIGN_OR_RETURN(const Module module, source.Parse());
-    KILN_RETURN_IF_ERROR(lowered.Split(module, inputs.targets.Of(source.on_cpu)));
+    KILN_ASSIGN_OR_RETURN(Module module, source.Parse());
+    modules.push_back({std::move(module), source.on_cpu});
+  }
+  if (auto inlined = InlineCalls(modules)) modules = *std::move(inlined);
+  LoweredProgram lowered(std::move(observer));
+  for (const auto& [module, on_cpu] : modules) {
+    KILN_RETURN_IF_ERROR(lowered.Split(module, inputs.targets.Of(on_cpu)));
   }
   return lowered;
 }

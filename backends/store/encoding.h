@@ -26,8 +26,8 @@ void Fields(auto& visit, Target& target) {
         max_cluster);
 }
 void Fields(auto& visit, ValueType& type) {
-  auto& [kind, name, dtype, shape, written] = type;
-  visit(kind, name, dtype, shape, written);
+  auto& [kind, name, dtype, shape, sizes, written] = type;
+  visit(kind, name, dtype, shape, sizes, written);
 }
 void Fields(auto& visit, Signature& signature) {
   auto& [name, device, parameters, results] = signature;

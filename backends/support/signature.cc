@@ -4,6 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "ir/lowered/host.h"
+#include "ir/text/print.h"
 
 namespace kiln {
 namespace {
@@ -24,7 +25,10 @@ ValueType TypeOf(const Function& function, const Operand& operand) {
   const Tensor& tensor = function.tensors[std::get<TensorId>(operand)];
   if (tensor.opaque) return {.kind = ValueType::Kind::kObject};
   ValueType type = {.dtype = tensor.dtype};
-  for (const Expr extent : tensor.shape) type.shape.push_back(IntegerOf(extent).value_or(-1));
+  for (const Expr extent : tensor.shape) {
+    type.shape.push_back(IntegerOf(extent).value_or(-1));
+    if (type.shape.back() < 0) type.sizes.push_back(ToString(extent));
+  }
   return type;
 }
 

@@ -21,8 +21,9 @@ struct ValueType {
   std::string name;  // of a parameter; may be empty
   // Of a tensor.
   DType dtype = DType::kFloat32;
-  std::vector<int64_t> shape;  // -1 where an extent is not a constant
-  bool written = false;        // the function may write into this parameter
+  std::vector<int64_t> shape;      // -1 where an extent is not a constant
+  std::vector<std::string> sizes;  // those extents as text, in order
+  bool written = false;            // the function may write into this parameter
 };
 
 struct Signature {

@@ -16,6 +16,9 @@ std::string HandwrittenSymbol(size_t number, std::string_view name);  // "kiln_h
 // The symbol whose address is that of a GPU kernel's slot.
 inline std::string SlotSymbol(const std::string& kernel) { return kernel + "_ptr"; }
 
+// Its address is that of a GPU program's KilnDeviceModule.
+inline constexpr const char* kDeviceModuleSymbol = "kiln_device_module";
+
 // `text` with an underscore for each byte that a C identifier cannot hold.
 std::string IdentifierCharacters(std::string_view text);
 

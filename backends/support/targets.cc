@@ -80,15 +80,19 @@ const Features& HostFeatures() {
   return *features;
 }
 
-Target CpuLevelTarget(const std::string& level) {
+bool IsProcessorName(llvm::StringRef name) {
+  return llvm::X86::parseArchX86(name, /*Only64Bit=*/true) != llvm::X86::CK_None;
+}
+
+Target NamedCpuTarget(const std::string& arch) {
   llvm::SmallVector<llvm::StringRef> names;
-  llvm::X86::getFeaturesForCPU(level, names);
+  llvm::X86::getFeaturesForCPU(arch, names);
   Features features;
   for (const llvm::StringRef name : names) {
     features[name] = true;
     llvm::X86::updateImpliedFeatures(name, true, features);
   }
-  return CpuTarget(level, features);
+  return CpuTarget(arch, features);
 }
 
 Target CudaTarget(int generation) {
@@ -176,17 +180,25 @@ std::optional<absl::StatusOr<Target>> ParseGpuTarget(const std::string& text, De
 
 }  // namespace
 
+bool IsCpuLevel(std::string_view name) {
+  return name.starts_with("cpu:") && std::ranges::count(kCpuLevels, name.substr(4)) > 0;
+}
+
 absl::StatusOr<Target> ParseTarget(std::string_view name) {
   const std::string text(name);
   if (text == "cpu") return HostTarget();
-  for (const std::string_view level : kCpuLevels) {
-    if (text.starts_with("cpu:") && name.substr(4) == level) return CpuLevelTarget(text.substr(4));
+  if (text.starts_with("cpu:")) {
+    const std::string arch = text.substr(4);
+    // A virtual machine may lack some of its processor's features.
+    if (arch == HostTarget().arch && !IsCpuLevel(text)) return HostTarget();
+    if (IsProcessorName(arch)) return NamedCpuTarget(arch);
   }
   for (const DeviceKind kind : {DeviceKind::kCuda, DeviceKind::kHip}) {
     if (auto target = ParseGpuTarget(text, kind)) return *std::move(target);
   }
   return ValueError("unknown target \"", absl::Utf8SafeCHexEscape(text),
                     R"(": expected "cpu", "cpu:x86-64", "cpu:x86-64-v2" to "cpu:x86-64-v4", )",
+                    R"(a processor such as "cpu:znver3", )",
                     R"("cuda", "hip", a device such as "cuda:0", or architectures such as )",
                     R"("cuda:sm_90" and "hip:gfx90a,gfx942")");
 }
@@ -212,8 +224,7 @@ const Target& HostTarget() {
   static const auto* const target = [] {
     // A processor newer than this LLVM has no name, yet its features are known.
     const llvm::StringRef name = llvm::sys::getHostCPUName();
-    const bool usable = llvm::X86::parseArchX86(name, /*Only64Bit=*/true) != llvm::X86::CK_None;
-    return new Target(CpuTarget(usable ? name.str() : "x86-64", HostFeatures()));
+    return new Target(CpuTarget(IsProcessorName(name) ? name.str() : "x86-64", HostFeatures()));
   }();
   return *target;
 }

@@ -11,10 +11,13 @@
 
 namespace kiln {
 
-// "cpu" (this machine's), "cpu:x86-64-v3", "cuda" (the current GPU), "cuda:1" (a device), or
-// "cuda:sm_90" and "cuda:sm_80,sm_90", which need no driver; and "hip" likewise. A list gives one
-// target with what all its architectures have, whose `arch` is the list in rising order.
+// "cpu" (this machine's), "cpu:x86-64-v3", "cpu:znver3", "cuda" (the current GPU), "cuda:1" (a
+// device), or "cuda:sm_90" and "cuda:sm_80,sm_90", which need no driver; and "hip" likewise. A list
+// gives one target with what all its architectures have, whose `arch` is the list in rising order.
 absl::StatusOr<Target> ParseTarget(std::string_view name);
+
+// "cpu:x86-64" to "cpu:x86-64-v4"
+bool IsCpuLevel(std::string_view name);
 
 // The target of this machine's CPU, or of one of its GPUs.
 absl::StatusOr<Target> TargetOf(KilnDevice device);

@@ -1,6 +1,7 @@
 #include "codegen/host/records.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <utility>
 
@@ -129,7 +130,11 @@ stub::Record StubRecords::For(const View& view) {
                                      .offset = words_.WordOf(view.offset)});
 }
 
-stub::Record StubRecords::For(const Launch& launch) {
+stub::Record StubRecords::For(const ConstantTensor& constant) {
+  return table_.Add(LayoutOf(constant.tensor));
+}
+
+stub::Record StubRecords::For(const Launch& launch, stub::Record note) {
   static_assert(offsetof(stub::Slot, data) == 0, "a slot's first word is a kernel's argument");
   std::vector<stub::Word> arguments;
   arguments.reserve(launch.buffers.size() + launch.scalars.size());
@@ -143,7 +148,8 @@ stub::Record StubRecords::For(const Launch& launch) {
   }
   NeedScratch(arguments.size() + 1);  // and the fault record's address
   return table_.Add(
-      stub::LaunchRecord{.arguments = table_.AddList(arguments),
+      stub::LaunchRecord{.note = note,
+                         .arguments = table_.AddList(arguments),
                          .blocks = words_.WordOf(launch.blocks),
                          .threads = words_.WordOf(launch.threads),
                          .shared_bytes = static_cast<int32_t>(DynamicSharedBytes(*launch.kernel)),
@@ -151,14 +157,54 @@ stub::Record StubRecords::For(const Launch& launch) {
                          .dependent = launch.dependent});
 }
 
-stub::Record StubRecords::For(const Call& call, const Arrived& results) {
+stub::Record StubRecords::For(const Call& call, const Arrived& results, stub::Record note) {
   std::vector<stub::Value> arguments;
   arguments.reserve(call.arguments.size());
   for (const Operand& argument : call.arguments) arguments.push_back(Outgoing(argument, ""));
   NeedScratch(stub::kValueWords * (call.arguments.size() + call.results.size()));
-  return table_.Add(stub::CallRecord{.callee = table_.AddText(InQuotes(call.callee)),
+  return table_.Add(stub::CallRecord{.note = note,
+                                     .callee = table_.AddText(InQuotes(call.callee)),
                                      .arguments = table_.AddList(arguments),
                                      .results = results.incoming});
+}
+
+stub::Record StubRecords::NoteOf(std::string_view name, const Launch& launch) {
+  // The passes add their scratch tensors after the function's own.
+  TensorId stored = std::numeric_limits<TensorId>::max();
+  const size_t count = launch.buffers.size() / launch.kernel->members;
+  for (size_t i = 0; i < count; ++i) {
+    if (launch.kernel->buffers[i].written) stored = std::min(stored, launch.buffers[i]);
+  }
+  return table_.Add(
+      stub::StepNote{.name = table_.AddText(name),
+                     .tensor = std::cmp_less(stored, interface_.tensors.size()) ? stored : -1,
+                     .bytes = table_.AddList(FormulaOf(launch.bytes))});
+}
+
+// Empty if it is too long, or has other operations.
+std::vector<stub::Term> StubRecords::FormulaOf(Expr root) {
+  constexpr std::array kOps = {Op::kConstant, Op::kSymbol,   Op::kAdd, Op::kSub,
+                               Op::kMul,      Op::kFloorDiv, Op::kMin, Op::kMax};
+  std::vector<stub::Term> terms;
+  if (!root) return terms;
+  size_t met = 0;
+  const std::vector<Expr> nodes =
+      PostOrder({&root, 1}, [&](Expr) { return ++met > stub::kMaxTerms; });
+  if (met > stub::kMaxTerms) return {};
+  for (const Expr node : nodes) {
+    const auto op = std::ranges::find(kOps, node->op) - kOps.begin();
+    const bool is_symbol = node->op == Op::kSymbol;
+    if (op == std::ssize(kOps) || (is_symbol && !words_.IsBound(node))) return {};
+    const auto place = [&](size_t operand) {
+      if (node->operands.empty()) return int16_t{0};
+      return static_cast<int16_t>(std::ranges::find(nodes, node[operand]) - nodes.begin());
+    };
+    terms.push_back({.number = is_symbol ? words_.WordOf(node) : node->payload,
+                     .op = static_cast<stub::Term::Op>(op),
+                     .left = place(0),
+                     .right = place(1)});
+  }
+  return terms;
 }
 
 stub::List<stub::Value> StubRecords::Results() {
@@ -188,7 +234,8 @@ stub::Value StubRecords::TensorValue(TensorId id, std::string_view label) {
           .label = table_.AddText(label),
           .result = place == result_places_.end() ? stub::kNoResult : place->second,
           .dtype = ToAbi(tensor.dtype),
-          .rank = static_cast<uint16_t>(tensor.shape.size()),
+          .rank = static_cast<uint8_t>(tensor.shape.size()),
+          .exact = static_cast<uint8_t>(tensor.exact),
           .kind = tensor.opaque ? stub::Kind::kObject : stub::Kind::kTensor,
           .written = static_cast<uint8_t>(written_.contains(id))};
 }

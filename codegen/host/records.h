@@ -37,8 +37,11 @@ class StubRecords {
   stub::Record For(const Require& require, KilnStatus status);
   stub::Record For(const Allocate& allocate);
   stub::Record For(const View& view);
-  stub::Record For(const Launch& launch);
-  stub::Record For(const Call& call, const Arrived& results);
+  stub::Record For(const ConstantTensor& constant);
+  stub::Record For(const Launch& launch, stub::Record note);
+  stub::Record For(const Call& call, const Arrived& results, stub::Record note);
+  // It emits nothing. `launch` does the step's work.
+  stub::Record NoteOf(std::string_view name, const Launch& launch);
   stub::List<stub::Value> Results();
 
   // The table. `header` needs only what depends on the target, its parameters and its results.
@@ -47,6 +50,7 @@ class StubRecords {
  private:
   stub::Value TensorValue(TensorId id, std::string_view label);
   stub::Value Outgoing(const Operand& operand, std::string_view label);
+  std::vector<stub::Term> FormulaOf(Expr root);
   stub::Layout LayoutOf(TensorId id);
   Arrived Arrive(std::span<const Operand> operands, std::span<const std::string> labels);
   stub::List<stub::Expectation> Expectations(const Arrived& arrived);

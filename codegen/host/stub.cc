@@ -43,6 +43,23 @@ std::vector<Expr> OperandsOfSteps(const HostFunction& function) {
   return operands;
 }
 
+const Launch* FirstLaunchIn(const Steps& steps) {
+  for (const Step& step : steps) {
+    if (const auto* launch = std::get_if<Launch>(&step)) return launch;
+    if (const auto* choose = std::get_if<Choose>(&step))
+      return FirstLaunchIn(choose->cases[0].steps);
+  }
+  return nullptr;
+}
+
+// A call that offers a product to a library is followed by a choice: nothing, or the kernel.
+const Launch* LaunchUnlessServed(const Call& call, const Step& next) {
+  const auto* choose = std::get_if<Choose>(&next);
+  const bool is_offer = choose != nullptr && choose->cases[0].steps.empty() &&
+                        call.results == std::vector<Operand>{choose->cases[0].condition};
+  return is_offer ? FirstLaunchIn(choose->cases.back().steps) : nullptr;
+}
+
 class StubEmitter {
  public:
   StubEmitter(const HostFunction& function, const StubEnvironment& environment,
@@ -93,6 +110,7 @@ class StubEmitter {
     const bool may_overlap = !function_.written.empty();
     if (may_overlap && !function_.overlapping_steps) Try("kiln_stub_refuse_overlap", {});
     if (environment_.fault_slot != nullptr) Try("kiln_stub_check_fault", {environment_.fault_slot});
+    for (const ConstantTensor& constant : function_.interface.constants) EmitConstant(constant);
     words_.PrepareFor(OperandsOfSteps(function_));
     if (!may_overlap || !function_.overlapping_steps) {
       EmitSteps(function_.steps);
@@ -101,6 +119,13 @@ class StubEmitter {
     EmitBranches({&*function_.overlapping_steps, &function_.steps}, [this](size_t) {
       return builder_.CreateIsNotNull(CallRuntime("kiln_stub_overlaps", builder_.getInt32Ty(), {}));
     });
+  }
+
+  void EmitConstant(const ConstantTensor& constant) {
+    llvm::Constant* module = environment_.device_module;
+    Try("kiln_stub_constant",
+        {Number(records_.For(constant)), environment_.constant(*constant.bytes),
+         module != nullptr ? module : llvm::ConstantPointerNull::get(builder_.getPtrTy())});
   }
 
   void EmitExits() {
@@ -117,6 +142,7 @@ class StubEmitter {
 
   void EmitSteps(const Steps& steps) {
     for (const Step& step : steps) {
+      next_ = &step == &steps.back() ? nullptr : &step + 1;
       std::visit([this](const auto& one) { this->EmitStep(one); },
                  static_cast<const Step::variant&>(step));
     }
@@ -129,13 +155,18 @@ class StubEmitter {
   void EmitStep(const Require& step) { EmitRequire(step, KILN_VALUE_ERROR); }
 
   void EmitStep(const Launch& step) {
+    const stub::Record note = records_.NoteOf(environment_.kernel_name(*step.kernel), step);
     Try(environment_.device_type == KILN_CPU ? "kiln_stub_run" : "kiln_stub_launch",
-        {Number(records_.For(step)), environment_.kernel(*step.kernel)});
+        {Number(records_.For(step, note)), environment_.kernel(*step.kernel)});
   }
 
   void EmitStep(const Call& step) {
+    const Launch* instead = next_ != nullptr ? LaunchUnlessServed(step, *next_) : nullptr;
+    const stub::Record note =
+        instead != nullptr ? records_.NoteOf("kiln_library_product", *instead) : 0;
     const StubRecords::Arrived results = records_.ResultsOf(step);
-    Try("kiln_stub_call", {Number(records_.For(step, results)), environment_.callee(step.callee)});
+    Try("kiln_stub_call",
+        {Number(records_.For(step, results, note)), environment_.callee(step.callee)});
     if (!step.results.empty()) Try("kiln_stub_check", {Number(records_.ResultCheck(results))});
   }
 
@@ -239,6 +270,7 @@ class StubEmitter {
   StubWords words_;
   StubRecords records_;
   llvm::AllocaInst* frame_ = nullptr;
+  const Step* next_ = nullptr;  // after the one that is being emitted
   llvm::BasicBlock* leave_;
   llvm::BasicBlock* overflow_ = nullptr;
 };

@@ -23,7 +23,10 @@ struct StubEnvironment {
   uint64_t processor_features = 0;  // that its kernels need, as in runtime/cpu/processor.h
   // A CPU kernel's function, or a GPU kernel's slot.
   std::function<llvm::Constant*(const LoopFunction& kernel)> kernel;
+  std::function<std::string(const LoopFunction& kernel)> kernel_name;
   std::function<llvm::Constant*(const std::string& name)> callee;
+  std::function<llvm::Constant*(const std::string& bytes)> constant;
+  llvm::Constant* device_module = nullptr;  // on a GPU, if the program has constants
   // The slot of any kernel, if a GPU kernel of the program checks indices.
   llvm::Constant* fault_slot = nullptr;
 };

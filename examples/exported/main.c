@@ -6,41 +6,16 @@
  * $KILN is the folder of the Python package, or the prefix of `cmake --install`. For a GPU, add
  * `--target cuda:sm_90` to the first command and `-DON_GPU` to the second.
  */
+#include <kiln/gpu.h>
 #include <math.h>
-#include <stdbool.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "ops.h"
 
 #ifdef ON_GPU
-#include <dlfcn.h>
-
 static const KilnDevice kDevice = {KILN_CUDA, 0};
-
-/* Goes straight to the driver, so that this needs no CUDA toolkit. Returns 0 on success. */
-static int copy(void* to, const void* from, size_t bytes, bool to_device) {
-  const char* chosen = getenv("KILN_CUDA_LIBRARY");
-  void* driver = dlopen(chosen != NULL ? chosen : "libcuda.so.1", RTLD_NOW);
-  if (driver == NULL) return 1;
-  int (*retain_context)(void**, int) = dlsym(driver, "cuDevicePrimaryCtxRetain");
-  int (*set_context)(void*) = dlsym(driver, "cuCtxSetCurrent");
-  int (*start_copy)(void*, const void*, size_t, void*) =
-      dlsym(driver, to_device ? "cuMemcpyHtoDAsync_v2" : "cuMemcpyDtoHAsync_v2");
-  int (*wait_for_stream)(void*) = dlsym(driver, "cuStreamSynchronize");
-  void* context = NULL;
-  return retain_context(&context, kDevice.id) || set_context(context) ||
-         start_copy(to, from, bytes, NULL) || wait_for_stream(NULL);
-}
 #else
 static const KilnDevice kDevice = {KILN_CPU, 0};
-
-static int copy(void* to, const void* from, size_t bytes, bool to_device) {
-  (void)to_device;
-  memcpy(to, from, bytes);
-  return 0;
-}
 #endif
 
 enum { kRows = 3, kColumns = 1000 };
@@ -64,11 +39,15 @@ int main(void) {
       .kind = KILN_VALUE_TENSOR,
       .as.tensor = {.device = kDevice, .ndim = 2, .dtype = {KILN_FLOAT, 32, 1}, .shape = shape}};
   if (context.allocate(&context, &argument, KILN_FOR_TENSOR)) return fail(kiln_last_error());
-  if (copy(argument.as.tensor.data, x, sizeof x, true)) return fail("cannot copy to the device");
+  if (kiln_gpu_copy_to_device(&context, argument.as.tensor.data, x, sizeof x)) {
+    return fail(kiln_last_error());
+  }
 
   KilnValue result = {.kind = KILN_VALUE_NONE};
   if (ops_softmax(&context, &argument, 1, &result, 1)) return fail(kiln_last_error());
-  if (copy(y, result.as.tensor.data, sizeof y, false)) return fail("cannot copy from the device");
+  if (kiln_gpu_copy_to_host(&context, y, result.as.tensor.data, sizeof y)) {
+    return fail(kiln_last_error());
+  }
   context.free(&context, &result);
   context.free(&context, &argument);
 

@@ -1,12 +1,19 @@
-/* Gives compiled collectives their communicators. */
+/* Copies to and from a GPU, and gives compiled collectives their communicators. */
 #ifndef KILN_GPU_H_
 #define KILN_GPU_H_
+
+#include <stddef.h>
 
 #include "kiln/abi.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
+
+/* These copy in the order of the context's stream, and wait for it. They fail if an earlier kernel
+ * has failed a check. With a context for the CPU they are plain copies. */
+KilnStatus kiln_gpu_copy_to_device(KilnContext* context, void* to, const void* from, size_t bytes);
+KilnStatus kiln_gpu_copy_to_host(KilnContext* context, void* to, const void* from, size_t bytes);
 
 /* From now on, collectives that name `group` on the context's device use `communicator`, an
  * ncclComm_t of NCCL or RCCL. It stays the caller's, and must live until it is detached. */

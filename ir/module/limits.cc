@@ -12,7 +12,8 @@ void ModuleSize::Add(const Statement& statement) {
 }
 
 void ModuleSize::Add(const Function& function) {
-  operations += 1 + std::ssize(function.parameters) + std::ssize(function.results);
+  operations += 1 + std::ssize(function.parameters) + std::ssize(function.constants) +
+                std::ssize(function.results);
   for (const Statement& statement : function.body) Add(statement);
   if (function.pool != nullptr) expressions += static_cast<int64_t>(function.pool->size());
 }

@@ -1,6 +1,8 @@
 #include "ir/text/parse.h"
 
 #include <algorithm>
+#include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -10,6 +12,7 @@
 #include "ir/expr/reducer.h"
 #include "ir/expr/status.h"
 #include "ir/text/lex.h"
+#include "ir/text/numbers.h"
 #include "ir/text/parse_expr.h"
 #include "ir/text/print.h"
 
@@ -77,11 +80,11 @@ class FunctionParser {
     const std::string_view place = lexer_.Peek().text;
     if (lexer_.Peek().kind == Kind::kValue) return exprs_.ParseNamedValue();
     if (lexer_.Accept("symbol")) return ParseSymbol();
-    if (lexer_.Accept("parameter")) {
-      if (!function_.body.empty())
-        return lexer_.ErrorAt(place, "parameters come before statements");
+    if (lexer_.Sees("parameter") || lexer_.Sees("constant")) {
+      const std::string word(lexer_.Take().text);
+      if (!function_.body.empty()) return lexer_.ErrorAt(place, word + "s come before statements");
       ++size_.operations;
-      return ParseDefinition(function_.parameters);
+      return word == "constant" ? ParseConstant() : ParseParameter();
     }
     places_.push_back(place);
     if (lexer_.Peek().kind == Kind::kTensor) return ParseStage();
@@ -91,7 +94,7 @@ class FunctionParser {
     if (lexer_.Accept("require")) return ParseRequire();
     if (lexer_.Accept("check")) return ParseAssertion();
     return lexer_.Expected(
-        "symbol, parameter, a stage, write, scatter, call, require, check or return");
+        "symbol, parameter, constant, a stage, write, scatter, call, require, check or return");
   }
 
   absl::Status ParseSymbol() {
@@ -157,6 +160,34 @@ class FunctionParser {
     const std::string_view label = lexer_.Take().text;
     KILN_ASSIGN_OR_RETURN(list.emplace_back(), ParseTensorType(label));
     return exprs_.Declare(label, list.back());
+  }
+
+  absl::Status ParseParameter() {
+    KILN_RETURN_IF_ERROR(ParseDefinition(function_.parameters));
+    if (const auto* id = std::get_if<TensorId>(&function_.parameters.back())) {
+      function_.tensors[*id].exact = lexer_.Accept("exact");
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status ParseConstant() {
+    if (lexer_.Peek().kind != Kind::kTensor) return lexer_.Expected("a tensor such as @x");
+    const std::string_view label = lexer_.Take().text;
+    KILN_ASSIGN_OR_RETURN(const TensorId id, ParseTensorType(label));
+    const DType type = function_.tensors[id].dtype;
+    KILN_RETURN_IF_ERROR(lexer_.Expect("="));
+    KILN_RETURN_IF_ERROR(lexer_.Expect("["));
+    std::string bytes;
+    while (!lexer_.Accept("]")) {
+      std::string text = lexer_.Accept("-") ? "-" : "";
+      const std::optional<std::string> element = ReadElement(type, text.append(lexer_.Peek().text));
+      if (!element) return lexer_.Expected("a value of type " + std::string(Name(type)));
+      bytes += *element;
+      lexer_.Take();
+      if (!lexer_.Sees("]") && !lexer_.Accept(",")) return lexer_.Expected("',' or ']'");
+    }
+    function_.constants.push_back({id, std::make_shared<const std::string>(std::move(bytes))});
+    return exprs_.Declare(label, id);
   }
 
   absl::Status ParseUse(std::vector<Operand>& list) {

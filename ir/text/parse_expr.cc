@@ -1,9 +1,6 @@
 #include "ir/text/parse_expr.h"
 
 #include <algorithm>
-#include <bit>
-#include <charconv>
-#include <limits>
 #include <optional>
 #include <string>
 #include <utility>
@@ -13,35 +10,13 @@
 #include "ir/expr/reducer.h"
 #include "ir/expr/status.h"
 #include "ir/expr/typing.h"
+#include "ir/text/numbers.h"
 #include "ir/text/parse.h"
 
 namespace kiln {
 namespace {
 
 using Kind = Token::Kind;
-
-template <typename Number, typename... Base>
-std::optional<Number> ParseNumber(std::string_view text, Base... base) {
-  Number number{};
-  const char* end = text.data() + text.size();
-  const auto result = std::from_chars(std::to_address(text.begin()), end, number, base...);
-  if (result.ec != std::errc() || result.ptr != end) return std::nullopt;
-  return number;
-}
-
-std::optional<double> ReadFloat(std::string_view text) {
-  if (text == "nan") return std::numeric_limits<double>::quiet_NaN();
-  if (!text.starts_with("0x")) return ParseNumber<double>(text);
-  const std::optional<uint64_t> bits = ParseNumber<uint64_t>(text.substr(2), 16);
-  return bits ? std::optional(std::bit_cast<double>(*bits)) : std::nullopt;
-}
-
-std::optional<int64_t> ReadInteger(DType type, std::string_view text) {
-  if (type == DType::kUInt64) return ParseNumber<uint64_t>(text);
-  const std::optional<int64_t> value = ParseNumber<int64_t>(text);
-  if (!value || type == DType::kBool) return std::nullopt;
-  return type == DType::kIndex || WrapTo(type, *value) == *value ? value : std::nullopt;
-}
 
 // Splits the next part off "reduce.sum.relaxed".
 std::string_view TakePart(std::string_view& word) {

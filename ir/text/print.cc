@@ -1,10 +1,6 @@
 #include "ir/text/print.h"
 
-#include <array>
 #include <bit>
-#include <charconv>
-#include <cmath>
-#include <limits>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -15,6 +11,7 @@
 #include "ir/expr/reducer.h"
 #include "ir/expr/traverse.h"
 #include "ir/text/lex.h"
+#include "ir/text/numbers.h"
 
 namespace kiln {
 namespace {
@@ -23,28 +20,6 @@ namespace {
 constexpr size_t kLongestInline = 64;
 // Indices and loads up to this length read better repeated than named.
 constexpr size_t kLongestRepeated = 20;
-
-template <typename Real>
-std::string Shortest(Real value) {
-  std::array<char, 32> digits{};
-  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
-}
-
-std::string FloatText(DType type, double value) {
-  if (std::isnan(value)) {
-    const auto bits = std::bit_cast<uint64_t>(value);
-    const bool usual = bits == std::bit_cast<uint64_t>(std::numeric_limits<double>::quiet_NaN());
-    return usual ? "nan" : absl::StrFormat("0x%016x", bits);
-  }
-  if (type != DType::kFloat64) {
-    // The reader rounds twice, through a double, which a few short forms do not survive.
-    std::string text = Shortest(static_cast<float>(value));
-    double read = 0;
-    std::from_chars(text.data(), text.data() + text.size(), read);
-    if (RoundTo(type, read) == value) return text;
-  }
-  return Shortest(value);
-}
 
 std::string ConstantText(Expr constant, bool typed) {
   const DType type = constant->dtype;

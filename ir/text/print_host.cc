@@ -34,6 +34,9 @@ void StepPrinter::PrintParameters() {
     const auto* tensor = std::get_if<TensorId>(&parameter);
     printer_.Line(absl::StrCat("parameter ", tensor ? Declared(*tensor) : List({parameter})));
   }
+  for (const ConstantTensor& constant : function_.constants) {
+    printer_.Line("constant " + Declared(constant.tensor));
+  }
 }
 
 void StepPrinter::PrintResults() {

@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "ir/expr/reducer.h"
 #include "ir/expr/traverse.h"
+#include "ir/text/numbers.h"
 #include "ir/text/print.h"
 
 namespace kiln {
@@ -53,8 +54,11 @@ class FunctionPrinter {
                                function_.exact_layouts ? " exact_layouts" : ""));
     DeclareSymbols();
     for (const Operand& parameter : function_.parameters) {
-      printer_.Line("parameter " + Definition(parameter));
+      const auto* id = std::get_if<TensorId>(&parameter);
+      const bool is_exact = id != nullptr && function_.tensors[*id].exact;
+      printer_.Line("parameter " + Definition(parameter) + (is_exact ? " exact" : ""));
     }
+    for (const ConstantTensor& constant : function_.constants) Print(constant);
     for (const Statement& statement : function_.body) {
       std::visit([&](const auto& typed) { Print(typed); }, statement);
     }
@@ -162,6 +166,24 @@ class FunctionPrinter {
       out_->resize(start);
       printer_.Line(header + " " + value);
     }
+  }
+
+  void Print(const ConstantTensor& constant) {
+    constexpr size_t kLineLength = 96;
+    const DType type = function_.tensors[constant.tensor].dtype;
+    const std::string_view bytes = *constant.bytes;
+    std::string line = "constant " + Definition(constant.tensor) + " = [";
+    for (size_t at = 0; at < bytes.size(); at += ByteSize(type)) {
+      const std::string element = ElementText(type, bytes.substr(at, ByteSize(type)));
+      if (at > 0) line += ',';
+      if (line.size() + element.size() >= kLineLength) {
+        printer_.Line(std::exchange(line, "  "));
+      } else if (at > 0) {
+        line += ' ';
+      }
+      line += element;
+    }
+    printer_.Line(line + "]");
   }
 
   void Print(const Stage& stage) {

@@ -17,7 +17,7 @@
 namespace kiln {
 namespace {
 
-enum class Origin : uint8_t { kUndefined, kParameter, kStage, kCall };
+enum class Origin : uint8_t { kUndefined, kParameter, kConstant, kStage, kCall };
 
 std::string TypeName(DType type) { return std::string(Name(type)); }
 
@@ -32,6 +32,9 @@ class Verifier {
     size.Add(function_);
     KILN_RETURN_IF_ERROR(size.Check());
     KILN_RETURN_IF_ERROR(Bind(function_.parameters, Origin::kParameter));
+    for (const ConstantTensor& constant : function_.constants) {
+      KILN_RETURN_IF_ERROR(Check(constant));
+    }
     for (const Statement& statement : function_.body) {
       ++culprit;
       KILN_RETURN_IF_ERROR(std::visit([&](const auto& typed) { return Check(typed); }, statement));
@@ -233,6 +236,21 @@ class Verifier {
     return absl::OkStatus();
   }
 
+  absl::Status Check(const ConstantTensor& constant) {
+    KILN_RETURN_IF_ERROR(Define(constant.tensor, Origin::kConstant));
+    const Tensor& tensor = function_.tensors[constant.tensor];
+    const auto is_fixed = [](Expr extent) { return extent->op == Op::kConstant; };
+    if (tensor.opaque || !tensor.strides.empty() || !std::ranges::all_of(tensor.shape, is_fixed)) {
+      return ValueError("a constant is a tensor with fixed extents and no strides");
+    }
+    int64_t elements = 1;
+    for (const Expr extent : tensor.shape) elements *= extent->payload;
+    const int64_t bytes = constant.bytes ? std::ssize(*constant.bytes) : 0;
+    if (constant.bytes && bytes == elements * ByteSize(tensor.dtype)) return absl::OkStatus();
+    return ValueError("a constant of shape ", ShapeToString(tensor.shape), " is given ",
+                      bytes / ByteSize(tensor.dtype), " elements");
+  }
+
   absl::Status Check(const Stage& stage) {
     KILN_RETURN_IF_ERROR(CheckId(stage.result));
     const Tensor& result = function_.tensors[stage.result];
@@ -339,6 +357,7 @@ class Verifier {
     if (origins_[write.target] == Origin::kCall) {
       return ValueError("a write goes into a parameter or a stage, not into the result of a call");
     }
+    if (origins_[write.target] == Origin::kConstant) return ValueError("a constant is written");
     if (write.scatter) return CheckScatter(*write.scatter, write.indices, source);
     KILN_RETURN_IF_ERROR(CheckOver(write.indices, source.shape));
     for (const Expr index : write.indices) {
@@ -385,6 +404,7 @@ class Verifier {
       if (!writable.contains(id)) {
         return ValueError("the call of ", Quoted(call.callee), " writes what is not its argument");
       }
+      if (origins_[id] == Origin::kConstant) return ValueError("a constant is written");
     }
     return Bind(call.results, Origin::kCall);
   }
@@ -404,6 +424,9 @@ class Verifier {
     for (const Operand& result : function_.results) {
       KILN_RETURN_IF_ERROR(CheckUse(result));
       const auto* id = std::get_if<TensorId>(&result);
+      if (id != nullptr && origins_[*id] == Origin::kConstant) {
+        return ValueError("a result is a constant; copy it with a stage");
+      }
       if (id != nullptr && (origins_[*id] == Origin::kParameter || !returned.insert(*id).second)) {
         return ValueError("a result is a parameter or is returned twice; copy it with a stage");
       }

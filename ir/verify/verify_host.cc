@@ -21,6 +21,10 @@ class PlanVerifier {
     for (const Operand& parameter : interface_.parameters) {
       if (const auto* tensor = std::get_if<TensorId>(&parameter)) read_only_.insert(*tensor);
     }
+    for (const ConstantTensor& constant : interface_.constants) {
+      KILN_RETURN_IF_ERROR(definitions_.Define(constant.tensor));
+      read_only_.insert(constant.tensor);
+    }
     for (TensorId tensor : function_.written) read_only_.erase(tensor);
     for (const Require& require : function_.requirements) KILN_RETURN_IF_ERROR(Check(require));
     KILN_RETURN_IF_ERROR(Check(steps));

@@ -36,7 +36,8 @@ class ViewFinder {
   // Kiln lays out what it computes. The others are as declared only under exact layouts.
   Indices RealStrides(TensorId id) const {
     Indices strides = StridesOf(graph_.pool(), graph_.tensor(id));
-    if (stages_.contains(id) || graph_.function->exact_layouts) return strides;
+    if (stages_.contains(id) || graph_.function->exact_layouts || graph_.tensor(id).exact)
+      return strides;
     for (size_t d = 0; d < strides.size(); ++d) {
       strides[d] = StrideOf(graph_.pool(), id, static_cast<int>(d));
     }

@@ -286,10 +286,10 @@ class CopyElider {
       return false;
     }
     // A callee may count on the layout that a stage declares.
+    const bool is_exact = graph_.function->exact_layouts || graph_.tensor(parameter).exact;
     return std::ranges::all_of(chain, [&](TensorId tensor) {
       return !uses_[tensor].escapes &&
-             (!uses_[tensor].is_passed ||
-              (graph_.function->exact_layouts && HaveEqualStrides(tensor, parameter)));
+             (!uses_[tensor].is_passed || (is_exact && HaveEqualStrides(tensor, parameter)));
     });
   }
 

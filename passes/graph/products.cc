@@ -184,7 +184,8 @@ class Isolator {
   // It must be strided whatever the tensor's real layout is. The strides are the expected ones.
   std::optional<StridedAccess> Strided(Expr load) const {
     const bool is_known = graph_.function->exact_layouts ||
-                          (load->op == Op::kLoad && stages_.contains(SourceOf(load)));
+                          (load->op == Op::kLoad && (stages_.contains(SourceOf(load)) ||
+                                                     graph_.tensor(SourceOf(load)).exact));
     if (!is_known && !AccessOf(graph_, load, axes_, /*as_declared=*/false)) return std::nullopt;
     return AccessOf(graph_, load, axes_, /*as_declared=*/true);
   }

@@ -87,7 +87,8 @@ absl::StatusOr<Steps> LaunchSteps(const Graph& graph, const Group& group, const 
     const auto [flat, variants] = compile(group, Tier::kFast);
     Expr as_expected = graph.pool().Bool(true);
     for (TensorId tensor : flat.tensors) {
-      if (graph.function->exact_layouts || !graph.external.contains(tensor)) continue;
+      const bool is_exact = graph.function->exact_layouts || graph.tensor(tensor).exact;
+      if (is_exact || !graph.external.contains(tensor)) continue;
       as_expected = And(as_expected, IsLaidOutAsExpected(graph, tensor, target));
     }
     for (const Variant& variant : variants) {
@@ -158,7 +159,8 @@ absl::StatusOr<HostFunction> EmitSteps(const FusedGraph& fused, const Target& ta
 }
 
 bool MustAllowForOverlap(const HostFunction& plan) {
-  return !plan.written.empty() && !plan.interface.exact_layouts &&
+  const auto is_exact = [&](TensorId tensor) { return plan.interface.tensors[tensor].exact; };
+  return !std::ranges::all_of(plan.written, is_exact) && !plan.interface.exact_layouts &&
          TensorsOf(plan.interface.parameters).size() > 1;
 }
 

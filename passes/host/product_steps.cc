@@ -58,8 +58,8 @@ Steps ProductSteps(const Graph& graph, const Group& product, const Target& targe
       columns.emplace_back(axes.size(), pool.Index(0));
       continue;
     }
-    const bool as_declared =
-        graph.function->exact_layouts || !graph.external.contains(SourceOf(load));
+    const bool as_declared = graph.function->exact_layouts || graph.tensor(SourceOf(load)).exact ||
+                             !graph.external.contains(SourceOf(load));
     const std::optional<StridedAccess> access = AccessOf(graph, load, axes, as_declared);
     if (!access) return generated;
     call.arguments.emplace_back(AddressOf(pool, access->tensor));

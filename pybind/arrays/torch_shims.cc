@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
 #include <memory>
 
 #include "absl/strings/str_cat.h"
@@ -11,6 +12,9 @@
 
 namespace kiln::python {
 namespace {
+
+// Making them runs Python, so the lock of a static initialiser could deadlock with the GIL.
+std::atomic<const TorchShims*> loaded_shims = nullptr;
 
 [[noreturn]] void RaiseMissing(const std::string& name) {
   Raise(absl::UnavailableError(
@@ -57,6 +61,11 @@ void FindFunctions(TorchShims& shims, nb::handle torch) {
   find(shims.current_stream, "aoti_torch_get_current_cuda_stream");
   find(shims.parallel_for, "torch_parallel_for");
   find(shims.thread_count, "torch_get_num_threads");
+  find(shims.begin_range, "aoti_record_function_start");
+  find(shims.end_range, "aoti_record_function_end");
+  if (shims.begin_range != nullptr && shims.end_range != nullptr) {
+    find(shims.is_profiling, "_ZN5torch8profiler4impl15profilerEnabledEv");
+  }
   // The names say what the parameters are, so a release that changes those no longer has them.
   find(shims.empty_on_cpu,
        "_ZN2at6detail17empty_strided_cpuEN3c108ArrayRefIlEES3_NS1_10ScalarTypeEb");
@@ -104,14 +113,14 @@ std::unique_ptr<TorchShims> Load() {
 }  // namespace
 
 const TorchShims& TorchShims::Get() {
-  // Making it runs Python, so the lock of a static initialiser could deadlock with the GIL.
-  static const TorchShims* instance = nullptr;
-  if (instance == nullptr) {
+  if (loaded_shims == nullptr) {
     std::unique_ptr<TorchShims> made = Load();
-    if (instance == nullptr) instance = made.release();
+    if (loaded_shims == nullptr) loaded_shims = made.release();
   }
-  return *instance;
+  return *loaded_shims;
 }
+
+const TorchShims* TorchShims::IfLoaded() { return loaded_shims; }
 
 void* TorchShims::Find(const std::string& name) const {
   return library != nullptr ? dlsym(library, name.c_str()) : nullptr;

@@ -49,6 +49,9 @@ struct TorchShims {
   // Imports PyTorch, and so needs the GIL the first time.
   static const TorchShims& Get();
 
+  // Null before that. It needs no GIL.
+  static const TorchShims* IfLoaded();
+
   // Null if this PyTorch lacks it.
   void* Find(const std::string& name) const;
 
@@ -91,6 +94,10 @@ struct TorchShims {
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain,
                           void (*run)(int64_t begin, int64_t end, void* closure), void* closure);
   int32_t (*thread_count)(uint32_t* count);
+  bool (*is_profiling)();  // if it is there, so are the next two
+  int32_t (*begin_range)(const char* name, void* keywords, const void* inputs, uint64_t count,
+                         void** range);
+  int32_t (*end_range)(void* range);
   // They take half the time of empty_strided, and throw where it would print.
   aten::TensorBase (*empty_on_cpu)(aten::IntArrayRef shape, aten::IntArrayRef strides, int8_t dtype,
                                    bool pinned);

@@ -1,14 +1,19 @@
 // kiln.Module.
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
+#include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/strings/str_join.h"
 #include "ir/expr/status.h"
 #include "ir/text/print.h"
 #include "ir/verify/read.h"
+#include "ir/verify/verify.h"
 #include "pybind/builder/builder.h"
+#include "pybind/support/hooks.h"
 #include "pybind/support/interruptible.h"
 
 namespace kiln {
@@ -35,6 +40,29 @@ nb::tuple FunctionNames(const Module& module) {
   return nb::tuple(names);
 }
 
+// Turns the function's last parameters into constants with these elements, row-major.
+Module WithConstants(Module module, const std::vector<nb::bytes>& tables) {
+  Function& function = module.functions.at(0);
+  const size_t kept = function.parameters.size() - tables.size();
+  for (size_t i = 0; i < tables.size(); ++i) {
+    const TensorId id = std::get<TensorId>(function.parameters.at(kept + i));
+    function.tensors[id].strides.clear();
+    function.constants.push_back(
+        {id, std::make_shared<const std::string>(tables[i].c_str(), tables[i].size())});
+  }
+  function.parameters.resize(kept);
+  RaiseIfError(Verify(module));
+  return module;
+}
+
+Module WithExactParameters(Module module, const std::vector<size_t>& positions) {
+  Function& function = module.functions.at(0);
+  for (const size_t position : positions) {
+    function.tensors[std::get<TensorId>(function.parameters.at(position))].exact = true;
+  }
+  return module;
+}
+
 std::string Describe(const Module& module) {
   const auto name = [](std::string* out, const Function& f) { *out += " " + Quoted(f.name); };
   return "<kiln.Module" + absl::StrJoin(module.functions, ",", name) + ">";
@@ -52,6 +80,16 @@ void BindModule(nb::module_& module) {
              Raise(TypeError("a Module comes from function.module(...) or Module.parse(text)"));
            })
       .def_static("parse", Parse, nb::arg("text").none(), "Reads and verifies .kir text.")
+      .def_static(
+          "from_torch",
+          [](nb::handle exported, nb::handle name) {
+            return python::PythonHooks().from_torch(exported, name);
+          },
+          nb::arg("exported").none(), nb::arg("name").none() = "forward",
+          "The function of a torch.export.ExportedProgram. It takes the inputs of the program's "
+          "graph_signature, in order.")
+      .def("_with_constants", WithConstants)
+      .def("_with_exact_parameters", WithExactParameters)
       .def_prop_ro("functions", FunctionNames, "The names of the functions, in order.")
       .def("__str__", text)
       .def("__repr__", Describe)

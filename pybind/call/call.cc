@@ -7,6 +7,7 @@
 #include "backends/replay/replayer.h"
 #include "backends/support/targets.h"
 #include "ir/expr/status.h"
+#include "pybind/arrays/torch_profiler.h"
 #include "pybind/call/other_threads.h"
 #include "pybind/support/errors.h"
 #include "pybind/support/gil.h"
@@ -73,6 +74,30 @@ absl::Status Call::AddArray(nb::handle array, Framework& framework, bool capture
   return absl::OkStatus();
 }
 
+absl::Status Call::SupplyResult(size_t result, nb::handle array, Framework& framework) {
+  KILN_RETURN_IF_ERROR(AddArray(array, framework));
+  sources_.back().result = result;
+  ++supplied_count_;
+  return absl::OkStatus();
+}
+
+bool Call::IsWritten(const Signature& signature, size_t source) const {
+  return sources_[source].result ||
+         (source < signature.parameters.size() && signature.parameters[source].written);
+}
+
+std::string Call::LabelOf(const Signature& signature, size_t source) const {
+  const std::optional<size_t> result = sources_[source].result;
+  return result ? absl::StrCat("the array for result ", *result + 1)
+                : ArgumentLabel(signature, source);
+}
+
+const Call::Source* Call::SuppliedFor(size_t result) const {
+  const auto supplied = std::span(sources_).last(supplied_count_);
+  const auto found = std::ranges::find(supplied, std::optional(result), &Source::result);
+  return found == supplied.end() ? nullptr : &*found;
+}
+
 void Call::Truncate(size_t count) {
   values_.resize(count);
   sources_.resize(count);
@@ -97,7 +122,7 @@ KilnDevice Call::ChooseDevice(const Signature& signature) const {
   const KilnDevice given = array->as.tensor.device;
   if (given.type != wanted.type) {
     const std::string name = DeviceName(wanted);
-    Raise(Blame(signature.name, ArgumentLabel(signature, array - values_.begin()),
+    Raise(Blame(signature.name, LabelOf(signature, array - values_.begin()),
                 ValueError("is on the device ", DeviceName(given), ", but the function runs on ",
                            name.substr(0, name.find(':')))));
   }
@@ -198,9 +223,9 @@ runtime::Error Call::PrepareForCapture(KilnContext& context, bool on_lenders_str
 // Whether no library can read what the call computes before Kiln has looked for a fault.
 bool Call::CanDeferFaults(const Signature& signature) const {
   if (lender_ != &KilnFramework()) return false;
-  for (size_t i = 0; i < std::min(sources_.size(), signature.parameters.size()); ++i) {
+  for (size_t i = 0; i < sources_.size(); ++i) {
     const Source& source = sources_[i];
-    if (!signature.parameters[i].written || source.framework == nullptr) continue;
+    if (!IsWritten(signature, i) || source.framework == nullptr) continue;
     const runtime::MemoryOwner owner = source.framework->OwnerOf(source.object);
     if (owner == nullptr || runtime::StateOf(owner).shared) return false;
   }
@@ -231,8 +256,8 @@ void Call::MarkCheckPending(const Signature& signature, KilnDevice device) {
     const runtime::MemoryOwner owner = framework != nullptr ? framework->OwnerOf(array) : nullptr;
     if (owner != nullptr) runtime::MarkCheckPending(owner, device, faults_before_);
   };
-  for (size_t i = 0; i < std::min(sources_.size(), signature.parameters.size()); ++i) {
-    if (signature.parameters[i].written) mark(sources_[i].framework, sources_[i].object);
+  for (size_t i = 0; i < sources_.size(); ++i) {
+    if (IsWritten(signature, i)) mark(sources_[i].framework, sources_[i].object);
   }
   for (const nb::object& result : results_) mark(FrameworkOf(result), result);
 }
@@ -294,7 +319,7 @@ KilnStatus Call::RunOnGpu(const EntryPoint& function, Replayer* replayer, KilnCo
     }
   }
   const auto body = [&](KilnContext* in, const KilnValue* arguments, KilnValue* to) {
-    return function.address(in, arguments, static_cast<int32_t>(values_.size()), to,
+    return function.address(in, arguments, ArgumentCount(), to,
                             static_cast<int32_t>(results.size()));
   };
   const KilnStatus status =
@@ -313,9 +338,7 @@ KilnStatus Call::RunOnGpu(const EntryPoint& function, Replayer* replayer, KilnCo
     if (!error && runtime::FaultsReported() != faults_before_) error = runtime::LastFault();
   }
   if (status != KILN_OK || !error) return status;
-  for (KilnValue& result : results) {
-    if (result.kind == KILN_VALUE_TENSOR) context.free(&context, &result);
-  }
+  FreeResults(context, results, 0);
   return runtime::Report(&context, error);
 }
 
@@ -324,11 +347,16 @@ bool Call::Run(const EntryPoint& function, Replayer* replayer) {
   const KilnDevice device = ChooseDevice(signature);
   ChooseFramework(device);
   KilnContext context = MakeContext(device);
+  ProfiledCall profiled(function.address);
+  if (profiled.is_listed()) replayer = nullptr;
   faults_before_ = runtime::FaultsReported();
   std::pmr::vector<KilnValue> results(signature.results.size(), &arena_);
+  for (size_t i = ArgumentCount(); i < sources_.size(); ++i) {
+    if (const std::optional<size_t> result = sources_[i].result) results[*result] = values_[i];
+  }
   status_ = device.type == KILN_CPU
-                ? function.address(&context, values_.data(), static_cast<int32_t>(values_.size()),
-                                   results.data(), static_cast<int32_t>(results.size()))
+                ? function.address(&context, values_.data(), ArgumentCount(), results.data(),
+                                   static_cast<int32_t>(results.size()))
                 : RunOnGpu(function, replayer, context, results);
   if (status_ == KILN_MISMATCH) return false;
   if (status_ == KILN_OK) AdoptResults(signature, context, results);
@@ -337,7 +365,7 @@ bool Call::Run(const EntryPoint& function, Replayer* replayer) {
   // Also after a failure, which may have come after a write.
   for (size_t i = 0; i < sources_.size(); ++i) {
     const Source& source = sources_[i];
-    if (signature.parameters[i].written && source.borrow.read_only == nullptr) {
+    if (IsWritten(signature, i) && source.borrow.read_only == nullptr) {
       source.framework->NoteWrite(source.object);
     }
   }
@@ -349,9 +377,9 @@ bool Call::Run(const EntryPoint& function, Replayer* replayer) {
 void Call::ExplainReadOnly(const Signature& signature) {
   for (size_t i = 0; i < sources_.size(); ++i) {
     const char* reason = sources_[i].borrow.read_only;
-    if (reason != nullptr && signature.parameters[i].written) {
-      Raise(ValueError(signature.name, ": cannot write into ", ArgumentLabel(signature, i),
-                       ", which ", reason));
+    if (reason != nullptr && IsWritten(signature, i)) {
+      Raise(ValueError(signature.name, ": cannot write into ", LabelOf(signature, i), ", which ",
+                       reason));
     }
   }
 }
@@ -363,8 +391,11 @@ void Call::AdoptResults(const Signature& signature, KilnContext& context,
     results_.reserve(results.size());
     while (next < results.size()) {
       const bool is_bool = signature.results[next].kind == ValueType::Kind::kBool;
+      const Source* supplied = SuppliedFor(next);
       KilnValue& result = results[next++];
-      if (result.kind == KILN_VALUE_TENSOR) {
+      if (supplied != nullptr) {
+        results_.push_back(supplied->object);
+      } else if (result.kind == KILN_VALUE_TENSOR) {
         results_.push_back(lender_->Adopt(result, like_));
       } else if (result.kind == KILN_VALUE_FLOAT) {
         results_.push_back(nb::float_(result.as.real));
@@ -377,10 +408,16 @@ void Call::AdoptResults(const Signature& signature, KilnContext& context,
       }
     }
   } catch (...) {
-    for (KilnValue& result : results.subspan(next)) {
-      if (result.kind == KILN_VALUE_TENSOR) context.free(&context, &result);
-    }
+    FreeResults(context, results, next);
     throw;
+  }
+}
+
+void Call::FreeResults(KilnContext& context, std::span<KilnValue> results, size_t first) const {
+  for (size_t i = first; i < results.size(); ++i) {
+    if (results[i].kind == KILN_VALUE_TENSOR && SuppliedFor(i) == nullptr) {
+      context.free(&context, &results[i]);
+    }
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -36,6 +37,9 @@ class Call {
   // kind of the results only if the caller passed no array.
   absl::Status AddArray(nb::handle array, Framework& framework, bool captured = false);
 
+  // Has the function fill `array`, in place of a new result. It comes after all the arguments.
+  absl::Status SupplyResult(size_t result, nb::handle array, Framework& framework);
+
   // Keeps the first `count` arguments.
   void Truncate(size_t count);
 
@@ -62,7 +66,13 @@ class Call {
     Framework* framework = nullptr;  // null for a scalar
     BorrowInfo borrow;
     bool captured = false;
+    std::optional<size_t> result;  // the one that it is supplied for
   };
+
+  bool IsWritten(const Signature& signature, size_t source) const;
+  std::string LabelOf(const Signature& signature, size_t source) const;
+  const Source* SuppliedFor(size_t result) const;
+  int32_t ArgumentCount() const { return static_cast<int32_t>(values_.size() - supplied_count_); }
 
   KilnDevice ChooseDevice(const Signature& signature) const;
   void ChooseFramework(KilnDevice device);
@@ -75,6 +85,7 @@ class Call {
   runtime::Error ScreenArguments(KilnContext& context, bool defers, bool captures);
   void MarkCheckPending(const Signature& signature, KilnDevice device);
   void ExplainReadOnly(const Signature& signature);
+  void FreeResults(KilnContext& context, std::span<KilnValue> results, size_t first) const;
   void AdoptResults(const Signature& signature, KilnContext& context, std::span<KilnValue> results);
 
   alignas(std::max_align_t) std::array<std::byte, 4096> buffer_;
@@ -82,6 +93,7 @@ class Call {
   std::pmr::vector<KilnValue> values_;
   std::pmr::vector<Source> sources_;
   std::pmr::vector<nb::object> results_;
+  size_t supplied_count_ = 0;  // the last of the values and sources
 
   // The library that lends its stream, allocator and threads, and one of its arrays, if any.
   Framework* lender_ = nullptr;

@@ -2,7 +2,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include <algorithm>
 #include <array>
+#include <bit>
+#include <memory>
+#include <span>
 #include <utility>
 
 #include "backends/compiler.h"
@@ -14,6 +18,7 @@
 #include "pybind/call/function.h"
 #include "pybind/support/bindings.h"
 #include "pybind/support/gil.h"
+#include "pybind/support/hooks.h"
 #include "pybind/support/interruptible.h"
 #include "runtime/gpu/device_module.h"
 
@@ -58,11 +63,47 @@ absl::Status AddArgument(Call& call, const ValueType& parameter, nb::handle obje
   return call.AddArray(object, *framework);
 }
 
+// An array for the only result, or a tuple with an array or None for each.
+void SupplyResults(Call& call, const Signature& signature, nb::handle out) {
+  if (out.is_none()) return;
+  const nb::tuple arrays =
+      nb::isinstance<nb::tuple>(out) ? nb::borrow<nb::tuple>(out) : nb::make_tuple(out);
+  if (arrays.size() != signature.results.size()) {
+    Raise(TypeError(ToString(signature), ": out needs one item for each result, but has ",
+                    arrays.size()));
+  }
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    const nb::handle array = PyTuple_GET_ITEM(arrays.ptr(), i);
+    if (array.is_none()) continue;
+    Framework* framework = FrameworkOf(array);
+    absl::Status refusal;
+    if (signature.results[i].kind != ValueType::Kind::kTensor) {
+      refusal = TypeError("must be None, since that result is no array");
+    } else if (framework == nullptr || IsNumPyScalar(array, framework)) {
+      refusal = TypeError("must be an array or None, not ", TypeName(array));
+    } else {
+      refusal = call.SupplyResult(i, array, *framework);
+    }
+    if (!refusal.ok()) Raise(Blame(signature.name, absl::StrCat("out[", i, "]"), refusal));
+  }
+}
+
+// The keyword `out`, unless it gives a parameter of that name.
+nb::handle OutOf(const Signature& signature, size_t positional, nb::handle kwargs) {
+  if (!kwargs.is_valid()) return {};
+  const auto rest =
+      std::span(signature.parameters).subspan(std::min(positional, signature.parameters.size()));
+  if (std::ranges::count(rest, "out", &ValueType::name) > 0) return {};
+  return PyDict_GetItemString(kwargs.ptr(), "out");
+}
+
 nb::object CallFunction(nb::handle self, nb::handle args, nb::handle kwargs) {
   const EntryPoint& function = *nb::inst_ptr<BoundFunction>(self)->entry;
   const Signature& signature = function.signature;
   const size_t positional = PyTuple_GET_SIZE(args.ptr());
-  const size_t given = positional + (kwargs.is_valid() ? PyDict_GET_SIZE(kwargs.ptr()) : 0);
+  const nb::handle out = OutOf(signature, positional, kwargs);
+  const size_t keywords = kwargs.is_valid() ? PyDict_GET_SIZE(kwargs.ptr()) : 0;
+  const size_t given = positional + keywords - (out.is_valid() ? 1 : 0);
   const size_t wanted = signature.parameters.size();
   if (given != wanted) {
     Raise(TypeError(ToString(signature), " takes ", wanted,
@@ -82,6 +123,7 @@ nb::object CallFunction(nb::handle self, nb::handle args, nb::handle kwargs) {
       Raise(Blame(signature.name, ArgumentLabel(signature, i), refusal));
     }
   }
+  if (out.is_valid()) SupplyResults(call, signature, out);
   if (!call.Run(function)) call.RaiseFailure();
 
   const size_t count = signature.results.size();
@@ -95,6 +137,44 @@ nb::object CallFunction(nb::handle self, nb::handle args, nb::handle kwargs) {
   return results;
 }
 
+// A name in .kir text may hold any bytes.
+nb::object Decoded(const std::string& text) {
+  return nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "backslashreplace");
+}
+
+// For each: its name, whether it is written, its type's name, and for a tensor its shape.
+nb::list Described(const std::vector<ValueType>& types) {
+  nb::list described;
+  for (const ValueType& type : types) {
+    nb::list shape;
+    size_t symbolic = 0;
+    for (const int64_t extent : type.shape) {
+      shape.append(extent >= 0 ? nb::int_(extent) : Decoded(type.sizes.at(symbolic++)));
+    }
+    const bool is_tensor = type.kind == ValueType::Kind::kTensor;
+    described.append(nb::make_tuple(Decoded(type.name), type.written,
+                                    is_tensor ? std::string(Name(type.dtype)) : ToString(type),
+                                    is_tensor ? nb::object(shape) : nb::none()));
+  }
+  return described;
+}
+
+nb::object SignatureInPython(const BoundFunction& self) {
+  const Signature& signature = self.entry->signature;
+  const std::string target = TargetName({.kind = signature.device});
+  return PythonHooks().signature(Decoded(signature.name), target.substr(0, target.find(':')),
+                                 Described(signature.parameters), Described(signature.results));
+}
+
+// From a function of a Program, or an address.
+Registered RegisteredOf(nb::handle function) {
+  if (!nb::isinstance<BoundFunction>(function)) {
+    return {.function = std::bit_cast<KilnFunction>(nb::cast<uintptr_t>(function))};
+  }
+  const auto& [program, entry] = nb::cast<const BoundFunction&>(function);
+  return {entry->address, std::make_shared<Program>(program), &entry->signature};
+}
+
 void BindFunction(nb::module_& module) {
   static const std::array<PyType_Slot, 2> kSlots = {
       {{Py_tp_call, reinterpret_cast<void*>(CallSlot<CallFunction>)}, {0, nullptr}}};
@@ -106,6 +186,7 @@ void BindFunction(nb::module_& module) {
             return reinterpret_cast<uintptr_t>(self.entry->address);
           },
           "The C entry point, a KilnFunction of kiln/abi.h. It is valid while this object lives.")
+      .def_prop_ro("signature", SignatureInPython, "What the function takes, writes and returns.")
       .def("__repr__", [](const BoundFunction& self) {
         return absl::StrCat("<kiln function ", ToString(self.entry->signature), ">");
       });
@@ -163,6 +244,11 @@ void BindCompiler(nb::module_& module) {
                  Compiler(ValueOrRaise(WithoutGil([&] { return Compiler::Create(target); })));
            })
       .def_prop_ro("target", &Compiler::target)
+      .def("register",
+           [](Compiler& self, std::string_view name, nb::handle function) {
+             const Registered registered = RegisteredOf(function);
+             RaiseIfError(Interruptibly([&] { return self.Register(name, registered); }));
+           })
       .def("add", [](Compiler& self, const Module& added, std::string_view target) {
         RaiseIfError(Interruptibly([&] { return self.Add(added, target); }));
       });
@@ -180,9 +266,14 @@ void BindProgram(nb::module_& module) {
              new (self) BoundProgram{.program = std::move(program)};
            })
       .def("__init__",
-           [](BoundProgram* self, const nb::bytes& file) {
+           [](BoundProgram* self, const nb::bytes& file, const nb::dict& functions) {
              const std::string path = PathOf(file);
-             Program program = ValueOrRaise(Interruptibly([&] { return Program::Load(path); }));
+             Registry registry;
+             for (const auto& [name, function] : functions) {
+               registry[nb::cast<std::string>(name)] = RegisteredOf(function);
+             }
+             Program program =
+                 ValueOrRaise(Interruptibly([&] { return Program::Load(path, registry); }));
              new (self) BoundProgram{.program = std::move(program)};
            })
       .def("__getitem__", FindFunction, nb::arg("name").none())

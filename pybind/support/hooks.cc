@@ -25,6 +25,8 @@ void BindHooks(nanobind::module_& module) {
       .def_rw("cupy", &Hooks::cupy)
       .def_rw("numpy_dtype", &Hooks::numpy_dtype)
       .def_rw("torch_compat", &Hooks::torch_compat)
+      .def_rw("from_torch", &Hooks::from_torch)
+      .def_rw("signature", &Hooks::signature)
       .def_rw("restride", &Hooks::restride)
       .def_rw("replay_pool", &Hooks::replay_pool);
   module.attr("hooks") = nanobind::cast(&MutableHooks(), nanobind::rv_policy::reference);

@@ -18,6 +18,8 @@ struct Hooks {
 
   nanobind::object numpy_dtype;   // takes a name; throws for bfloat16 without ml_dtypes
   nanobind::object torch_compat;  // the module that knows PyTorch's private interfaces
+  nanobind::object from_torch;    // (exported program, name) gives a Module
+  nanobind::object signature;     // (name, device, parameters, results) gives a function's
 
   // The PyTorch backend adds these when it is imported.
   nanobind::object restride;     // (tensor, strides) gives a copy

@@ -15,6 +15,7 @@
 #include "backends/compiler.h"
 #include "backends/support/targets.h"
 #include "ir/expr/status.h"
+#include "pybind/arrays/torch_profiler.h"
 #include "pybind/call/function.h"
 #include "pybind/support/errors.h"
 #include "pybind/support/gil.h"
@@ -44,7 +45,8 @@ struct TorchGraph {
 // full, and the work ahead of it may be waiting for Python.
 class Run {
  public:
-  Run(const TorchGraph& graph, nb::list& inputs) : graph_(graph), inputs_(inputs) {}
+  Run(const TorchGraph& graph, nb::list& inputs)
+      : graph_(graph), inputs_(inputs), profiled_(graph.function.entry->address) {}
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;
 
@@ -81,6 +83,8 @@ class Run {
     Run& run = Of(context);
     const std::span<KilnValue> to(results, result_count);
     try {
+      std::optional<ProfilerRange> range;
+      if (run.profiled_.is_listed()) range.emplace(run.profiled_.ListCall(arguments[0].as.integer));
       run.graph_.extern_calls[arguments[0].as.integer].Call(Values(arguments, count), to,
                                                             run.arena_, run.native_allowed_);
       return KILN_OK;
@@ -128,7 +132,7 @@ class Run {
       return entry.address(&context, arguments.data(), count, results.data(),
                            static_cast<int32_t>(results.size()));
     }
-    return native_allowed_ || graph_.extern_calls.empty()
+    return (native_allowed_ || graph_.extern_calls.empty()) && !profiled_.is_listed()
                ? graph_.replay->Call(context, arguments, results, arena_, failure_)
                : graph_.replay->Run(&context, arguments.data(), results.data());
   }
@@ -172,6 +176,7 @@ class Run {
 
   const TorchGraph& graph_;
   nb::list& inputs_;
+  ProfiledCall profiled_;
   const TorchValues& torch_ = TorchValues::Get();
   Arena arena_;
   std::vector<KilnValue> values_;  // the arguments, then the results
@@ -243,6 +248,7 @@ void BindOperator(nb::module_& module) {
 
 void BindTorchGraph(nb::module_& module) {
   BindOperator(module);
+  BindTorchProfiler(module);
   nb::enum_<Kind>(module, "Kind")
       .value("TENSOR", Kind::kTensor)
       .value("INT", Kind::kInt)

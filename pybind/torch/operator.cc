@@ -4,8 +4,10 @@
 #include <array>
 #include <bit>
 #include <new>
+#include <optional>
 #include <utility>
 
+#include "pybind/arrays/torch_profiler.h"
 #include "pybind/torch/generator.h"
 
 namespace kiln::python {
@@ -77,6 +79,11 @@ bool Operator::Call(std::span<const Pick> picks, Values values, Results& results
     const bool is_number = kind == KILN_VALUE_INT || kind == KILN_VALUE_FLOAT;
     given.tensors.push_back(is_number ? nullptr : torch_->TensorOf(pick, values));
     if (!is_number && given.tensors.back() == nullptr) return false;
+  }
+  // These shims go past the dispatcher, which is what tells the profiler.
+  std::optional<ProfilerRange> range;
+  if ((route_ == Route::kScaledProduct || route_ == Route::kAttention) && TorchProfilerIsOn()) {
+    range.emplace(overload_);
   }
   switch (route_) {
     case Route::kScaledProduct:

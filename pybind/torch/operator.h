@@ -50,7 +50,7 @@ class Operator {
   // What was returned, with lists spread out. A tensor is an opaque value that the caller owns.
   using Results = absl::InlinedVector<KilnValue, 10>;
 
-  // Needs the GIL.
+  // Needs the GIL. For a shim, `overload` is the whole name of the operator that it stands for.
   Operator(Route route, std::string name, std::string overload,
            std::vector<OperatorArgument> arguments, std::vector<Return> returns);
 

@@ -140,6 +140,11 @@ def _bits_of(array: Array) -> NDArray[Any]:
     return _numpy_view(array, array._address, array.shape, array._strides, unsigned)
 
 
+def bytes_of(array: object) -> bytes:
+    """The elements of an array of any library, row-major."""
+    return _bits_of(transfer(asarray(array), CPU)).tobytes()
+
+
 def _from_host(values: NDArray[Any], dtype: str) -> Array:
     """A row-major array on the CPU, which may share the memory of `values`."""
     import numpy as np

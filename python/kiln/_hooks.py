@@ -2,6 +2,7 @@
 
 from kiln import _array, _core, _errors
 from kiln._base import libraries, torch_compat
+from kiln._language.core.signature import signature_from
 
 
 def install() -> None:
@@ -14,3 +15,4 @@ def install() -> None:
     hooks.cupy = libraries.cupy
     hooks.numpy_dtype = libraries.numpy_dtype
     hooks.torch_compat = torch_compat
+    hooks.signature = signature_from

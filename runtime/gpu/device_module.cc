@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <new>
@@ -34,8 +35,9 @@ struct LoadedModule {
   LoadedModule* next_retired = nullptr;
 
   std::mutex mutex;
-  std::vector<void*> binaries;  // by device
-  std::vector<void*> handles;   // by slot, then device
+  std::vector<void*> binaries;                          // by device
+  std::vector<void*> handles;                           // by slot, then device
+  std::vector<std::map<const void*, void*>> constants;  // by device, then by address on the host
 };
 
 // Modules with no reference left. The driver's callbacks add to the list, so it has no lock.
@@ -52,11 +54,15 @@ void Retire(LoadedModule* module) {
 Error Unload(LoadedModule& module) {
   for (Gpu& gpu : module.driver->gpus) {
     void*& binary = module.binaries[gpu.id];
-    if (binary == nullptr) continue;
-    GpuScope scope;
-    if (Error error = scope.Enter(gpu)) return error;
-    const OutsideCapture outside(module.driver->api);
-    if (Error error = module.driver->Check(module.driver->api.unload_module, binary)) return error;
+    auto& constants = module.constants[gpu.id];
+    if (binary == nullptr && constants.empty()) continue;
+    const auto unload = [&](Gpu& /*gpu*/, const GpuDriver& driver) {
+      for (; !constants.empty(); constants.erase(constants.begin())) {
+        if (Error error = driver.Check(driver.api.free, constants.begin()->second)) return error;
+      }
+      return binary == nullptr ? Error() : driver.Check(driver.api.unload_module, binary);
+    };
+    if (Error error = OnGpu(gpu, unload)) return error;
     binary = nullptr;
   }
   for (KilnFault* record : module.faults) {
@@ -124,6 +130,7 @@ LoadedModule& StateOf(KilnDeviceModule& module, const Gpu& gpu) {
   auto made = std::make_unique<LoadedModule>();
   made->driver = gpu.driver;
   made->binaries.resize(made->driver->gpus.size());
+  made->constants.resize(made->driver->gpus.size());
   made->handles.resize(made->driver->gpus.size() * module.slot_count);
   if (state.compare_exchange_strong(existing, made.get())) return *made.release();
   return *static_cast<LoadedModule*>(existing);
@@ -321,6 +328,43 @@ Error Launch(const KilnContext& context, KilnKernelSlot& slot, const LaunchConfi
   Error error = driver.Failure(driver.api.launch.name, code);
   error.message = std::string("kernel ") + slot.name + " on " + gpu->Name() + ": " + error.message;
   return error;
+}
+
+Error ConstantOnGpu(const KilnContext& context, KilnDeviceModule& module, const void* data,
+                    size_t bytes, void** copy) {
+  Gpu* gpu = nullptr;
+  if (Error error = GpuOfCall(context, module, &gpu)) return error;
+  const GpuDriver& driver = *gpu->driver;
+  GpuScope scope;
+  if (Error error = scope.Enter(*gpu)) return error;
+  LoadedModule& loaded = StateOf(module, *gpu);
+  // Another program's kernel may be all that a graph captures of this call.
+  Capture capture;
+  if (Error error = GetCapture(driver, context.stream, &capture)) return error;
+  if (capture.active()) {
+    if (Error error = GiveReference(capture, loaded)) return error;
+  }
+
+  const std::scoped_lock lock(loaded.mutex);
+  auto& constants = loaded.constants[gpu->id];
+  const auto [entry, is_new] = constants.try_emplace(data);
+  void*& memory = entry->second;
+  if (is_new) {
+    const OutsideCapture outside(driver.api);
+    Error error = driver.Check(driver.api.allocate, &memory, bytes);
+    if (!error) {
+      error = OnSideStream(*gpu, [&](void* stream) {
+        return driver.Check(driver.api.copy_to_device, memory, data, bytes, stream);
+      });
+      if (error) driver.api.free(memory);
+    }
+    if (error) {
+      constants.erase(entry);
+      return error;
+    }
+  }
+  *copy = memory;
+  return {};
 }
 
 Error Synchronize() {

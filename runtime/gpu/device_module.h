@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 
@@ -74,6 +75,11 @@ struct LaunchConfig {
 // `arguments[i]`. No blocks is no launch.
 Error Launch(const KilnContext& context, KilnKernelSlot& slot, const LaunchConfig& config,
              std::span<const uint64_t> arguments);
+
+// The copy of `data` on the context's device. The first request makes it, and it lasts as long as
+// the module's code does there.
+Error ConstantOnGpu(const KilnContext& context, KilnDeviceModule& module, const void* data,
+                    size_t bytes, void** copy);
 
 // Waits for every GPU that Kiln has used, then fails if a kernel left a
 // fault, and clears it. Does nothing if no GPU was used.

@@ -120,6 +120,10 @@ int64_t SmallestAllowed(const Binding& binding) {
   return (bound / step + (bound > 0 ? 1 : -1)) * step;
 }
 
+bool IsExact(const Frame& frame, const Value& value) {
+  return frame.header->exact_layouts != 0 || value.exact != 0;
+}
+
 KilnStatus Meet(Frame& frame, const Value& value, const Expectation& expectation,
                 KilnStatus misfit) {
   const int dimension = expectation.place.dimension;
@@ -131,7 +135,7 @@ KilnStatus Meet(Frame& frame, const Value& value, const Expectation& expectation
     return KILN_OK;
   }
   const bool is_stride = value.kind == Kind::kTensor && dimension >= value.rank;
-  if (is_stride && frame.header->exact_layouts == 0) return KILN_OK;
+  if (is_stride && !IsExact(frame, value)) return KILN_OK;
   return FailAt(frame, misfit, value, dimension,
                 std::to_string(expected) + TextAt(frame, expectation.origin));
 }
@@ -235,9 +239,9 @@ extern "C" KilnStatus kiln_stub_check(Frame* frame, Record check) try {
       return frame->status;
     }
   }
-  if (frame->header->exact_layouts != 0 && OnGpu(*frame)) {
+  if (OnGpu(*frame)) {
     for (const Value& value : values) {
-      if (value.kind != Kind::kTensor) continue;
+      if (value.kind != Kind::kTensor || !IsExact(*frame, value)) continue;
       if (CheckAlignment(*frame, value, kGpuAlignment, record.status) != KILN_OK) break;
     }
   }

@@ -1,6 +1,8 @@
 // Sets up and tears down a stub's frame, and runs its steps: allocations, launches and calls.
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <utility>
@@ -10,6 +12,7 @@
 #include "runtime/gpu/fault_records.h"
 #include "runtime/gpu/ranges.h"
 #include "runtime/stub/frame.h"
+#include "runtime/support/step_observer.h"
 
 namespace kiln::stub {
 namespace {
@@ -72,6 +75,44 @@ KilnValue ValueOf(const Frame& frame, const Value& value) {
   copy.flags &= ~uint32_t{KILN_DISPOSABLE};
   return copy;
 }
+
+double Evaluate(const Frame& frame, List<Term> formula) {
+  std::array<double, kMaxTerms> values = {};
+  double value = 0;
+  size_t count = 0;
+  for (const Term& term : Read(frame, formula)) {
+    const double a = values[term.left];
+    const double b = values[term.right];
+    const int64_t leaf = term.op == Term::Op::kWord ? frame.words[term.number] : term.number;
+    const auto number = static_cast<double>(leaf);
+    const double quotient = b == 0 ? 0 : std::floor(a / b);
+    const std::array by_op = {number, number,   a + b,          a - b,
+                              a * b,  quotient, std::min(a, b), std::max(a, b)};
+    values[count++] = value = by_op[static_cast<size_t>(term.op)];
+  }
+  return value;
+}
+
+// Tells the thread's observer, if any, of a step that lasts as long as this does.
+class Observed {
+ public:
+  Observed(const Frame& frame, Record note) {
+    if (frame.is_observed && note != 0) Begin(frame, Read<StepNote>(frame, note));
+  }
+  Observed(const Observed&) = delete;
+  Observed& operator=(const Observed&) = delete;
+  ~Observed() {
+    if (observer_ != nullptr) observer_->End();
+  }
+
+ private:
+  [[gnu::cold, gnu::noinline]] void Begin(const Frame& frame, const StepNote& note) {
+    observer_ = runtime::StepObserver::current;
+    observer_->Begin({TextAt(frame, note.name), note.tensor, Evaluate(frame, note.bytes)});
+  }
+
+  runtime::StepObserver* observer_ = nullptr;
+};
 
 KilnStatus CheckEnvironment(Frame& frame) {
   const Header& header = *frame.header;
@@ -183,7 +224,10 @@ void TakeResult(Frame& frame, const Value& declared, KilnValue& actual) {
 extern "C" KilnStatus kiln_stub_enter(Frame* frame, const Header* header, KilnContext* context,
                                       const KilnValue* arguments, int32_t argument_count,
                                       KilnValue* results, int32_t result_count) try {
-  *frame = {.header = header, .context = context, .results = results};
+  *frame = {.header = header,
+            .context = context,
+            .results = results,
+            .is_observed = runtime::StepObserver::current != nullptr};
   if (runtime::RangesAreOn()) {
     runtime::PushRange(header->version == kVersion ? TextAt(*frame, header->name) : "kiln");
   }
@@ -262,10 +306,29 @@ extern "C" void kiln_stub_view(Frame* frame, Record view) {
   slot.value.as.tensor.data = slot.data;
 }
 
+extern "C" KilnStatus kiln_stub_constant(Frame* frame, Record layout, const void* data,
+                                         KilnDeviceModule* module) try {
+  const auto& record = Read<Layout>(*frame, layout);
+  Slot& slot = DescribeSlot(*frame, record);
+  size_t bytes = record.tensor.dtype.bits / 8;
+  for (const int64_t extent : ShapeOf(*frame, record.tensor)) bytes *= extent;
+  slot.data = const_cast<void*>(data);
+  if (module != nullptr && bytes > 0) {
+    frame->status = Report(
+        frame->context, runtime::ConstantOnGpu(*frame->context, *module, data, bytes, &slot.data));
+  }
+  slot.value.flags = KILN_READ_ONLY;
+  slot.value.as.tensor.data = slot.data;
+  return frame->status;
+} catch (const std::exception& exception) {
+  return Fail(*frame, exception);
+}
+
 extern "C" KilnStatus kiln_stub_run(Frame* frame, Record launch, KilnTasks kernel) try {
   const auto& record = Read<LaunchRecord>(*frame, launch);
   const int64_t blocks = frame->words[record.blocks];
   if (blocks <= 0) return KILN_OK;
+  const Observed observed(*frame, record.note);
   auto* arguments = ScratchOf<int64_t>(*frame);
   Gather(*frame, record.arguments, arguments);
   KilnFault fault;  // NOLINT(*-member-init): a kernel that fails fills in the rest
@@ -287,6 +350,7 @@ extern "C" KilnStatus kiln_stub_launch(Frame* frame, Record launch, KilnKernelSl
   const auto& record = Read<LaunchRecord>(*frame, launch);
   const int64_t blocks = frame->words[record.blocks];
   if (blocks <= 0) return KILN_OK;
+  const Observed observed(*frame, record.note);
   auto* arguments = ScratchOf<int64_t>(*frame);
   Gather(*frame, record.arguments, arguments);
   int32_t count = record.arguments.count;
@@ -312,6 +376,7 @@ extern "C" KilnStatus kiln_stub_launch(Frame* frame, Record launch, KilnKernelSl
 extern "C" KilnStatus kiln_stub_call(Frame* frame, Record call, KilnFunction callee) try {
   frame->has_launched = false;
   const auto& record = Read<CallRecord>(*frame, call);
+  const Observed observed(*frame, record.note);
   const std::span<const Value> declared = Read(*frame, record.results.values);
   auto* const arguments = ScratchOf<KilnValue>(*frame);
   KilnValue* results = arguments;

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from kiln import _core
@@ -37,6 +37,19 @@ def _checked_path(path: str | bytes | os.PathLike[Any]) -> bytes:
     if b"\0" in encoded:
         raise KilnValueError(f"the path {path!r} holds a null character")
     return encoded
+
+
+def _checked_function(name: str, function: object) -> _core.Function | int:
+    if isinstance(function, _core.Function):
+        return function
+    if not isinstance(function, int) or isinstance(function, bool):
+        raise KilnTypeError(
+            f"cannot register {name!r}: expected a function of a Program, or the address of a "
+            f"KilnFunction as an int, not {type(function).__name__}"
+        )
+    if not 0 < function < 2**64:
+        raise KilnValueError(f"cannot register {name!r}: {function} is no address")
+    return function
 
 
 class Program(_core.Program):
@@ -85,13 +98,24 @@ class Program(_core.Program):
         self._save(_checked_path(path))
 
 
-def load(path: str | bytes | os.PathLike[Any]) -> Program:
+def load(
+    path: str | bytes | os.PathLike[Any],
+    *,
+    functions: Mapping[str, _core.Function | int] | None = None,
+) -> Program:
     """Reads what `Program.save` wrote. The file is code: load only what you would run.
 
     Where its binaries do not fit this build of Kiln or this machine, it is compiled again.
+    `functions` gives what the program calls of those that `Compiler.register` was given.
     """
+    if not isinstance(functions, Mapping | None):
+        raise KilnTypeError(f"functions must be a dict, not {type(functions).__name__}")
+    registered = {
+        checked_text(name, "a function's name"): _checked_function(name, function)
+        for name, function in (functions or {}).items()
+    }
     program = Program.__new__(Program)
-    _core.Program.__init__(program, _checked_path(path))
+    _core.Program.__init__(program, _checked_path(path), registered)
     return program
 
 
@@ -118,6 +142,13 @@ class Compiler:
         if target is not None and not checked_text(target, "the target"):
             raise KilnValueError("unknown target ''")
         self._native.add(module, target or "")
+
+    def register(self, name: str, function: _core.Function | int) -> None:
+        """Lets modules call, as `name`, an earlier Program's function or the address of one in C.
+
+        The new Program keeps the earlier one alive. An address must stay valid while it lives.
+        """
+        self._native.register(checked_text(name, "the name"), _checked_function(name, function))
 
     def link(self) -> Program:
         """Compiles all that was added. After a success, the compiler takes no more modules."""

@@ -76,6 +76,7 @@ _OBJECTS = {
     "float16_reduction_setting": "_C._get_cublas_allow_fp16_reduced_precision_reduction",
     "float32_precision_setting": "_C._get_fp32_precision_getter",
     "is_any_autocast_enabled": "_C._is_any_autocast_enabled",
+    "is_profiling": "autograd._profiler_enabled",
     "is_stream_capturing": "cuda.graphs._cuda_isCurrentStreamCapturing",
     "no_python_dispatcher": "_dispatch.python.no_python_dispatcher",
     "pop_mode_temporarily": "utils._python_dispatch._pop_mode_temporarily",
@@ -94,6 +95,7 @@ _OBJECTS = {
     "preserve_versions": "autograd._unsafe_preserve_version_counter",
     "transform_depth": "_C._functorch.get_dynamic_layer_stack_depth",
     # AOTAutograd, fake tensors and symbolic sizes
+    "FakeTensorMode": "_subclasses.fake_tensor.FakeTensorMode",
     "FunctionalTensor": "_subclasses.functional_tensor.FunctionalTensor",
     "PythonReferenceAnalysis": "utils._sympy.reference.PythonReferenceAnalysis",
     "SymT": "utils._sympy.symbol.SymT",
@@ -105,6 +107,7 @@ _OBJECTS = {
     "get_decompositions": "_decomp.get_decompositions",
     "min_cut_partition": "_functorch.partitioners.min_cut_rematerialization_partition",
     "resized_extents": "_decomp.decompositions.upsample_compute_output_size",
+    "shape_config": "fx.experimental._config",
     "symbol_is_type": "utils._sympy.symbol.symbol_is_type",
     "sympy_interp": "utils._sympy.interp.sympy_interp",
     "tensorify_sympy_handler": "fx.passes._tensorify_python_scalars._run_sympy_handler",
@@ -134,6 +137,7 @@ _OBJECTS = {
     "debug_folder": "_dynamo.utils.get_debug_dir",
     "CallMethodItemSource": "_dynamo.source.CallMethodItemSource",
     "ConstDictVariable": "_dynamo.variables.ConstDictVariable",
+    "ConstantSource": "_dynamo.source.ConstantSource",
     "FrameAction": "_dynamo.types.FrameAction",
     "FrameExecStrategy": "_dynamo.types.FrameExecStrategy",
     "GuardBuilder": "_dynamo.guards.GuardBuilder",
@@ -372,6 +376,18 @@ def wraps_python_number(placeholder: Any) -> bool:
     """Whether this input of Dynamo's graph is a tensor that Dynamo makes of a Python number."""
     argument = placeholder.meta.get("grapharg")
     return getattr(argument, "pass_arg_as_tensor", False) and not getattr(argument, "is_tensor", 1)
+
+
+def guards_function_of(exported: Any) -> Callable[..., None] | None:
+    """What asserts, of its users' inputs, the relations between sizes that an export assumed."""
+    try:
+        return (
+            exported.module()._guards_fn.forward
+            if exported._guards_code and exported.example_inputs
+            else None
+        )
+    except AttributeError as error:
+        raise _missing(f"an exported program's {error.name}") from error
 
 
 def boxed(function: _Function) -> _Function:

@@ -15,11 +15,12 @@ from collections.abc import Callable
 from typing import Any, overload
 
 from kiln import _core
+from kiln._array import bytes_of
 from kiln._base import torch_compat
 from kiln._base.locks import ProcessLock
 from kiln._base.program import checked_text
 from kiln._errors import KilnTypeError
-from kiln._jit.assumptions import Arguments, History, describe_array, differences
+from kiln._jit.assumptions import Arguments, History, differences
 from kiln._jit.attempts import trace_only
 from kiln._jit.invocation import Function, Invocation, inline
 from kiln._jit.specializer import Specialization, Specializer
@@ -99,7 +100,8 @@ class Jit(_core.Dispatcher):
 
         A `Spec` stands for an array, and the types `int` and `float` for numbers that are given at
         run time. Any other value is a constant. Those in tuples, lists and dicts become parameters
-        in their order, and so do the results.
+        in their order, and so do the results. The module holds a copy of each array that the
+        function captures.
         """
         name = self._name if name is None else checked_text(name, "the name")
         invocation = Invocation.of(self._function, name, args, kwargs)
@@ -119,13 +121,7 @@ class Jit(_core.Dispatcher):
             return [traced.get(number, leaf) for number, leaf in enumerate(invocation.tree.leaves)]
 
         traced, _ = trace_only(invocation, list(declared.values()), leaves_of, shares_memory=False)
-        if traced.captures:
-            array = describe_array(traced.captures[0], "", "a captured array")
-            raise KilnTypeError(
-                f"{name}: captures an array, {array}, which a Module cannot hold; pass it as an "
-                "argument, or make it with kiln.arange, kiln.full or the like"
-            )
-        return traced.module
+        return traced.module._with_constants([*map(bytes_of, traced.captures)])
 
     def _inline(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         return inline(self._function, args, kwargs)

@@ -139,7 +139,6 @@ def test_wrong_kinds_of_argument():
         (lambda: scale.module(VECTOR), "missing a required argument: 'y'"),
         (lambda: scale.module(ramp(2), VECTOR, 1, 1), "x is an array"),
         (lambda: scale_module(name=7), "must be a str"),
-        (lambda: unary(lambda x: x + ramp(1), "f"), "captures an array"),
     ]:
         with refused(TypeError, message):
             call()

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import kiln
-from tests.python.support.programs import ROOT, apply, build_c, link, run, scaling
+from tests.python.support.programs import ROOT, VECTOR, apply, build_c, link, run, scaling
 
 TWO_OBJECTS = """
 #include <stdio.h>
@@ -44,6 +44,56 @@ def test_two_objects_link_into_one_program(tmp_path, compiler, source):
     inputs = [tmp_path / name for name in (source, "first.o", "second.o")]
     printed = run(build_c(tmp_path, *inputs, compiler=compiler))
     assert printed == "30\nmain: it takes 1 argument, but the call has 2\n"
+
+
+TYPED = """
+#include <kiln/gpu.h>
+#include <stdio.h>
+#include "ops.h"
+#include "other.h"
+
+int main(void) {
+  KilnContext context;
+  KilnDevice cpu = {KILN_CPU, 0};
+  kiln_context_init(&context, cpu);
+  float state[] = {1, 2, 3}, joined[4], doubled[3];
+  const int8_t x[3][2] = {{1, 2}, {3, 4}, {5, 6}};
+  int64_t count = 0;
+  KilnValue unknown;
+  if (ops_step_typed_(&context, state, x[0], 0.5, 3, joined, &count)) return 1;
+  if (other_f_typed(&context, state, 3, doubled)) return 2;
+  if (ops_ask_typed(&context, state, 3, &unknown)) return 3;
+  printf("%g %g %g %d %d\\n", joined[0], joined[3], doubled[2], (int)count,
+         (int)unknown.as.tensor.shape[0]);
+  context.free(&context, &unknown);
+  if (kiln_gpu_copy_to_host(&context, NULL, state, 4) != KILN_VALUE_ERROR) return 4;
+  return other_f_typed(&context, state, -1, doubled) == KILN_OK;
+}
+"""
+
+
+@pytest.mark.parametrize(("compiler", "source"), [("cc", "main.c"), ("c++", "main.cc")])
+def test_typed_wrappers(tmp_path, compiler, source):
+    def step(context, int, rate):  # names that C has other uses for
+        context += rate
+        table = kiln.asarray(list(range(40)), dtype="float32")
+        return kiln.concat([table[int[:, 1]], context[::2]])[1:], int.shape[0] // 2
+
+    specs = VECTOR, kiln.Spec(("n", 2), "int8"), float
+    ask = kiln.jit(lambda x: kiln.call("step_typed", x, returns=kiln.Spec(("m",), "float32")))
+    modules = (
+        kiln.jit(step).module(*specs),
+        scaling(1, "step_typed"),
+        ask.module(VECTOR, name="ask"),
+    )
+    link("cpu", *modules).export_object(tmp_path / "ops.o")
+    link("cpu", scaling(2)).export_object(tmp_path / "other.o")
+    (tmp_path / source).write_text(TYPED)
+    inputs = [tmp_path / name for name in (source, "ops.o", "other.o")]
+    executable = build_c(
+        tmp_path, *inputs, "-Wextra", "-pedantic", "-Wcast-qual", compiler=compiler
+    )
+    assert run(executable) == "4 3.5 7 1 3\n"
 
 
 def test_the_c_example(tmp_path, device):

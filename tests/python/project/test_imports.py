@@ -42,6 +42,7 @@ ROOMS = (
     "kiln._torch.tracing",
     "kiln._torch.cache",
     "kiln._torch.jit",
+    "kiln._torch.export",
     "kiln._torch",
     "kiln",
 )

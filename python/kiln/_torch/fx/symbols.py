@@ -67,6 +67,7 @@ class Symbols:
         self._builder = builder
         self._evaluate = evaluate
         self._known: dict[sympy.Basic, _core.Scalar] = {}
+        self.names: dict[sympy.Expr, str] = {}  # where PyTorch's own would tell a user nothing
 
     def knows(self, number: object) -> bool:
         """Whether the function can tell the number at this point."""
@@ -102,6 +103,7 @@ class Symbols:
 
     def _new(self, number: Any, is_size: bool) -> _core.Scalar:
         name = str(number.node.expr) if isinstance(number, SYMBOLIC) else "number"
+        name = self.names.get(number.node.expr, name) if isinstance(number, SYMBOLIC) else name
         if kind_of(number) is not int:
             return self._builder.symbol("float" if kind_of(number) is float else "int", name, None)
         low, high = (0, _core.MAX_SIZE) if is_size else (-_MAX_INT, _MAX_INT)
@@ -136,6 +138,12 @@ class Symbols:
 
     def scalar(self, number: Any) -> _core.Scalar:
         return self._convert_somehow(number.node.expr)
+
+    def of_expression(self, expr: sympy.Basic) -> _core.Scalar:
+        return self._convert_somehow(expr)
+
+    def define(self, expr: sympy.Basic, scalar: _core.Scalar) -> None:
+        self._known[expr] = scalar
 
     def _convert_natively(self, expr: sympy.Basic) -> _core.Scalar:
         return self._convert(expr, self._convert_natively)

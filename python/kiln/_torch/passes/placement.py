@@ -67,6 +67,8 @@ def _returned(graph: torch.fx.Graph) -> set[Node]:
 class Placement:
     """Decides which device the function runs on, and which tensors it holds."""
 
+    stands_alone = False  # the function may run where PyTorch is not
+
     def __init__(self, graph: torch.fx.Graph) -> None:
         gpus = collections.Counter(
             fake.device
@@ -93,8 +95,12 @@ class Placement:
         return devices.device_name(self.dlpack_device)
 
     def rule_for(self, node: Node) -> Rule | None:
+        rule = None if _is_kept_for_its_errors(node) else self._right_rule(node)
+        return rule if rule is None or rule.pays is None or rule.pays(node) else None
+
+    def _right_rule(self, node: Node) -> Rule | None:
         may_lower = self._lowers and node.op == "call_function" and node not in self._left_to_aten
-        rule = RULES.get(node.target) if may_lower and not _is_kept_for_its_errors(node) else None
+        rule = RULES.get(node.target) if may_lower else None
         return rule if rule is None or rule.applies is None or rule.applies(node) else None
 
     def is_exposed(self, node: Node) -> bool:

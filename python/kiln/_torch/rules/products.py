@@ -108,13 +108,13 @@ def _has_few_rows(node: Node) -> bool:
     return False
 
 
-def _applies(node: Node) -> bool:
+def _pays(node: Node) -> bool:
     if _is_tiny(node) or _has_few_rows(node):
         return True
     return _suits_library(node) and _PRECISIONS[fake_of(node).dtype]() is not None
 
 
-@rule("mm.default bmm.default", applies=_applies)
+@rule("mm.default bmm.default", applies=_has_floats, pays=_pays)
 def _multiply(to: Lowering, a: Tensor, b: Tensor, bias: int | None = None) -> int:
     require(a.dtype == b.dtype, "factors of two types")
     for_library = not a.fake.is_cpu and not to.stands_alone
@@ -129,7 +129,7 @@ def _multiply_by_vector(to: Lowering, a: Tensor, b: Tensor) -> int:
 
 
 @rule("addmv.default", applies=_has_floats)
-@rule("baddbmm.default addbmm.default", applies=_is_tiny)
+@rule("baddbmm.default addbmm.default", applies=_has_floats, pays=_is_tiny)
 def _scale_and_add(
     to: Lowering, bias: Tensor, a: Tensor, b: Tensor, *, beta: object = 1, alpha: object = 1
 ) -> int:
@@ -145,7 +145,7 @@ def _scale_and_add(
     return total if beta == 0 else to.apply("add", total, to.apply_as(wide, "multiply", bias, beta))
 
 
-@rule("addmm.default", applies=_applies)
+@rule("addmm.default", applies=_has_floats, pays=_pays)
 def _multiply_and_add(to: Lowering, bias: Tensor, a: Tensor, b: Tensor, **scales: object) -> int:
     if not _are_ones(scales.values()):
         return _scale_and_add(to, bias, a, b, **scales)

@@ -42,6 +42,7 @@ class Rule:
     is_view: bool  # the results share the memory of the first argument
     applies: Callable[[torch.fx.Node], bool] | None = None  # if not, the node has no rule at all
     gives_first: bool = False  # of its results; it applies only if nothing uses the others
+    pays: Callable[[torch.fx.Node], bool] | None = None  # if not, ATen is faster
 
 
 RULES: dict[OpOverload, Rule] = {}
@@ -77,9 +78,12 @@ def rule(
     is_view: bool = False,
     applies: Callable[[torch.fx.Node], bool] | None = None,
     gives_first: bool = False,
+    pays: Callable[[torch.fx.Node], bool] | None = None,
 ) -> Callable[[_Function], _Function]:
     def register(lower: _Function) -> _Function:
-        RULES.update(dict.fromkeys(overloads(names), Rule(lower, is_view, applies, gives_first)))
+        RULES.update(
+            dict.fromkeys(overloads(names), Rule(lower, is_view, applies, gives_first, pays))
+        )
         return lower
 
     return register

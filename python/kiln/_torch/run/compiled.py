@@ -38,6 +38,7 @@ from kiln._torch.run import failures, replay, transforms
 from kiln._torch.run.audit import has_custom_operators, without_audit
 from kiln._torch.run.strides import TracedStrides
 from kiln._torch.translate.calls import symbol_of
+from kiln._torch.translate.sources import SOURCES, Sources
 from kiln._torch.translate.translator import Translation, Translator
 
 _GPU_ALIGNMENT = 16
@@ -59,7 +60,7 @@ def _make_context_current(device: torch.device) -> None:
         _thread.has_context = True
 
 
-def _drop_idle_detaches(graph: torch.fx.Graph) -> None:
+def drop_idle_detaches(graph: torch.fx.Graph) -> None:
     """Under a dispatch mode, such as the observer, PyTorch detaches what each factory makes."""
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
         (source,) = node.args
@@ -98,7 +99,7 @@ class CompiledGraph:
         self._role = role
         self._graph = graph
         inline_flex_attention(graph)
-        _drop_idle_detaches(graph.graph)
+        drop_idle_detaches(graph.graph)
         update_in_place(graph.graph)
         if role == "inference":
             guard_written_out(graph.graph)
@@ -114,6 +115,7 @@ class CompiledGraph:
         self._may_be_audited = not has_custom_operators(graph.graph)
         self._gradients = transforms.gradient_places(graph.graph) if role == "backward" else []
         self._lock = ProcessLock()
+        self._sources: list[Sources] = []
         self._general: _core.TorchGraph | None = None
         exact = not any(map(self._is_misaligned, inputs))
         self._first = self._link(exact=exact, first=True)
@@ -198,6 +200,8 @@ class CompiledGraph:
         if first and self._role != "backward":
             seconds = {"AOTAutograd": started - self._request.started, **seconds}
         _log(name, self._placement.target, translation, program.stats["kernels"], seconds)
+        self._sources.append(translation.sources)
+        SOURCES[program[name].address] = translation.sources
         linked = _core.TorchGraph(
             program[name],
             self._placement.dlpack_device,

@@ -21,6 +21,7 @@ from kiln._torch.passes.placement import Placement
 from kiln._torch.translate.calls import Callee, Calls, adapt
 from kiln._torch.translate.custom_layouts import callable_for
 from kiln._torch.translate.native import identity
+from kiln._torch.translate.sources import REASON
 
 aten = torch.ops.aten
 
@@ -100,6 +101,7 @@ class Fallbacks:
         name = inspection.name_of(node.target)
         if isinstance(node.target, OperatorBase):
             self.listed.append((name, reason))
+            node.meta[REASON] = reason
         schema = schema_or_none(node.target)
         if schema is not None and schema.is_mutable:
             # What may yet be wanted is made while its operands are unchanged.

@@ -194,9 +194,11 @@ def _through_shim(
         rest = [
             arguments.of_type(x.real_type, bound[x.name]) for x in schema_of(target).arguments[3:]
         ]
-        return _core.Operator(Route.ATTENTION, name, "", [*tensors, *rest], [])
+        return _core.Operator(Route.ATTENTION, name, target.name(), [*tensors, *rest], [])
     factors = [arguments.real(value) for value in values[3:]]
-    return _core.Operator(Route.SCALED_PRODUCT, f"{name}_out", "", [*tensors, *factors], [])
+    return _core.Operator(
+        Route.SCALED_PRODUCT, f"{name}_out", target.name(), [*tensors, *factors], []
+    )
 
 
 def _operator(

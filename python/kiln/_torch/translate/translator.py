@@ -34,6 +34,7 @@ from kiln._torch.rules.table import RULES, Lowering, Rule, require
 from kiln._torch.translate.calls import Callout, Calls, Crossing, Operands
 from kiln._torch.translate.draws import NodeDraws
 from kiln._torch.translate.fallback import Fallbacks
+from kiln._torch.translate.sources import Sources, sources_of
 
 aten = torch.ops.aten
 
@@ -73,6 +74,7 @@ class Translation:
     constants: tuple[object, ...]  # the function's last arguments
     lowered: collections.Counter[str]
     fallbacks: list[tuple[str, str]]  # the operation, and why
+    sources: Sources
 
 
 class Translator:
@@ -101,13 +103,7 @@ class Translator:
 
     def run(self) -> Translation:
         nodes = self._graph.graph.nodes
-        inputs = [node for node in nodes if node.op == "placeholder"]
-        for node in nodes:
-            if node.op == "get_attr":
-                self._values[node] = operator.attrgetter(node.target)(self._graph)
-                if isinstance(self._values[node], torch.Tensor):
-                    self._constants.append(self._values[node])
-                    inputs.append(node)
+        inputs = [*(node for node in nodes if node.op == "placeholder"), *self._read_attributes()]
         self._declare(inputs)
         self._compute_integers()
         for node in nodes:
@@ -126,7 +122,19 @@ class Translator:
             tuple(self._constants),
             self._lowered,
             self._fallbacks.listed,
+            sources_of(self._values, self._calls.callouts),
         )
+
+    def _read_attributes(self) -> list[Node]:
+        """Returns the nodes of those that are tensors."""
+        tensors = []
+        for node in self._graph.graph.nodes:
+            if node.op == "get_attr":
+                self._values[node] = operator.attrgetter(node.target)(self._graph)
+                if isinstance(self._values[node], torch.Tensor):
+                    self._constants.append(self._values[node])
+                    tensors.append(node)
+        return tensors
 
     def _declare(self, inputs: list[Node]) -> None:
         builder, symbols = self._builder, self._symbols
@@ -153,14 +161,14 @@ class Translator:
             fake = fakes[node]
             if node in scalars:
                 builder.scalar_parameter(scalars[node])
-                continue
-            if node in held:
+            elif node in held:
                 shape, strides = ([*map(symbols.declared, x)] for x in (fake.shape, fake.stride()))
                 tensor = builder.tensor_parameter(node.name, DTYPES[fake.dtype], shape, strides)
                 self._values[node] = Tensor(tensor, fake)
             else:
-                self._values[node] = Opaque(builder.opaque_parameter(node.name), fake)
-            self._parameters[self._values[node].id] = position
+                self._declare_other(node)
+            if node in self._values:
+                self._parameters[self._values[node].id] = position
 
         # What needs a call comes first, since kernels are not fused across one that gives numbers.
         for node in inputs:
@@ -173,6 +181,9 @@ class Translator:
                 self._fallbacks.measure(self._values[node])
                 if self._placement.is_host_scalar(fake) and self._placement.is_read(node):
                     self._read_host_scalar(node)
+
+    def _declare_other(self, node: Node) -> None:
+        self._values[node] = Opaque(self._builder.opaque_parameter(node.name), fake_of(node))
 
     def _compute_integers(self) -> None:
         """Arithmetic on Python's ints comes first, so that ATen can take over if it overflows."""
@@ -285,7 +296,14 @@ class Translator:
             made = [None] * len(fakes)
         else:
             draws = NodeDraws(node, self._calls, self._placement, self._exact)
-            lowering = Lowering(self._builder, self._symbols, result, self._replays, draws)
+            lowering = Lowering(
+                self._builder,
+                self._symbols,
+                result,
+                self._replays,
+                draws,
+                self._placement.stands_alone,
+            )
             made = rule.lower(lowering, *args, **kwargs)
             if isinstance(result, torch.Tensor) or rule.gives_first:
                 made = [made, *fakes[1:]]
