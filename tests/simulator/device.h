@@ -63,6 +63,7 @@ KilnDim3 kiln_grid_extents();
 KilnDim3 kiln_block_extents();
 unsigned kiln_warp_lanes();
 
+void kiln_prefetch(const void* at, bool on);
 unsigned kiln_load1(const void* at, bool on);
 unsigned kiln_load2(const void* at, bool on);
 unsigned kiln_load4(const void* at, bool on);
@@ -212,7 +213,6 @@ inline unsigned long long kiln_ticket(unsigned long long* at) {
 }
 // Blocks run one at a time, so every block that has started earlier has also finished.
 inline void kiln_pause() { kiln_trap("it waits for what no earlier block has stored"); }
-inline void kiln_prefetch(const void* at, bool on) { kiln_load1(at, on); }
 template <typename T>
 void kiln_shared_add(T* at, T x) {
   *at += x;

@@ -286,6 +286,13 @@ class Launch {
     Abandon();
   }
 
+  // It reads no value, so it may come before the wait for earlier kernels.
+  void Prefetch(const void* address) {
+    if (Translate(grid_.device, address, 1) != nullptr) return;
+    FailThread(DescribeAccess(grid_.device, address, 1));
+    Abandon();
+  }
+
   char* Global(const void* address, size_t bytes, bool stores) {
     char* host = Translate(grid_.device, address, bytes);
     const bool is_early = grid_.dependent && !thread_->has_awaited;
@@ -514,6 +521,9 @@ void kiln_multiply_in_group(KilnGroupProduct form, float* sums, const unsigned* 
   running->MultiplyInGroup(form, sums, words, left, right, adds, __builtin_return_address(0));
 }
 
+void kiln_prefetch(const void* at, bool on) {
+  if (on) running->Prefetch(at);
+}
 unsigned kiln_load1(const void* at, bool on) { return Load<uint8_t>(at, on); }
 unsigned kiln_load2(const void* at, bool on) { return Load<uint16_t>(at, on); }
 unsigned kiln_load4(const void* at, bool on) { return Load<uint32_t>(at, on); }
