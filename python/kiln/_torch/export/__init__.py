@@ -1,0 +1,1 @@
+"""Turns a program of `torch.export` into a module that needs no PyTorch."""
