@@ -180,6 +180,21 @@ def test_attention_of_any_length(device):
     check(exported, [arguments(1), arguments(37)], device)
 
 
+def test_a_model_that_was_exported_on_a_gpu(real_gpu):
+    layer = nn.TransformerEncoderLayer(128, 2, 256, batch_first=True).eval()
+    layer = layer.to(real_gpu, torch.bfloat16)
+
+    def tokens(*shape):
+        return torch.randn(*shape, 128, device=real_gpu, dtype=torch.bfloat16)
+
+    sizes = ({0: Dim.AUTO, 1: Dim.AUTO},)
+    exported = torch.export.export(layer, (tokens(2, 96),), dynamic_shapes=sizes)
+    function = link(real_gpu, kiln.Module.from_torch(exported))["forward"]
+    for x in tokens(3, 200), tokens(2, 8):
+        expected = layer(x).detach()
+        torch.testing.assert_close(function(*state_of(exported), x), expected, atol=0.06, rtol=0.03)
+
+
 def test_convolutions():
     model = nn.Sequential(
         nn.Conv2d(3, 8, 3, stride=2, padding=1, bias=False),
