@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from kiln._base.torch_compat import TorchDispatchMode
 from kiln._torch.export.inputs import order_of
 from kiln._torch.fx.values import HALVES, is_empty
-from kiln._torch.rules import attention_steps
+from kiln._torch.rules import attention_operators
 
 aten = torch.ops.aten
 
@@ -51,7 +51,7 @@ def attention(
         and dropout_p == 0
         and (scale is None or (isinstance(scale, int | float) and 0 < scale < math.inf))
     )
-    operands, order = (query, key, value, attn_mask), attention_steps.order_of(exported)
+    operands, order = (query, key, value, attn_mask), attention_operators.order_of(exported)
     if is_usual:
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         return torch.ops.kiln_prims.attention.default(*operands, is_causal, scale, [], order)[0]
@@ -59,7 +59,7 @@ def attention(
         result = aten.scaled_dot_product_attention(
             *operands, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    return attention_steps.in_order(result, order)
+    return attention_operators.in_order(result, order)
 
 
 def _convolution(
