@@ -23,7 +23,7 @@ namespace kiln {
 bool SuitsAttentionTemplate(const Indices& kept, const Indices& reduced,
                             std::span<const Expr> values, const Target& target);
 
-// A GPU runs more queries than this in tiles.
+// With more queries than this, attention that is written out gains by running in tiles.
 inline constexpr int kMostFewQueries = 64;
 
 // Whether the GPU's template for a few queries can, in passes/templates/attention/.

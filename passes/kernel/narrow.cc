@@ -6,8 +6,8 @@
 #include "ir/expr/build.h"
 #include "ir/expr/traverse.h"
 #include "passes/analysis/estimate.h"
+#include "passes/analysis/few_rows.h"
 #include "passes/analysis/strides.h"
-#include "passes/graph/expand_attention.h"
 #include "passes/kernel/sorts.h"
 
 namespace kiln {
@@ -55,14 +55,13 @@ bool ClampsInt32(Expr node, Expr operand) {
   return operand->op == Op::kCast && operand[0]->dtype == DType::kInt32;
 }
 
-// Those run in tiles, which never share out their keys.
+// Those run in tiles, which share out their keys only while the rows are few.
 bool HasManyQueries(const Kernel& kernel) {
   if (kernel.kept.size() < 2) return false;
   const Expr row = kernel.KeptAxes().end()[-2];
   const Attention attention = AttentionIn(kernel.Roots());
   const auto varies = [&](Expr node) { return DependsOn(node[1], row); };
-  return Likely(kernel.kept.end()[-2]) > kMostFewQueries &&
-         std::ranges::none_of(attention.dots, varies) &&
+  return Likely(kernel.kept.end()[-2]) > kFewRows && std::ranges::none_of(attention.dots, varies) &&
          std::ranges::none_of(attention.attends, varies);
 }
 

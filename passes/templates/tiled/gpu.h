@@ -44,11 +44,13 @@ struct Gpu {
   int stages = 2;    // steps whose operands shared memory has room for
   int resident = 1;  // blocks that a processor must have registers for
   Sharing sharing = Sharing::kScoreLoads;
+  int parts = 1;  // blocks that share out the keys of a tile
 
   int Threads() const { return warps * kWarp; }
   int Rows() const { return warps * bands * kBand; }
 
   static Choices<Gpu> Choose(const Problem& problem, Coverage coverage);
+  std::optional<SplitKernel> Split(const Kernel& kernel) const;
   Lowered Lower(const Kernel& kernel, const Target& target) const;
   std::string Describe() const;
 };

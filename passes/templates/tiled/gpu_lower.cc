@@ -95,10 +95,7 @@ class BlockEmitter {
         target_(target),
         pool_(*kernel.pool),
         operands_(form_, schedule),
-        builder_(kernel,
-                 form_.batches * CeilDiv(form_.rows, schedule.Rows()) *
-                     CeilDiv(form_.channels, schedule.channels),
-                 pool_.Index(schedule.Threads())),
+        builder_(kernel, BlocksOf(form_, schedule), pool_.Index(schedule.Threads())),
         block_(PlaceOf(builder_.block(), form_, schedule, operands_)),
         thread_(builder_.thread(), schedule),
         multiplier_(builder_, block_.in_batch, thread_),
@@ -301,11 +298,7 @@ class BlockEmitter {
       }
       form_.BindResults(results, binding);
       for (const Output& output : kernel_.outputs) {
-        // The sink of checks has no offsets.
-        const bool has_channels = DependsOn(
-            kernel_.buffers[output.buffer].space == Space::kNowhere ? output.value : output.offset,
-            form_.channel);
-        if (has_channels == (lanes > 1) && !IsFalse(binding.mask()))
+        if (HasChannels(kernel_, form_, output) == (lanes > 1) && !IsFalse(binding.mask()))
           stores.push_back(
               {output.buffer, binding(output.offset), binding(output.value), binding.mask()});
       }

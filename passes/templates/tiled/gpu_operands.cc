@@ -16,6 +16,7 @@
 #include "ir/lowered/loop.h"
 #include "passes/analysis/estimate.h"
 #include "passes/analysis/strides.h"
+#include "passes/kernel/kernel.h"
 #include "passes/templates/tiled/form.h"
 #include "passes/templates/tiled/gpu.h"
 #include "passes/templates/tiled/gpu_panel.h"
@@ -174,6 +175,17 @@ bool RunsAlong(Expr value, Expr axis) {
   return std::ranges::any_of(WorkOf({&value, 1}).loads, [&](Expr load) {
     return static_cast<bool>(ContiguousBase(SubstituteVarying(load[1], vector)));
   });
+}
+
+Expr BlocksOf(const Form& form, const Gpu& schedule) {
+  return form.batches * CeilDiv(form.rows, schedule.Rows()) *
+         CeilDiv(form.channels, schedule.channels);
+}
+
+bool HasChannels(const Kernel& kernel, const Form& form, const Output& output) {
+  // The sink of checks has no offsets.
+  const bool is_sink = kernel.buffers[output.buffer].space == Space::kNowhere;
+  return DependsOn(is_sink ? output.value : output.offset, form.channel);
 }
 
 Expr Unwidened(Expr value) {

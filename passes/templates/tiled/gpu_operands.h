@@ -33,6 +33,11 @@ struct Operands {
 // Whether a load in `value` reads consecutive elements along `axis`.
 bool RunsAlong(Expr value, Expr axis);
 
+Expr BlocksOf(const Form& form, const Gpu& schedule);
+
+// If not, it is stored once for each row.
+bool HasChannels(const Kernel& kernel, const Form& form, const Output& output);
+
 // The 16-bit float that `value` widens, or else `value`.
 Expr Unwidened(Expr value);
 

@@ -117,14 +117,15 @@ void SharedPanel::Fill(LoopBuilder& builder, const Kernel& kernel, const Target&
     for (int64_t turn = 0; turn < turns_for(lanes); ++turn) {
       Store& store =
           stores.emplace_back(StoreOfPiece(in_batch, builder.thread() + (turn * threads), lanes));
-      store.asynchronous = IsAlignedLoad(kernel, store.value, lanes);
+      // Only the end of the axis may cut a copy short.
+      store.asynchronous = IsAlignedLoad(kernel, store.value, lanes) &&
+                           (store.value[0]->lanes == 1 || !DependsOn(value[0], inner.axis));
       if (!store.asynchronous && store.value->op != Op::kConstant) return false;
     }
     for (const Store& store : stores) builder.Add(store);
     return true;
   };
-  // Only the end of the axis may cut a copy short.
-  if (CopiesAsynchronously(target) && value->op == Op::kLoad && !DependsOn(value[0], inner.axis)) {
+  if (CopiesAsynchronously(target) && value->op == Op::kLoad) {
     const int word = std::max(4 / ByteSize(value->dtype), 1);
     if (copy(ChunkElements()) || (turns_for(word) <= kMostWordCopies && copy(word))) return;
   }

@@ -26,12 +26,15 @@
 namespace kiln::tiled {
 namespace {
 
-// With fewer blocks than this, and many keys, sharing out the keys matters more than tiles do.
-constexpr int64_t kFewGpuBlocks = 32;
-constexpr int64_t kManyKeys = 1024;
+// Cutting the keys into parts costs a launch, and memory for the results of each.
+constexpr int64_t kLeastSplitKeys = 2048;
+constexpr int64_t kLeastPartKeys = 512;
+constexpr int64_t kMostKeyParts = 16;
 // A smaller product is over too soon to repay a longer compile.
 constexpr double kLeastGpuProduct = 1 << 24;
 constexpr int64_t kLeastGpuProductSide = 32;
+// So many results make enough tiles, however long their sums are.
+constexpr double kManyResults = 1 << 17;
 
 constexpr int kMaxTensorDepth = 256;
 // Of a thread, for its sums and dots together. The rest of its 255 hold weights and addresses.
@@ -176,12 +179,10 @@ class TileChooser {
   bool IsTooLarge(const Gpu& tile) const {
     const int64_t rows = std::max<int64_t>(Likely(form_.rows), 1);
     const int64_t row_tiles = Quotient(rows, tile.Rows());
-    const double blocks =
-        static_cast<double>(Likely(form_.batches)) *
-        static_cast<double>(row_tiles * Quotient(Likely(form_.channels), tile.channels));
+    const int64_t blocks = Likely(BlocksOf(form_, tile));
     const int64_t least_padded = Quotient(rows, 64) * 64;
-    return tile.Rows() > 64 &&
-           (blocks < 0.75 * target_.processors || 4 * row_tiles * tile.Rows() > 5 * least_padded);
+    return tile.Rows() > 64 && (4 * blocks < int64_t{3} * target_.processors ||
+                                4 * row_tiles * tile.Rows() > 5 * least_padded);
   }
 
   std::optional<Gpu> FirstThatFits(const std::vector<Gpu>& tiles, Gpu::Sharing sharing) const {
@@ -212,12 +213,9 @@ class TileChooser {
 bool HasFewQueries(const Kernel& kernel, const Form& form) {
   std::vector<Expr> values;
   for (const Output& output : kernel.outputs) values.push_back(output.value);
-  const int64_t rows = Likely(form.rows);
   // A symbolic length that the keys share is a prompt's, which may be long in a later call.
   if (!IntegerOf(form.rows) && form.rows == form.keys) return false;
-  return SuitsFewQueries(kernel.kept, kernel.reduced, values) &&
-         (rows <= kFewRows || (rows <= kMostFewQueries && Likely(form.batches) < kFewGpuBlocks &&
-                               Likely(form.keys) >= kManyKeys));
+  return Likely(form.rows) <= kFewRows && SuitsFewQueries(kernel.kept, kernel.reduced, values);
 }
 
 // Its factors must run through memory one way or the other.
@@ -234,8 +232,7 @@ bool IsLargeGpuProduct(const Kernel& kernel, const Form& form) {
          std::min({Likely(form.rows), Likely(form.channels), Likely(form.keys)}) >=
              kLeastGpuProductSide &&
          // A few long sums are better split.
-         (results >= keys || results >= kFewGpuBlocks * 64 * 64) &&
-         std::ranges::all_of(form.sums, is_dense);
+         (results >= keys || results >= kManyResults) && std::ranges::all_of(form.sums, is_dense);
 }
 
 }  // namespace
@@ -247,8 +244,19 @@ std::optional<LaneLayout> MatchOnGpu(const Kernel& kernel, const KernelFeatures&
   return LaneLayout{.axes = {form->channel}, .whole_extents = {form->keys}};
 }
 
-Choices<Gpu> Gpu::Choose(const Problem& problem, Coverage /*coverage*/) {
-  return Always(problem, TileChooser(problem.kernel, problem.target).Choose());
+Choices<Gpu> Gpu::Choose(const Problem& problem, Coverage coverage) {
+  Gpu tile = TileChooser(problem.kernel, problem.target).Choose();
+  Choices<Gpu> choices = Always(problem, tile);
+  const Form form = FormOf(problem.kernel).value();
+  const Expr blocks = BlocksOf(form, tile);
+  const Expr when =
+      And(LessEqual(blocks, problem.target.processors), LessEqual(kLeastSplitKeys, form.keys));
+  if (!form.attends || coverage != Coverage::kAllSizes || Likely(when) == 0) return choices;
+  const int64_t places = int64_t{problem.target.processors} * tile.resident;
+  tile.parts = static_cast<int>(std::min({places / std::max<int64_t>(Likely(blocks), 1),
+                                          Likely(form.keys) / kLeastPartKeys, kMostKeyParts}));
+  if (tile.parts > 1) Prefer(Choice<Gpu>{when, tile}, choices);
+  return choices;
 }
 
 std::string Gpu::Describe() const {
@@ -258,6 +266,7 @@ std::string Gpu::Describe() const {
                       dots == sums ? "" : absl::StrCat(" dots_by_", kUnits[static_cast<int>(dots)]),
                       " rows=", Rows(), " keys=", keys, " channels=", channels,
                       " threads=", Threads(), " stages=", stages,
+                      parts > 1 ? absl::StrCat(" parts=", parts) : "",
                       kShared[static_cast<int>(sharing)]);
 }
 

@@ -1,6 +1,7 @@
 """The GPU's tiled template on each of its units: attention, its gradients, and products."""
 
 import operator
+import random
 import re
 import sys
 
@@ -191,6 +192,13 @@ def test_scores_that_are_huge_or_not_finite(gpu, device, dtype):
     check(on(device, module), [*operands(sizes, dtype), bias], lambda s, i, j: s + bias)
 
 
+def test_few_rows_share_out_their_keys(gpu, tmp_path):
+    module = attention((2, 20, 2100, 8, 8), "float16", mask="and(700 < i3, i1 != 3)")
+    assert "parts=4" in schedules(gpu, module, tmp_path / "dump")[0]
+    arrays = operands((2, 20, 2100, 8, 8), "float16")
+    check(on(gpu, module), arrays, mask=lambda i, j: (j > 700) & (i != 3))
+
+
 def test_masked_tiles_are_not_read(gpu):
     sizes = 1, 256, 384, 16, 16
     mask = "and(i3 <= i1 + 128, @blocks[floor_div(i1, 128), floor_div(i3, 128)])"
@@ -231,6 +239,8 @@ function "f" exact_layouts {{
                 for unit in (HOPPER, AMPERE)
                 for d in (128, 256)
             ),
+            (HOPPER, (1, 2, 1100, 40, 16, 16, "float16")),
+            (NARROW, (1, 1, 2100, 30, 8, 8, "float32")),
             (AMPERE, (2, 1, 99, 99, 40, 72, "bfloat16")),
             (HOPPER, (50, 1, 256, 256, 64, 64, "float16")),
             (WIDE, (1, 2, 70, 45, 256, 256, "float32")),
@@ -318,3 +328,43 @@ def test_attention_whose_scores_would_not_fit_any_gpu(real_gpu):
             [arrays[0][:, stretch][:, whole_rows], *(x[:, stretch] for x in arrays[1:])],
             mask=lambda i, j, offset=offset: (j <= i + offset) & (i + offset - j < window),
         )
+
+
+@pytest.mark.parametrize("seed", range(400 if SOAK else 16 if REAL_GPU else 2))
+def test_random_shapes_layouts_and_types(gpu, seed):
+    """Each operand lies either way round in memory, and some are computed."""
+    pick = random.Random(seed).choice
+    device = HOPPER if REAL_GPU else pick([HOPPER, HOPPER, AMPERE, WIDE, NARROW])
+    dtype = pick(["float16", "bfloat16", "float16", "float32"])
+    heads, queries = pick([1, 3]), pick([17, 40, 64, 104])
+    keys, depth, width = pick([2, 31, 64, 136, 2050]), pick([1, 8, 40, 64]), pick([1, 6, 32, 96])
+    shapes = {"q": (queries, depth), "k": (keys, depth), "v": (keys, width), "b": (queries, keys)}
+    axes = {"q": ("i1", "i4"), "k": ("i3", "i4"), "v": ("i3", "i2"), "b": ("i1", "i3")}
+    is_symbolic = pick([False, True])
+    lines = [f"symbol $n: size hint {keys}"] * is_symbolic
+    length = "$n" if is_symbolic else keys
+    extents = {"i1": queries, "i2": width, "i3": length, "i4": depth}
+    arrays, given, read = [], [], {}
+    for name, shape in shapes.items():
+        arrays.append(normal((heads, *shape), dtype, len(arrays)))
+        order, is_computed = pick([1, -1]), pick([False, False, True])
+        own = axes[name][::order]
+        lines.append(f"parameter @{name}: {dtype}[{heads}, {extents[own[0]]}, {extents[own[1]]}]")
+        stored = -arrays[-1] if is_computed else arrays[-1]
+        given.append(np.ascontiguousarray(stored if order == 1 else stored.mT))
+        read[name] = f"float32({'neg' * is_computed}(@{name}[i0, {own[0]}, {own[1]}]))"
+    mask, holds = pick(
+        [
+            ("true", lambda i, j: True),
+            ("i3 <= i1 * 20", lambda i, j: j <= i * 20),
+            ("mod(i3, 200) < i1", lambda i, j: j % 200 < i),
+        ]
+    )
+    score = f"dot({read['q']}, {read['k']}) * 0.125:float32 + {read['b']}"
+    how = "relaxed" if dtype == "float32" else "coarse"
+    for part, (last, value) in enumerate([(width, read["v"]), (1, "0:float32"), (1, "0:float32")]):
+        shape = f"[{heads}, {queries}, {last}] over [{length}, {depth}]"
+        lines.append(f"@r{part}: float32{shape} = attend.{how}({score}, {value}, {mask})[{part}]")
+    text = "\n".join(["kir 1", 'function "f" exact_layouts {', *lines, "return @r0, @r1, @r2", "}"])
+    function = on(device, kiln.Module.parse(text))
+    check(lambda *_: function(*given), arrays, lambda s, i, j: s + arrays[3].astype("f8"), holds)
