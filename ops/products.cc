@@ -4,6 +4,8 @@
 
 #include "ir/expr/build.h"
 #include "ir/expr/status.h"
+#include "ir/expr/traverse.h"
+#include "ir/module/few_rows.h"
 #include "ir/text/print.h"
 #include "ops/broadcast.h"
 #include "ops/elementwise.h"
@@ -28,6 +30,25 @@ Expr SumOfProducts(Expr x, Expr y, const MatMulOptions& options = {}) {
             coarse && type == DType::kFloat32 ? Accuracy::kCoarse : Accuracy::kRelaxed);
   const Accuracy usual = coarse || options.for_library ? Accuracy::kRelaxed : Accuracy::kExact;
   return Reduce(Reducer::kSum, State{term}, 0, coarse && IsHalf(type) ? Accuracy::kCoarse : usual);
+}
+
+// Lets a product fuse whose symbolic number of rows is small now.
+void SpecializeOnFewRows(FunctionBuilder& builder, const Indices& shape, Expr rows, Expr weights,
+                         Expr terms) {
+  // With fewer weights, what that saves is not worth compiling again for more rows.
+  constexpr int64_t kFewestWeights = 1 << 18;
+  Expr row_count = builder.pool().Index(1);
+  Expr weight_count = terms;
+  for (const Expr axis : AxesOf(shape)) {
+    if ((weights->axes & axis->axes) != 0) {
+      weight_count = weight_count * axis[0];
+    } else if ((rows->axes & axis->axes) != 0) {
+      row_count = row_count * axis[0];
+    }
+  }
+  const Expr are_few = LessEqual(row_count, kFewRows);
+  if (EvaluateHints(are_few) == 1 && EvaluateHints(weight_count).value_or(0) >= kFewestWeights)
+    builder.assumptions().Decide(are_few);
 }
 
 }  // namespace
@@ -64,7 +85,10 @@ absl::StatusOr<TensorId> MatMul(FunctionBuilder& builder, TensorId a, TensorId b
   in_a.push_back(inner);
   in_b.push_back(inner);
   if (columns) in_b.push_back(column);
-  Expr value = SumOfProducts(builder.Read(a, in_a), builder.Read(b, in_b), options);
+  const Expr x = builder.Read(a, in_a);
+  const Expr y = builder.Read(b, in_b);
+  if (options.specializes) SpecializeOnFewRows(builder, shape, x, y, left.back());
+  Expr value = SumOfProducts(x, y, options);
   if (options.bias) {
     KILN_RETURN_IF_ERROR(CheckFloat(builder, "a bias", a));
     KILN_RETURN_IF_ERROR(CheckSameType(builder, "matmul", a, *options.bias));

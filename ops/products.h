@@ -19,6 +19,9 @@ struct MatMulOptions {
   // A library is all but sure to compute it, so a kernel that compiles quickly will do in its
   // place. `coarse` implies this.
   bool for_library = false;
+  // The function may require that a symbolic number of rows stay small, since its caller compiles
+  // another for the calls that it refuses.
+  bool specializes = false;
 };
 
 // NumPy's matmul.

@@ -305,8 +305,10 @@ void BindReductions(nb::class_<PyBuilder>& builder) {
              return ValueOrRaise(
                  Variance(*self, self.Id(x), axes, keepdims, self.Open(correction), root));
            })
-      .def("matmul", [](Self self, TensorId a,
-                        TensorId b) { return ValueOrRaise(MatMul(*self, self.Id(a), self.Id(b))); })
+      .def("matmul",
+           [](Self self, TensorId a, TensorId b) {
+             return ValueOrRaise(MatMul(*self, self.Id(a), self.Id(b), {.specializes = true}));
+           })
       .def("sum_products",
            [](Self self, TensorId a, TensorId b, const Axes& axes, bool keepdims,
               std::string_view type) {

@@ -16,6 +16,7 @@
 #include "ir/expr/build.h"
 #include "ir/expr/status.h"
 #include "ops/arrange.h"
+#include "ops/aten_top_k.h"
 #include "ops/batch_norm.h"
 #include "ops/elementwise.h"
 #include "ops/gradients.h"
@@ -242,12 +243,21 @@ void BindProducts(Bound& builder) {
       .def(
           "linear",
           [](Self self, TensorId a, TensorId b, nb::handle bias, bool coarse, bool for_library,
-             bool replayed) {
-            const TensorId product = ValueOrRaise(
-                MatMul(*self, self.Id(a), self.Id(b), {self.Maybe(bias), coarse, for_library}));
+             bool replayed, bool specializes) {
+            const TensorId product =
+                ValueOrRaise(MatMul(*self, self.Id(a), self.Id(b),
+                                    {self.Maybe(bias), coarse, for_library, specializes}));
             return replayed ? PadForReplay(self, product, a) : product;
           },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+          nb::arg(), nb::arg(), nb::arg("bias").none() = nb::none(), nb::arg("coarse") = false,
+          nb::arg("for_library") = false, nb::arg("replayed") = false,
+          nb::arg("specializes") = false)
+      .def("aten_top_k",
+           [](Self self, TensorId x, int k, bool largest, bool sorted) {
+             const Sorted top = ValueOrRaise(AtenTopK(*self, self.Id(x), k, largest, sorted));
+             return nb::make_tuple(top.values, top.positions);
+           })
+      .def_ro_static("MOST_TOP_K", &kMostAtenTopK)
       .def_static("has_cublas_lt", [] {
         bool found = false;
         std::string description;

@@ -421,8 +421,18 @@ class TorchBuilder(Builder):
         self, logarithmic: bool, gradient: int, output: int, axes: Sequence[int], dtype: str, /
     ) -> int: ...
     def linear(
-        self, a: int, b: int, bias: int | None, coarse: bool, for_library: bool, replayed: bool, /
+        self,
+        a: int,
+        b: int,
+        /,
+        bias: int | None = None,
+        coarse: bool = False,
+        for_library: bool = False,
+        replayed: bool = False,
+        specializes: bool = False,
     ) -> int: ...
+    MOST_TOP_K: int
+    def aten_top_k(self, x: int, k: int, largest: bool, ordered: bool, /) -> tuple[int, int]: ...
     @staticmethod
     def has_cublas_lt() -> bool: ...
     def nll_loss(self, scores: int, labels: _Labels, reduction: int, /) -> tuple[int, int]: ...

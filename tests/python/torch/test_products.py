@@ -199,3 +199,18 @@ def test_a_cpu_generates_the_products_of_few_rows(dtype):
     inputs[1] = inputs[1].to(torch.int8)
     assert_identical(torch.compile(function, backend="kiln")(*inputs), function(*inputs))
     assert in_aten.count == 0
+
+
+def test_a_gpu_fuses_a_symbolic_count_of_rows_while_it_is_small(real_gpu, tmp_path):
+    def quantised(x, codes):
+        return x @ codes.to(x.dtype).T + 1
+
+    torch.compiler.reset()
+    function = torch.compile(quantised, backend="kiln", options={"dump": tmp_path})
+    codes = small(512, 512, device="cuda").to(torch.int8)
+    for rows in (3, 16, 40, 2):
+        x = small(rows, 512, device="cuda", dtype=torch.float16)
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=64)
+        assert_identical([function(x, codes)], [quantised(x, codes)])
+    few, many = ((folder / "fused.txt").read_text() for folder in sorted(tmp_path.iterdir()))
+    assert (few.count("group"), many.count("group") > 1) == (1, True)

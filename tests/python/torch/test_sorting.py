@@ -2,6 +2,8 @@
 
 import pytest
 
+from kiln import _core
+from kiln._base.program import Program
 from tests.python.support.torch_support import check, torch, torch_device  # noqa: F401
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -58,8 +60,40 @@ def test_indices_that_follow_from_eagers_algorithm_are_eagers(device):
     def function(x):
         return (x.topk(3), x.nanmedian(1), x.kthvalue(2), (x + 1).sort())
 
-    left = ["topk", "nanmedian", "kthvalue", "sort"]
+    left = ["nanmedian", "kthvalue", "sort", *(["topk"] if device == "cpu" else [])]
     check(function, lambda: [(torch.randn(4, 9, device=device),)], falls_back=left)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "length", "k"),
+    [
+        (torch.float32, 64, 8),
+        (torch.bfloat16, 8, 2),
+        (torch.float16, 512, 10),
+        (torch.float32, 16, 16),
+    ],
+)
+def test_a_gpu_breaks_the_ties_of_top_k_as_eager_does(real_gpu, dtype, length, k):
+    def function(x):
+        return x.topk(k), x.topk(k, largest=False), x.topk(k, sorted=False)
+
+    def calls():
+        return [(with_ties("cuda", 300, length).div(2).round().to(dtype),)]
+
+    check(function, calls, tolerance=EXACT, dynamic=False)
+
+
+@pytest.mark.parametrize("k", [1, 3, 8, 16])
+def test_the_network_of_top_k_sorts_and_loses_no_element(k):
+    builder = _core.TorchBuilder("f", True)
+    x = with_ties("cpu", 50, 24)
+    parameter = builder.tensor_parameter("x", "float32", x.shape, [24, 1])
+    compiler = _core.Compiler("cpu")
+    compiler.add(builder.finish([*builder.aten_top_k(parameter, k, True, True)]), "")
+    values, indices = Program(compiler)["f"](x)
+    torch.testing.assert_close(values, x.topk(k).values, equal_nan=True, **EXACT)
+    torch.testing.assert_close(values, x.gather(1, indices), equal_nan=True, **EXACT)
+    assert all(len(set(row)) == k for row in indices.tolist())
 
 
 def test_too_large_a_k_is_eagers_error(device):

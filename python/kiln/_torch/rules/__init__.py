@@ -18,6 +18,7 @@ from kiln._torch.rules import (
     scatters,
     softmax_statistics,
     sorting,
+    top_k,
     views,
 )
 
@@ -40,5 +41,6 @@ __all__ = [
     "scatters",
     "softmax_statistics",
     "sorting",
+    "top_k",
     "views",
 ]

@@ -119,13 +119,14 @@ def _multiply(to: Lowering, a: Tensor, b: Tensor, bias: int | None = None) -> in
     require(a.dtype == b.dtype, "factors of two types")
     for_library = not a.fake.is_cpu and not to.stands_alone
     coarse = for_library and bool(_PRECISIONS[to.dtype]())
-    return to.builder.linear(a.id, b.id, bias, coarse, for_library, to.replays)
+    specializes = not to.stands_alone and to.draws.has_general_form()
+    return to.builder.linear(a.id, b.id, bias, coarse, for_library, to.replays, specializes)
 
 
 @rule("dot.default vdot.default mv.default", applies=_has_floats)
 def _multiply_by_vector(to: Lowering, a: Tensor, b: Tensor) -> int:
     require(a.dtype == b.dtype, "factors of two types")
-    return to.builder.matmul(a.id, b.id)
+    return to.builder.linear(a.id, b.id)
 
 
 @rule("addmv.default", applies=_has_floats)
@@ -138,7 +139,7 @@ def _scale_and_add(
     is_plain = all(isinstance(x, int | float) and math.isfinite(x) for x in (alpha, beta))
     require(is_plain and alpha != 0, "its factors")
     wide = working_type(to.dtype)
-    total = to.builder.matmul(to.tensor(a, wide), to.tensor(b, wide))
+    total = to.builder.linear(to.tensor(a, wide), to.tensor(b, wide))
     if b.rank > to.first.dim():
         total = to.builder.reduce("sum", total, [0], False)
     total = to.apply("multiply", total, to.scalar(alpha, wide))

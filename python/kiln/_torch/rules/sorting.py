@@ -20,11 +20,11 @@ from kiln._torch.fx.values import Number, Size, Tensor
 from kiln._torch.rules.table import Lowering, axis_of, require, rule
 
 
-def _argument(node: torch.fx.Node, name: str, default: object) -> object:
+def argument(node: torch.fx.Node, name: str, default: object) -> object:
     return next((x for each, x in named_arguments(node) if each.name == name), default)
 
 
-def _gives_only_values(node: torch.fx.Node) -> bool:
+def gives_only_values(node: torch.fx.Node) -> bool:
     return all(
         user.target is operator.getitem and (user.args[1] == 0 or not user.users)
         for user in node.users
@@ -32,8 +32,8 @@ def _gives_only_values(node: torch.fx.Node) -> bool:
 
 
 def _has_certain_order(node: torch.fx.Node) -> bool:
-    x, dim = fake_of(node.args[0]), _argument(node, "dim", -1)
-    if _argument(node, "stable", False) or _gives_only_values(node) or x.dim() == 0:
+    x, dim = fake_of(node.args[0]), argument(node, "dim", -1)
+    if argument(node, "stable", False) or gives_only_values(node) or x.dim() == 0:
         return True
     length = hint_of(x.shape[dim]) if isinstance(dim, int) and not x.is_cpu else None
     return length is not None and length > LONGEST_UNSTABLE_ROW
@@ -52,26 +52,13 @@ def _sort(
 ) -> list[int]:
     length = x.fake.shape[dim] if x.rank and isinstance(dim, int) else 0
     if not stable and not x.fake.is_cpu and (hint_of(length) or 0) > LONGEST_UNSTABLE_ROW:
-        _assume_at_most(to, LONGEST_UNSTABLE_ROW + 1, to.symbols.size(length))
+        assume_at_most(to, LONGEST_UNSTABLE_ROW + 1, to.symbols.size(length))
         stable = True
     both = _sorted(to, x, dim, descending, bool(stable))
     return [part if x.rank else to.reshape(part, []) for part in both]
 
 
-def _is_ordered_top(node: torch.fx.Node) -> bool:
-    return _gives_only_values(node) and bool(_argument(node, "sorted", True))
-
-
-@rule("topk.default", applies=_is_ordered_top)
-def _top_k(
-    to: Lowering, x: Tensor, k: int | Number, dim: int, largest: bool, _ordered: bool
-) -> list[int]:
-    require(x.rank > 0, "a tensor of rank 0")
-    _assume_at_most(to, to.size(k), to.shape_of(x)[axis_of(x, dim)])
-    return [*_sorted(to, x, dim, largest, stable=False, count=to.size(k))]
-
-
-def _assume_at_most(to: Lowering, low: Size, high: Size) -> None:
+def assume_at_most(to: Lowering, low: Size, high: Size) -> None:
     pair = [to.builder.cast(size, "index") for size in (low, high)]
     to.assume(to.builder.compute("less_equal", pair), "sizes in a certain order")
 
@@ -83,13 +70,13 @@ def _assume_equal(to: Lowering, shape: Sequence[Size], other: Sequence[Size]) ->
         to.assume(to.builder.compute("equal", pair), "shapes that match")
 
 
-@rule("kthvalue.default", applies=_gives_only_values)
+@rule("kthvalue.default", applies=gives_only_values)
 def _kth_value(to: Lowering, x: Tensor, k: int | Number, dim: int, _keep: bool) -> list[int]:
     require(x.rank > 0 and isinstance(k, int), "a tensor of rank 0, or a changing k")
     assert isinstance(k, int)
     axis = axis_of(x, dim)
-    _assume_at_most(to, 1, k)
-    _assume_at_most(to, k, to.shape_of(x)[axis])
+    assume_at_most(to, 1, k)
+    assume_at_most(to, k, to.shape_of(x)[axis])
     found = to.reshape(_at_rank(to, x.id, axis, k - 1), to.shape)
     return [found, to.builder.filled("unused", to.shape, "int64", to.builder.constant(0))]
 
@@ -102,7 +89,7 @@ def _at_rank(to: Lowering, source: int, axis: int, rank: Size) -> int:
 def _lower_median(skips_nan: bool, to: Lowering, source: int, axis: int) -> list[int]:
     """With its index, which for a NaN is the first one's. Both keep the axis."""
     builder = to.builder
-    _assume_at_most(to, 1, length := builder.shape(source)[axis])
+    assume_at_most(to, 1, length := builder.shape(source)[axis])
     rows, order = builder.sort(source, axis, False, False, None)
     nans = builder.reduce("sum", to.cast(to.apply("isnan", source), torch.int64), [axis], True)
     numbers = to.apply("subtract", builder.cast(length, "int64"), nans)
@@ -133,13 +120,13 @@ def _median_along(skips_nan: bool, to: Lowering, x: Tensor, dim: int, _keep: boo
 
 def _has_certain_median(node: torch.fx.Node) -> bool:
     """On a CPU, eager breaks ties by position."""
-    return fake_of(node.args[0]).is_cpu or _gives_only_values(node)
+    return fake_of(node.args[0]).is_cpu or gives_only_values(node)
 
 
 rule("median.default")(functools.partial(_median_of_all, False))
 rule("nanmedian.default")(functools.partial(_median_of_all, True))
 rule("median.dim", applies=_has_certain_median)(functools.partial(_median_along, False))
-rule("nanmedian.dim", applies=_gives_only_values)(functools.partial(_median_along, True))
+rule("nanmedian.dim", applies=gives_only_values)(functools.partial(_median_along, True))
 
 
 @rule("searchsorted.Tensor searchsorted.Scalar")
@@ -156,7 +143,7 @@ def _search_sorted(
     require(side is None or side == "right" or (side == "left" and not right), "such a side")
     require(points.rank == 1 or points.rank == len(to.shape) > 0, "shapes that do not match")
     if to.dtype == torch.int32:
-        _assume_at_most(to, to.shape_of(points)[-1], 2**31 - 2)
+        assume_at_most(to, to.shape_of(points)[-1], 2**31 - 2)
     _assume_equal(to, to.shape_of(points)[:-1], to.shape)
     if isinstance(x, Tensor):
         dtype = torch.result_type(points.fake, x.fake)

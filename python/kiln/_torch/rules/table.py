@@ -124,6 +124,7 @@ class Lowering:
     replays: bool  # so launches cost the host nothing, and memory is kept anyway
     draws: Draws
     stands_alone: bool = False  # the function may run where PyTorch's libraries are not
+    node: torch.fx.Node | None = None  # for a rule that depends on how its results are used
 
     @property
     def first(self) -> torch.Tensor:

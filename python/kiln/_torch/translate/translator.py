@@ -303,6 +303,7 @@ class Translator:
                 self._replays,
                 draws,
                 self._placement.stands_alone,
+                node,
             )
             made = rule.lower(lowering, *args, **kwargs)
             if isinstance(result, torch.Tensor) or rule.gives_first:
