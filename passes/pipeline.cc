@@ -32,6 +32,7 @@
 #include "passes/host/batch_launches.h"
 #include "passes/host/dependent_launch.h"
 #include "passes/host/emit_steps.h"
+#include "passes/host/fuse_norms.h"
 #include "passes/host/gather_neighbours.h"
 #include "passes/host/kernel_families.h"
 #include "passes/host/kernel_table.h"
@@ -85,6 +86,7 @@ struct Passes {
     KernelFamilies families;
     runner.Run("batch_groups", BatchGroups, fused, families);
     if (target.is_gpu()) runner.Run("gather_neighbours", GatherNeighbours, fused);
+    if (target.is_gpu()) runner.Run("fuse_norms", FuseNorms, fused);
     runner.Run("assign_memory", AssignMemory, fused);
 
     const auto on_group = [&](const Group& group, Tier tier) {

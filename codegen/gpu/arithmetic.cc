@@ -240,23 +240,25 @@ ValueParts WordsOf(const GpuWriter& writer, Expr bytes, int lanes) {
 // A byte becomes the significand of a power of two, which is then subtracted. A bfloat16 has room
 // for only 7 bits, so the eighth chooses what is subtracted.
 ValueParts WidenBytes(GpuWriter& writer, Expr node) {
-  const bool is_signed = IsSigned(node[0]->dtype) && node->payload == 8;
-  const char* form = "kiln_sub_bf16x2(kiln_permute($0, 0x43u, $1), 0x43004300u)";
+  const bool is_whole = (node->payload & 0xff) == 8;
+  const bool is_signed = IsSigned(node[0]->dtype) && is_whole;
+  const int64_t zeros = (node->payload >> 8) * 0x10001;
+  const char* form = "kiln_sub_bf16x2(kiln_permute($0, 0x43u, $1), 0x43004300u + $2)";
   if (node->dtype == DType::kFloat16) {
-    form = is_signed ? "kiln_sub_f16x2(kiln_permute($0 ^ 0x80808080u, 0x64u, $1), 0x64806480u)"
-                     : "kiln_sub_f16x2(kiln_permute($0, 0x64u, $1), 0x64006400u)";
+    form = is_signed ? "kiln_sub_f16x2(kiln_permute($0 ^ 0x80808080u, 0x64u, $1), 0x64806480u + $2)"
+                     : "kiln_sub_f16x2(kiln_permute($0, 0x64u, $1), 0x64006400u + $2)";
   } else if (is_signed) {
     form =
         "kiln_sub_bf16x2(kiln_permute($0 & 0x7f7f7f7fu, 0x43u, $1), "
         "kiln_permute($0 & 0x80808080u, 0x43u, $1))";
-  } else if (node->payload == 8) {
+  } else if (is_whole) {
     form =
         "kiln_add_bf16x2(kiln_permute($0 & 0x7f7f7f7fu, 0x43u, $1), "
         "kiln_sub_bf16x2(kiln_permute($0 & 0x80808080u, 0x43u, $1), 0x43804380u))";
   }
   const ValueParts words = writer.Declare("u32", WordsOf(writer, node[0], node->lanes));
   return MakeParts(node->lanes / 2, [&](int pair) {
-    return absl::Substitute(form, words[pair / 2], pair % 2 == 0 ? "0x4140" : "0x4342");
+    return absl::Substitute(form, words[pair / 2], pair % 2 == 0 ? "0x4140" : "0x4342", zeros);
   });
 }
 

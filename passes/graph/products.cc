@@ -27,8 +27,7 @@ struct SmallProduct {
 constexpr SmallProduct kSmallOnCpu = {.side = 4, .terms = 8, .work = 512};
 constexpr SmallProduct kSmallOnGpu = {.side = 1, .terms = 4, .work = 4096};
 
-// Without tensor cores, or down the columns of the weights, arithmetic limits a kernel with more
-// rows.
+// Without tensor cores, arithmetic limits a kernel with more rows.
 constexpr double kFewRowsOfPlainArithmetic = 4;
 // Weights are packed this many to an integer at most.
 constexpr double kMostUnpacking = 16;
@@ -151,10 +150,18 @@ class Isolator {
     return count;
   }
 
+  // The likely count if the function requires that it be few, and otherwise the greatest.
+  double Rows(const Positions& positions) const {
+    Expr count = graph_.pool().Index(1);
+    for (const int p : positions) count = count * extents_[p];
+    return graph_.required.contains(LessEqual(count, kFewRows)) ? Count(positions)
+                                                                : Most(positions);
+  }
+
   // Whether a generated kernel reads the larger factor once, and as fast as memory gives it.
   bool HasFewRows() const {
-    const size_t side = Most(free_[0]) <= Most(free_[1]) ? 1 : 0;
-    const double rows = Most(free_[1 - side]);
+    const size_t side = Rows(free_[0]) <= Rows(free_[1]) ? 1 : 0;
+    const double rows = Rows(free_[1 - side]);
     const Expr weight = Uncast(sum_[0][side]);
     const std::optional<StridedAccess> access =
         AccessOf(graph_, weight, axes_, /*as_declared=*/true);
@@ -163,12 +170,24 @@ class Isolator {
       return false;
     const auto stage = stages_.find(access->tensor);
     const bool unpacks = stage != stages_.end() && stage->second;
-    const int last = InMemoryOrder(summed_, *access).back();
-    if (Likely(access->strides[last]) != 1) return unpacks && rows <= kFewRowsOfPlainArithmetic;
-    const bool is_aligned = Likely(extents_[last]) % 8 == 0 &&
-                            IsAligned({weight, batch_, free_[side], summed_, access});
-    return is_aligned && (unpacks || rows <= kFewRowsOfPlainArithmetic ||
-                          (has_tensor_cores_ && IsHalf(weight->dtype)));
+    if (!SuitsTemplate({weight, batch_, free_[side], summed_, access}))
+      return unpacks && rows <= kFewRowsOfPlainArithmetic;
+    return unpacks || rows <= kFewRowsOfPlainArithmetic ||
+           (has_tensor_cores_ && IsHalf(weight->dtype));
+  }
+
+  // Whether weights with the outputs as `outer` lie in a way that the GPU's template takes.
+  bool SuitsTemplate(Matrices weights) const {
+    const auto last = [&] { return InMemoryOrder(weights.inner, *weights.access).back(); };
+    if (Likely(weights.access->strides[last()]) != 1) {
+      if (!SuitsProductAlongColumns(Count(batch_) * Count(weights.outer), Count(summed_)))
+        return false;
+      std::swap(weights.outer, weights.inner);
+    } else if (summed_.size() == 1 && IntegerOf(extents_[last()])) {
+      return true;
+    }
+    return Likely(weights.access->strides[last()]) == 1 && Likely(extents_[last()]) % 8 == 0 &&
+           IsAligned(weights);
   }
 
   // The same on a CPU, with factor `side` as the weights. Where the rows are only likely to be few,
@@ -178,7 +197,7 @@ class Isolator {
     const Expr weight = sum_[0][side];
     const auto stage = weight->op == Op::kLoad ? stages_.find(SourceOf(weight)) : stages_.end();
     const bool is_narrow = weight->op == Op::kCast || (stage != stages_.end() && stage->second);
-    return (is_narrow ? Count(free_[1 - side]) : Most(free_[1 - side])) <= kFewRows;
+    return (is_narrow ? Count(free_[1 - side]) : Rows(free_[1 - side])) <= kFewRows;
   }
 
   // It must be strided whatever the tensor's real layout is. The strides are the expected ones.

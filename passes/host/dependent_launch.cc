@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <variant>
 #include <vector>
 
 #include "passes/analysis/estimate.h"
+#include "passes/lower/prefetch.h"
 #include "passes/lower/statements.h"
 
 namespace kiln {
@@ -15,6 +17,9 @@ namespace {
 // A kernel that moves more has little to gain, and would have to do without read-only loads. The
 // next one's blocks would also hold processors that other streams could use.
 constexpr int64_t kShortKernelBytes = 16 << 20;
+// Up to here a kernel asks for all its inputs before it waits, so that a norm's weights come from
+// the cache. That is wasted on those that an earlier kernel has yet to write.
+constexpr int64_t kPrefetchedBytes = 256 << 10;
 
 bool Waits(const LoopStatement& statement) {
   const auto* barrier = std::get_if<Barrier>(&statement);
@@ -33,6 +38,20 @@ bool MarkEarlyBuffers(LoopFunction& function) {
   if (!has_waited) return false;
   for (Expr load : WorkOf(before).loads) function.buffers[load->payload].early = true;
   return true;
+}
+
+Body Prefetches(const LoopFunction& function) {
+  const auto is_computed = [&](Expr node) {
+    return node->op == Op::kVariable && node != function.block && node != function.thread;
+  };
+  Body prefetches;
+  for (const LoopStatement& statement : function.body) {
+    const auto* evaluate = std::get_if<Evaluate>(&statement);
+    const std::optional<Prefetch> prefetch = evaluate ? PrefetchFor(evaluate->value) : std::nullopt;
+    if (prefetch && std::ranges::none_of(PostOrder(evaluate->value), is_computed))
+      prefetches.emplace_back(*prefetch);
+  }
+  return prefetches;
 }
 
 void RemoveWaits(Body& body) {
@@ -56,7 +75,9 @@ void LaunchDependently(Variants& variants, const Target& target) {
         function.dependent = true;
       } else if (Likely(launch.bytes) <= kShortKernelBytes) {
         function.dependent = true;
-        function.body.emplace(function.body.begin(), Barrier{.earlier_kernels = true});
+        Body start = Likely(launch.bytes) <= kPrefetchedBytes ? Prefetches(function) : Body();
+        start.emplace_back(Barrier{.earlier_kernels = true});
+        function.body.insert(function.body.begin(), start.begin(), start.end());
       }
       launch.kernel = std::make_shared<const LoopFunction>(std::move(function));
     }

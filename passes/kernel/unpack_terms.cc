@@ -20,7 +20,7 @@ constexpr int64_t kMostCodes = 8;
 
 bool OnlySums(const Kernel& kernel) {
   const auto is_plain_sum = [](Expr node) {
-    return node->op == Op::kReduce && ReducerOf(node) == Reducer::kSum && !node[0]->has_reduce;
+    return node->op == Op::kReduce && ReducerOf(node) == Reducer::kSum;
   };
   return !kernel.ordered && std::ranges::all_of(kernel.outputs, &Output::per_row) &&
          std::ranges::all_of(ReductionsIn(kernel.Roots()), is_plain_sum);

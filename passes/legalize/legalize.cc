@@ -1,5 +1,6 @@
 #include "passes/legalize/legalize.h"
 
+#include <cmath>
 #include <span>
 #include <string>
 #include <vector>
@@ -71,6 +72,20 @@ class Legalizer {
     return LowerInteger(node->op, operands);
   }
 
+  // Widening a byte ends in a subtraction, which can take in a zero point.
+  static Expr InHalves(Op op, std::span<const Expr> operands) {
+    const Expr bytes = operands[0];
+    if (op == Op::kSub && bytes->op == Op::kWidenBytes &&
+        bytes->payload < (bytes->dtype == DType::kFloat16 ? 9 : 8)) {
+      const double zero = FloatOf(operands[1]).value_or(0);
+      if (zero >= 1 && zero <= INT8_MAX && zero == std::trunc(zero)) {
+        return bytes->pool->Intern(Op::kWidenBytes, bytes->dtype, bytes->operands,
+                                   bytes->payload + (static_cast<int64_t>(zero) << 8));
+      }
+    }
+    return Apply(op, operands);
+  }
+
   // The float32 operation `wide` in the half `type`, if its operands are values of that type.
   Expr WithoutWidening(DType type, Expr wide) const {
     if (wide->dtype != DType::kFloat32 || !halves_.HasInstruction(wide->op, type)) return {};
@@ -84,7 +99,7 @@ class Legalizer {
         return {};
       }
     }
-    return Apply(wide->op, narrow);
+    return InHalves(wide->op, narrow);
   }
 
   Expr LowerCast(DType type, Expr value) {
@@ -101,7 +116,7 @@ class Legalizer {
   // float32 has over twice the digits of either half type, so rounding twice is as good as once.
   Expr LowerHalf(Op op, std::span<const Expr> operands) {
     const DType type = operands[0]->dtype;
-    if (halves_.HasInstruction(op, type)) return Apply(op, operands);
+    if (halves_.HasInstruction(op, type)) return InHalves(op, operands);
     absl::InlinedVector<Expr, 3> wide;
     for (Expr operand : operands) wide.push_back(halves_.Widen(operand));
     if (op == Op::kNextAfter) return NextAfter(operands, wide);

@@ -9,7 +9,8 @@
 //
 // - 16-bit floats are only moved, selected and bitcast. kWiden makes a float32 of one and kNarrow
 //   rounds a float32 to one, where the target has such instructions. kWidenBytes makes one of
-//   each byte of a vector, of which its payload says how many bits count. A GPU keeps those adds,
+//   each byte of a vector. The low byte of its payload says how many bits count, and the next is a
+//   number to subtract. A GPU keeps those adds,
 //   subtracts, multiplies, minima and maxima that it has for pairs.
 // - So are 8-bit floats. On a GPU, kWiden makes a float16 of one.
 // - Integers divide by kTruncDiv and kRem alone, by neither 0 nor -1. Shift counts are in range,

@@ -21,6 +21,13 @@ bool RunsAlong(const Access& access, Expr axis) {
 
 }  // namespace
 
+std::optional<Prefetch> PrefetchFor(Expr load) {
+  if (load->op != Op::kLoad || load[0]->reads_memory || load[1]->reads_memory) return std::nullopt;
+  const Expr offset = load[1]->lanes == 1 ? load[1] : ContiguousBase(load[1]);
+  if (!offset || load[0]->lanes > 1) return std::nullopt;
+  return Prefetch{static_cast<int>(load->payload), offset, load[0]};
+}
+
 Prefetcher::Prefetcher(const Kernel& kernel, LoopBuilder& builder)
     : kernel_(kernel), builder_(builder) {
   for (const Access& access : AccessesOf(kernel)) {

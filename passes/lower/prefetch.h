@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "passes/kernel/kernel.h"
@@ -14,6 +15,9 @@ namespace kiln {
 // In elements: far enough to cover the latency of memory, near enough to stay in the first-level
 // cache.
 inline constexpr int64_t kPrefetchDistance = 512;
+
+// For a lowered load of consecutive elements whose place depends on no other load.
+std::optional<Prefetch> PrefetchFor(Expr load);
 
 // Accesses that are not contiguous, or are likely to be in a cache, are left out.
 class Prefetcher {

@@ -1,6 +1,8 @@
 #include "passes/templates/product/contraction.h"
 
+#include <algorithm>
 #include <cstdint>
+#include <iterator>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -46,9 +48,23 @@ std::pair<int, int64_t> Breadth(const Kernel& kernel, Expr factor, Expr other, i
 std::vector<Expr> Side(const Contraction& product, Expr Pair::* side) {
   std::vector<Expr> values;
   for (const std::vector<Pair>& sum : product.sums) {
-    for (const Pair& pair : sum) values.push_back(pair.*side);
+    for (const Pair& pair : sum) {
+      if (std::ranges::count(values, pair.*side) == 0) values.push_back(pair.*side);
+    }
   }
   return values;
+}
+
+// Whether the statistics are for the activations of a single row, and for nothing else.
+bool ServeOnlyActivations(const Contraction& product) {
+  std::vector<Expr> others = RootsOf(product.sequence.row_outputs);
+  std::ranges::copy(product.Weights(), std::back_inserter(others));
+  others = PostOrder(others);
+  const auto is_used = [&](const Reduction& reduction) {
+    return std::ranges::find_first_of(others, reduction.result) != others.end();
+  };
+  return product.rows.empty() && product.batch.empty() &&
+         std::ranges::none_of(product.statistics.value().reductions, is_used);
 }
 
 }  // namespace
@@ -69,16 +85,29 @@ std::optional<Contraction> ContractionOf(const Kernel& kernel, int64_t few_rows)
   if (!kernel.reduces() || kernel.ordered || kernel.sums_columns()) {
     return std::nullopt;
   }
+  const uint32_t kept = AxisBitsOf(kernel.KeptAxes());
+  const auto is_of_all_results = [&](Expr e) { return (e->axes & kept) == 0; };
   for (const Expr reduction : ReductionsIn(kernel.Roots())) {
-    if (reduction->op != Op::kReduce || ReducerOf(reduction) != Reducer::kSum ||
-        !IsFloat(reduction->dtype) || AddedProducts(reduction[0]).empty()) {
+    if (reduction->op != Op::kReduce ||
+        (!is_of_all_results(reduction) && AddedProducts(reduction[0]).empty()))
       return std::nullopt;
-    }
   }
   Contraction found = {.sequence = DistributeLoops(kernel, Rereading::kCostly)};
-  if (found.sequence.loops.size() != 1) return std::nullopt;
-  const InnerLoop& loop = found.sequence.loops[0];
-  if (!loop.outputs.empty() || loop.reductions.empty()) return std::nullopt;
+  std::vector<InnerLoop>& loops = found.sequence.loops;
+  if (loops.size() == 2 && loops[0].outputs.empty() &&
+      std::ranges::all_of(loops[0].Roots(), is_of_all_results)) {
+    found.statistics = std::move(loops[0]);
+    loops.erase(loops.begin());
+  }
+  if (loops.size() != 1) return std::nullopt;
+  const InnerLoop& loop = loops[0];
+  const auto sums_products = [](const Reduction& reduction) {
+    return reduction.reducer == Reducer::kSum && IsFloat(reduction.element[0]->dtype) &&
+           !AddedProducts(reduction.element[0]).empty();
+  };
+  if (!loop.outputs.empty() || loop.reductions.empty() ||
+      !std::ranges::all_of(loop.reductions, sums_products))
+    return std::nullopt;
 
   // The parts of a split sum differ in length, so they can share neither factor.
   uint32_t of_activations = kernel.length ? kernel.length->axes : 0;
@@ -105,6 +134,7 @@ std::optional<Contraction> ContractionOf(const Kernel& kernel, int64_t few_rows)
       ((of_activations & axis->axes) == 0 ? found.columns : found.batch).push_back(axis);
     }
   }
+  if (found.statistics && !ServeOnlyActivations(found)) return std::nullopt;
   return found;
 }
 

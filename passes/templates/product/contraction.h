@@ -26,12 +26,15 @@ struct Pair {
 
 struct Contraction {
   LoopSequence sequence;  // one loop, which only sums
+  // The reductions that the activations need first, as a norm does. There is then only one row.
+  std::optional<InnerLoop> statistics;
   // What each of its sums adds at one position of the reduced axes. Packed weights give several.
   std::vector<std::vector<Pair>> sums;
   Indices batch;  // the kept axes, in three parts
   Indices rows;
   Indices columns;
 
+  // These list each once.
   std::vector<Expr> Activations() const;
   std::vector<Expr> Weights() const;
   // The loads of weights that run through memory `along` this axis, unlike those of scales or

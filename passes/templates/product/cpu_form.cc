@@ -23,7 +23,8 @@ std::vector<Expr> CpuForm::Streams(const std::vector<Pair>& sum) const {
 
 std::optional<CpuForm> CpuFormOf(const Kernel& kernel) {
   std::optional<Contraction> contraction = ContractionOf(kernel, kFewRows);
-  if (!contraction || contraction->columns.empty() || kernel.scatters()) return std::nullopt;
+  if (!contraction || contraction->columns.empty() || contraction->statistics || kernel.scatters())
+    return std::nullopt;
   CpuForm form = {*std::move(contraction)};
   form.lanes = kernel.ReducedAxes().back();
   form.across = form.columns.back();

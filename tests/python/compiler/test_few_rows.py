@@ -1,5 +1,7 @@
 """Products of a few rows with weights that are expressions. Small whole numbers keep them exact."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -53,10 +55,51 @@ def four_bit_arguments(rows, outputs, groups, group, dtype="float16"):
         (13, 16, 520, "float16"),
         (2, 37, 260, "float32"),
         (4, 17, 1000, "float64"),
+        (1, 19, 341, BFLOAT16),
+        (11, 16, 1027, "float16"),
+        (2, 20, 257, "float32"),
     ],
 )
 def test_plain_weights(gpu, rows, outputs, terms, dtype):
     check(gpu, linear, whole(rows, terms, dtype=dtype), whole(outputs, terms, dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "terms", "dtype"),
+    [
+        (1, 40, 256, BFLOAT16),
+        (3, 72, 1101, "float16"),
+        (13, 24, 520, BFLOAT16),
+        (8, 8520, 264, "float16"),
+        (1, 36, 300, "float32"),
+        (4, 48, 259, "float64"),
+    ],
+)
+def test_weights_that_lie_along_the_columns(gpu, rows, outputs, terms, dtype):
+    arrays = whole(rows, terms, dtype=dtype), whole(terms, outputs, dtype=dtype)
+    check(gpu, lambda x, w: (x @ w,), *arrays)
+
+
+def along_columns(x, codes, scale, gate, up, bias):
+    weights = (codes.astype(x.dtype).reshape(len(scale), -1, len(bias)) * scale).reshape(
+        codes.shape
+    )
+    return x @ weights + bias, np.maximum(x @ gate, 0) - x @ up
+
+
+def along_columns_arguments(rows):
+    codes, scale = whole(320, 48, dtype="int8"), whole(5, 1, 48)
+    return whole(rows, 320), codes, scale, whole(320, 16), -whole(320, 16), whole(48)
+
+
+@pytest.mark.parametrize("rows", [1, 6])
+def test_expressions_of_weights_that_lie_along_the_columns(gpu, rows):
+    check(gpu, along_columns, *along_columns_arguments(rows))
+
+
+def test_weights_along_the_columns_use_tensor_cores(real_nvrtc, tmp_path):
+    kernels = kernels_of(along_columns, *along_columns_arguments(6), folder=tmp_path)
+    assert kernels.count("along_columns on_tensor_cores") == 2
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, "float16", "float32"])
@@ -109,6 +152,44 @@ def test_products_that_share_an_input(gpu):
     check(gpu, layer, *layer_arguments())
 
 
+def scaled_to_a_fixed_sum(x):
+    """Stands for a norm, and rounds nothing."""
+    return x * (np.abs(x).sum(-1, keepdims=True) % 2 + 1).astype(x.dtype)
+
+
+def normed_layer(x, gain, q, k, along, packed, scale):
+    x = scaled_to_a_fixed_sum(x.astype("float32")).astype(x.dtype) * gain
+    return x @ q.T, x @ k.T, x @ along, *four_bits(x, packed, scale)
+
+
+def normed_layer_arguments(terms, dtype="float16"):
+    x, packed, scale = four_bit_arguments(1, 24, terms // 64, 64, dtype)
+    x[0, 0] = 1 - np.abs(x[0, 1:].astype("float32")).sum() % 2
+    weights = [whole(*shape, dtype=dtype) for shape in [(40, terms), (16, terms), (terms, 32)]]
+    return x, whole(terms, dtype=dtype), *weights, packed, scale
+
+
+@pytest.mark.parametrize(("terms", "dtype"), [(320, "float16"), (2624, BFLOAT16), (512, "float32")])
+def test_products_of_one_row_take_in_its_norm(gpu, terms, dtype):
+    check(gpu, normed_layer, *normed_layer_arguments(terms, dtype))
+
+
+def test_a_layer_norm_before_a_product(gpu):
+    def function(x, w):
+        return (x - x.mean()) / np.sqrt(x.var() + 1) @ w.T
+
+    x, w = whole(1, 1028, dtype="float32") + 5, whole(24, 1028, dtype="float32")
+    result = kiln.jit(lambda x, w: kiln.layer_norm(x, eps=1) @ w.T)(on(gpu, x), on(gpu, w))
+    np.testing.assert_allclose(result.numpy(), function(x, w), atol=1e-4)
+
+
+def test_a_norm_has_no_kernel_of_its_own(real_nvrtc, tmp_path):
+    kernels = kernels_of(normed_layer, *normed_layer_arguments(512), folder=tmp_path)
+    products = re.findall(r"^kiln_k\d+_product\w+", kernels, re.MULTILINE)
+    assert products
+    assert all("abs" in name or "_mod" in name for name in products)
+
+
 def test_nan_and_infinity_stay_in_their_row_and_column(gpu):
     x, w = whole(3, 264), whole(17, 264)
     x[1, 263], w[16, 5] = np.nan, np.inf
@@ -121,6 +202,18 @@ def test_any_number_of_rows(gpu):
     for rows in (4, 1, 19):
         x, w = whole(rows, 256, dtype="float32"), whole(20, 256, dtype="float32")
         assert_same(function(on(gpu, x), on(gpu, w)), x @ w.T)
+
+
+def test_a_symbolic_number_of_rows_is_few_until_a_call_has_more(gpu):
+    function = kiln.jit(lambda x, w: x @ w.astype(x.dtype).T + 1, dynamic=True)
+    w = whole(64, 4096, dtype="int8", low=-1, high=2)
+    counts = []
+    for rows in (3, 9, 16, 17, 2):
+        before = kiln.stats()
+        x = whole(rows, 4096, low=-1, high=2)
+        assert_same(function(on(gpu, x), on(gpu, w)), x @ w.astype(x.dtype).T + 1)
+        counts.append(kiln.stats()["links"] - before["links"])
+    assert counts == [1, 0, 0, 1, 0]
 
 
 def test_four_bits_go_straight_to_the_tensor_cores(real_nvrtc, tmp_path):

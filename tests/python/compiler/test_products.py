@@ -277,7 +277,7 @@ def test_a_shape_is_planned_once_for_each_alignment_and_device(simulator):
 
 
 def test_plans_are_bounded(simulator):
-    specs = kiln.Spec((2, "k"), "float32"), kiln.Spec(("k", "n"), "float32")
+    specs = kiln.Spec(("m", "k"), "float32"), kiln.Spec(("k", "n"), "float32")
     function = link("cuda", kiln.jit(multiply).module(*specs, name="f"))["f"]
     memory, b = on("cuda", small(10_000)), on("cuda", small(3, 2))
     before = simulator.product_plans()
