@@ -148,8 +148,10 @@ class TileChooser {
       if (!in_groups) add(4, 2, 64, channels, 2, 2);
       if (!in_groups) add(4, 2, 32, channels, 2, 2);
       add(4, 1, 64, channels, 2, 2);
-      add(4, 1, 32, channels, 2, 2);
+      // The steps of a wide head are long enough to keep a processor busy with one block.
+      if (Likely(form_.channels) <= 128) add(4, 1, 32, channels, 2, 2);
       add(8, 1, 64, channels, 2, 1);
+      add(4, 1, 64, channels, 2, 1);
     }
     add(4, 1, 32, channels, 2, 1);
     if (!in_groups) add(2, 1, 32, channels, 2, 1);
@@ -162,7 +164,9 @@ class TileChooser {
     if (!form_.attends) {
       return {{.bands = 2, .keys = 16, .channels = channels}, {.keys = 16, .channels = channels}};
     }
-    return {{.keys = 32, .channels = channels, .resident = 2},
+    // Two bands share what they read, which shared memory is otherwise too slow to deliver.
+    return {{.bands = is_fallback_ ? 1 : 2, .keys = 32, .channels = channels},
+            {.keys = 32, .channels = channels, .resident = 2},
             {.keys = 16, .channels = channels},
             {.warps = 2, .keys = 8, .channels = channels}};
   }
@@ -172,7 +176,7 @@ class TileChooser {
     return tile.bands * words_ * ((sums_ * tile.channels) + (scores * tile.keys)) / 2;
   }
 
-  // A warp's operands pass through registers too, and a group's do not.
+  // Each band needs registers for its operands too.
   static int MostRegisters(const Gpu& tile) { return kSumRegisters - (tile.bands > 1 ? 32 : 0); }
 
   // Large tiles pay only if there are enough of them, and they are mostly full.

@@ -102,6 +102,8 @@ def schedules(target, module, folder):
             (HOPPER, (50, 256, 256, 128, 128), "float16"),
             (AMPERE, (50, 256, 100, 64, 64), "float16"),
             (HOPPER, (1, 70, 131, 256, 300), "float32"),
+            (HOPPER, (100, 120, 50, 16, 16), "float32"),
+            (HOPPER, (100, 120, 70, 256, 256), "bfloat16"),
             (NARROW, (2, 45, 99, 128, 127), "float64"),
             (NARROW, (2, 45, 99, 64, 64), "bfloat16"),
             (WIDE, (1, 20, 40, 1500, 40), "float32"),
