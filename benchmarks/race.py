@@ -93,7 +93,7 @@ def _serve(connection, kind, *what):
     """Answers each name of a method of a Run with its result, or a failure with its text."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches, TRITON_CACHE_DIR=caches)
-        os.environ.update(KILN_CACHE="0", CUDA_CACHE_DISABLE="1")
+        os.environ.update(KILN_CACHE="1", KILN_CACHE_DIR=f"{caches}/kiln", CUDA_CACHE_DISABLE="1")
         try:
             run = kind(*what)
             while method := connection.recv():

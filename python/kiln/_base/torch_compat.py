@@ -103,6 +103,7 @@ _OBJECTS = {
     "aot_autograd": "_dynamo.backends.common.aot_autograd",
     "aot_config": "_functorch.config",
     "detect_fake_mode": "_guards.detect_fake_mode",
+    "lazy_graph_modules": "fx._lazy_graph_module._use_lazy_graph_module",
     "force_recompile": "fx._lazy_graph_module._LazyGraphModule.force_recompile",
     "get_decompositions": "_decomp.get_decompositions",
     "min_cut_partition": "_functorch.partitioners.min_cut_rematerialization_partition",
@@ -115,7 +116,6 @@ _OBJECTS = {
     # Saving what AOTAutograd has made
     "BackendCacheArtifact": "_dynamo.precompile_context.BackendCacheArtifact",
     "FakeTensor": "_subclasses.fake_tensor.FakeTensor",
-    "FakeTensorMode": "_subclasses.fake_tensor.FakeTensorMode",
     "GlobalStateGuard": "_C._dynamo.guards.GlobalStateGuard",
     "LazyGraphModule": "fx._lazy_graph_module._LazyGraphModule",
     "OutputCode": "_inductor.output_code.OutputCode",

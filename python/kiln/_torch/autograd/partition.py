@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
+from networkx.algorithms import flow
 from torch.utils.checkpoint import CheckpointPolicy
 
-from kiln._base.torch_compat import aot_config, min_cut_partition
+from kiln._base.torch_compat import aot_config, lazy_graph_modules, min_cut_partition
 from kiln._torch.as_is import UntraceableError
 from kiln._torch.autograd.logits import save_less_for_logits
 from kiln._torch.autograd.pooling import save_less_for_pooling
@@ -56,6 +58,16 @@ def _checkpoint_random_numbers(graph: torch.fx.Graph) -> None:
         node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
 
 
+@contextlib.contextmanager
+def _with_faster_flows() -> Iterator[None]:
+    """Every algorithm finds the same cut. On a model's graph, this one is eight times as fast."""
+    usual, flow.maxflow.default_flow_func = flow.maxflow.default_flow_func, flow.boykov_kolmogorov
+    try:
+        yield
+    finally:
+        flow.maxflow.default_flow_func = usual
+
+
 def partition(
     joint: torch.fx.GraphModule,
     numbers: Collection[int],
@@ -83,6 +95,8 @@ def partition(
     with (
         # Otherwise, on a GPU, checkpointed random numbers get generators and seeds of their own.
         aot_config.patch(graphsafe_rng_functionalization=False, cse=False),
+        lazy_graph_modules(True),  # Kiln seldom needs their Python code
+        _with_faster_flows(),
         effects.forward_effects_as_results(joint.graph, num_fwd_outputs) as added,
     ):
         forward, backward = min_cut_partition(
