@@ -11,6 +11,7 @@ import torch
 
 from kiln import _core
 from kiln._base.torch_compat import (
+    MissingInterfaceError,
     RestartAnalysis,
     TensorifyScalarRestartAnalysis,
     TensorifyState,
@@ -29,6 +30,9 @@ from kiln._torch.tracing.aot import compile_or_leave
 from kiln._torch.tracing.observer import inputs_of
 
 Call = Callable[..., Any]
+
+# The last two come from a PyTorch that has changed, which must cost no more than the cache.
+_OBSTACLES = UnsavableError, MissingInterfaceError, AttributeError
 
 
 class _Entry(NamedTuple):
@@ -70,7 +74,7 @@ class _Lookup:
                 if self._shape_env is None:
                     raise UnsavableError("it does not come from Dynamo")
                 self.key = key_of(graph, examples, self._shape_env, request.chunks_logits)
-            except UnsavableError as error:
+            except _OBSTACLES as error:
                 self._log(f"is traced in each process, since {error}")
 
     def _log(self, what: str) -> None:
@@ -127,7 +131,7 @@ class _Lookup:
             if recorder.findings is not None:
                 self.record = recorder.record(stacks, self._shape_env)
                 self._store(_Entry(self.record, assumptions.guards() if assumptions else ()))
-        except UnsavableError as error:
+        except _OBSTACLES as error:
             self._log(f"is traced in each process, since {error}")
             self.record = self.record or UnsavableError(*error.args)
         return call

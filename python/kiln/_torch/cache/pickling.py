@@ -35,7 +35,7 @@ from kiln._torch.fx.symbols import SYMBOLIC, kind_of
 
 # Of PyTorch's metadata, what Kiln reads after the partition. Its own keys are all kept.
 _METADATA = {"val", "desc", "partitioner_tag", "unbacked_bindings", "stack_trace"}
-# What a shape environment knows of its symbols.
+# What a shape environment knows of its symbols. Not every version has them all.
 _FACTS = (
     *("backed_var_to_val", "var_to_hint_override", "var_to_range", "size_like", "divisible"),
     *("replacements", "axioms", "unbacked_renamings"),
@@ -62,7 +62,7 @@ def _plain(number: Any) -> Any:
 
 
 def facts_of(shape_env: ShapeEnv | None) -> dict[str, Any]:
-    return {name: getattr(shape_env, name) for name in _FACTS if shape_env is not None}
+    return {name: getattr(shape_env, name) for name in _FACTS if hasattr(shape_env, name)}
 
 
 class Loader:
