@@ -58,7 +58,8 @@ static void print_token(const int64_t* vocabulary, int64_t token) {
 int main(int argc, char** argv) {
   if (argc < 3) fail("usage: generate FOLDER COUNT [TOKEN...]", "");
   static int64_t prompt[MODEL_CONTEXT] = {MODEL_PROMPT};
-  const int64_t length = argc > 3 ? argc - 3 : sizeof((int64_t[]){MODEL_PROMPT}) / sizeof(int64_t);
+  const int64_t exported_length = sizeof((int64_t[]){MODEL_PROMPT}) / sizeof(int64_t);
+  const int64_t length = argc > 3 ? argc - 3 : exported_length;
   const int64_t count = atoll(argv[2]);
   if (count < 1 || count > MODEL_CONTEXT - length) fail("the text does not fit the context", "");
   for (int i = 3; i < argc; ++i) prompt[i - 3] = atoll(argv[i]);

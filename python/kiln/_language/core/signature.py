@@ -40,6 +40,9 @@ def signature_from(
     return Signature(
         name,
         device,
-        tuple(Parameter(label, _type(*rest), written) for label, written, *rest in parameters),
+        tuple(
+            Parameter(label, _type(kind, shape), written)
+            for label, written, kind, shape in parameters
+        ),
         tuple(_type(kind, shape) for _, _, kind, shape in results),
     )

@@ -96,9 +96,8 @@ class ExportTranslator(Translator):
         if math.isnan(fixed):
             holds = builder.compute("not_equal", [given, given])
         else:
-            holds = builder.compute(
-                "equal", [given, builder.constant(fixed) if is_float else +fixed]
-            )
+            number = builder.constant(fixed) if is_float else int(fixed)
+            holds = builder.compute("equal", [given, number])
         builder.require(holds, f"{node.name} must be {fixed}, as it was in the export")
 
     def _solve_sizes(self) -> None:
@@ -130,12 +129,13 @@ class ExportTranslator(Translator):
             self._builder.require(scalar or self._builder.constant(bool(condition)), node.args[1])
         return None
 
-    def _refuse_calls(self, crossing: Sequence[object]) -> None:
+    def _refuse_calls(self, crossing: Sequence[Any]) -> None:
+        """`crossing` has the parameters and the results, which must be on the one device."""
         needs = collections.Counter(
             f"{name} ({why})" if why else name for name, why in self._fallbacks.listed
         )
         for call in self._calls.callouts:
-            if call.name == "reserve":
+            if call.node is not None and call.name == "reserve":
                 needs[f"{inspection.name_of(call.node.target)} (PyTorch's generator)"] += 1
             elif call.name == "arithmetic" or (
                 call.node is not None
