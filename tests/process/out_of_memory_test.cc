@@ -30,9 +30,11 @@ namespace {
 [[maybe_unused]] const int kSettings =
     setenv("KILN_CACHE", "0", /*replace=*/1) + setenv("KILN_NUM_THREADS", "1", /*replace=*/1);
 
+// It binds a stride, so calls of it are not inlined.
 constexpr const char* kDouble = R"(kir 1
 function "double" {
-  parameter @x: float32[4]
+  symbol $s: index
+  parameter @x: float32[4] strides [$s]
   @1: float32[4] = @x[i0] + @x[i0]
   return @1
 })";

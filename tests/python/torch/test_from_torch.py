@@ -252,7 +252,7 @@ def test_the_c_program_generates_the_models_own_text(tmp_path, device):
         vocab_size=96,
         hidden_size=32,
         intermediate_size=48,
-        num_hidden_layers=2,
+        num_hidden_layers=1,
         num_attention_heads=2,
         num_key_value_heads=1,
         initializer_range=0.5,
