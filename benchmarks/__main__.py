@@ -23,6 +23,7 @@ SUITES = {
     "models": ("models", "run"),
     "jobs": ("job_runs", "run"),
     "starts": ("starts", "run"),
+    "saved": ("saved", "run"),
 }
 
 

@@ -91,7 +91,7 @@ def _training(setup, model, **inputs):
 # ---- Decoding
 
 
-def _llama(setup, layers=16, dtype=None, **settings):
+def llama(setup, layers=16, dtype=None, **settings):
     """Of a billion weights, with all 16 layers."""
     config = transformers.LlamaConfig(
         hidden_size=setup.size(2048, 128),
@@ -168,22 +168,22 @@ def _with_linears(model, kind):
 
 @_job(gib=4, replays=True)
 def decode(setup):
-    return _decoding(setup, _llama(setup))
+    return _decoding(setup, llama(setup))
 
 
 @_job(gib=5, replays=True)
 def decode_batch_8(setup):
-    return _decoding(setup, _llama(setup), batch=8)
+    return _decoding(setup, llama(setup), batch=8)
 
 
 @_job(gib=5, replays=True)
 def decode_int8(setup):
-    return _decoding(setup, _with_linears(_llama(setup), Int8Linear))
+    return _decoding(setup, _with_linears(llama(setup), Int8Linear))
 
 
 @_job(gib=5, replays=True)
 def decode_int4(setup):
-    return _decoding(setup, _with_linears(_llama(setup), Int4Linear))
+    return _decoding(setup, _with_linears(llama(setup), Int4Linear))
 
 
 @_job(gib=5, replays=True)
@@ -224,7 +224,7 @@ def sample_top_p(setup):
 @_job(gib=22)
 def train_llama(setup):
     ids = setup.ids(*setup.size((4, 2048), (2, 32)))
-    model = _llama(setup, layers=4, dtype=torch.float32, use_cache=False)
+    model = llama(setup, layers=4, dtype=torch.float32, use_cache=False)
     return _training(setup, model, input_ids=ids, labels=ids)
 
 

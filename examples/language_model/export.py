@@ -49,12 +49,13 @@ class Generator(torch.nn.Module):
     def forward(self, tokens):
         if self.restarts:
             self.length.zero_()
-        positions = self.length + torch.arange(tokens.shape[1])
+        positions = self.length + torch.arange(tokens.shape[1], device=tokens.device)
         self.length += tokens.shape[1]
+        places = torch.arange(self.context, device=tokens.device)
         logits = self.model(
             tokens,
             position_ids=positions[None],
-            attention_mask=(torch.arange(self.context) <= positions[:, None])[None, None],
+            attention_mask=(places <= positions[:, None])[None, None],
             past_key_values=Window(self, positions),
             logits_to_keep=1,
         ).logits
@@ -67,7 +68,7 @@ def link(generator, target):
     length = torch.export.Dim("length", min=1, max=generator.context)
     for name, count, sizes in ("prefill", 4, ({1: length},)), ("decode", 1, None):
         generator.restarts = name == "prefill"
-        tokens = torch.zeros(1, count, dtype=torch.int64)
+        tokens = generator.length.new_zeros(1, count)
         exported = torch.export.export(generator, (tokens,), dynamic_shapes=sizes)
         compiler.add(kiln.Module.from_torch(exported, name=name))
     tensors = exported.state_dict | exported.constants
