@@ -10,6 +10,7 @@
 #include "ir/expr/reducer.h"
 #include "ir/expr/traverse.h"
 #include "passes/analysis/estimate.h"
+#include "passes/analysis/strides.h"
 #include "passes/graph/checks.h"
 #include "passes/graph/dead_nodes.h"
 #include "passes/graph/product_form.h"

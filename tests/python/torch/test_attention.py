@@ -126,7 +126,8 @@ def test_a_symbolic_count_of_queries_is_guarded(where):
 
     function = compiled(grouped)
     for queries, keys, links, calls in [(3, 20, 1, 0), (16, 2500, 0, 0), (17, 20, 1, 1)]:
-        arguments = operands(where, queries, keys, shared=3)
+        dtype = torch.float32 if where == "cpu" else torch.bfloat16  # ATen's kernel is faster
+        arguments = operands(where, queries, keys, shared=3, dtype=dtype)
         for tensor in arguments:
             torch._dynamo.mark_dynamic(tensor, 2)
         with counting() as grown:
@@ -187,12 +188,11 @@ def test_a_score_can_outweigh_a_finite_bias(where):
 
 
 @pytest.fixture(name="masks_are_generated")
-def generating_every_mask(where, monkeypatch):
-    """A CPU then chooses as a GPU does."""
+def generating_every_mask(monkeypatch):
+    """Also where PyTorch's kernel would be faster."""
     from kiln._torch.tracing import whole_attention
 
-    if where == "cpu":
-        monkeypatch.setattr(whole_attention, "_beats_kernel", lambda _, mask, __: mask is not None)
+    monkeypatch.setattr(whole_attention, "_beats_kernel", lambda _, mask, __: mask is not None)
 
 
 def errors_of(function, arguments, expected):
@@ -233,6 +233,14 @@ def test_masks_in_training_err_at_most_twice_as_much_as_eager(where, masks_are_g
         # Where eager has no kernel it rounds only once, which a fused one is not held to.
         assert own <= 2 * max(eagers, exact.abs().max().item() * torch.finfo(dtype).eps)
     assert_same(compiled(attend)(*arguments), attend(*arguments), atol=3e-2, rtol=3e-2)
+
+
+def test_a_query_with_no_key_gives_what_eagers_kernel_does(real_gpu):
+    mask = torch.rand(2, 1, 200, 304, device="cuda") > 0.3
+    mask[0, 0, 5] = False
+    arguments = *operands("cuda", 200, 304), mask
+    torch.compiler.reset()
+    check(lambda *x: attention(*x), lambda: [arguments], tolerance=HALF)
 
 
 def test_the_kernels_behind_the_rules(masks_are_generated, where, monkeypatch):
@@ -311,7 +319,9 @@ def test_written_out_in_training_saves_no_scores(where, function):
 
 
 @pytest.mark.parametrize("kind", ["nothing", "causal", "written", "window"])
-def test_a_mask_of_constants_is_dropped_if_it_says_nothing_new(where, masks_are_generated, kind):
+def test_a_mask_of_constants_is_dropped_if_it_says_nothing_new(
+    where, masks_are_generated, kind, tmp_path
+):
     def attend(query, key, value):
         places = torch.arange(24, device=where)
         parts = (torch.diff(places, prepend=places[:1] - 1) != 1).cumsum(0)
@@ -322,10 +332,16 @@ def test_a_mask_of_constants_is_dropped_if_it_says_nothing_new(where, masks_are_
             mask = mask & (places > places[:, None] - 9)
         if kind == "written":
             mask[3].fill_(True)
+        key, value = (
+            x[:, :, None, :, :].expand(2, 2, 3, 24, 64).reshape(2, 6, 24, 64) for x in (key, value)
+        )
         return attention(query, key, value, mask.expand(2, 1, 24, 24))
 
-    arguments = operands(where, 24, 24)
+    arguments = operands(where, 24, 24, shared=3)
     with counting() as grown:
-        assert_same(compiled(attend)(*arguments), attend(*arguments), **HALF)
+        got = compiled(attend, options={"dump": tmp_path})(*arguments)
+    assert_same(got, attend(*arguments), atol=2e-2, rtol=2e-2)
+    (graph,) = (path.read_text() for path in tmp_path.glob("*/graph.py"))
+    assert ("[2, 2, 3, 24, 64]" in graph) == (kind in ("written", "window"))
     in_aten = [name.startswith("aten._scaled_dot_product") for name in grown["fallback_ops"]]
     assert in_aten == [True] * (kind in ("nothing", "causal"))

@@ -20,7 +20,9 @@ from kiln._base.torch_compat import (
     tree_leaves,
     version_of,
 )
+from kiln._torch.fx.values import HALVES
 from kiln._torch.passes.effects import is_draw, is_overridden
+from kiln._torch.rules.attention import MAX_HEAD_SIZE
 from kiln._torch.rules.attention_operators import in_order, order_of
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
@@ -118,8 +120,62 @@ def _hides_layout(call: Node) -> bool:
     return _is_never_written(node)
 
 
+def _unrepeated(x: Node) -> list[Node] | None:
+    """If `x` has each head of a tensor several times, the nodes from that tensor on."""
+    nodes = [x]
+    for target in ("reshape", "expand", operator.getitem):
+        if nodes[0].target != target or len(nodes[0].users) > 1 or not nodes[0].args:
+            return None
+        nodes.insert(0, nodes[0].args[0])
+    if not all(isinstance(node, Node) and _is_never_written(node) for node in nodes):
+        return None
+    source, _, expanded, result = (_example(node).shape for node in nodes)
+    whole = slice(None)
+    if nodes[1].args[1] not in ((whole, whole, None), (whole, whole, None, whole, whole)):
+        return None
+    fits = (
+        len(source) == 4
+        and len(expanded) == 5
+        and (*expanded[:2], *expanded[3:]) == source
+        and result == (source[0], source[1] * expanded[2], *source[2:])
+    )
+    return nodes if fits else None
+
+
+def _share_heads(call: Node) -> None:
+    """`transformers` repeats them only beside a mask, since few kernels take both."""
+    query, key, value = (call.kwargs[name] for name in _PARAMETERS[:3])
+    result, keys, values = _example(call), _unrepeated(key), _unrepeated(value)
+    if (
+        keys is None
+        or values is None
+        or query in (key, value)
+        or key is value
+        or result.dtype not in HALVES
+    ):
+        return
+    # These are what flash attention needs.
+    if (
+        (
+            result.is_cpu
+            or (result.is_cuda and torch.cuda.get_device_capability(result.device) >= (8, 0))
+        )
+        and not torch.version.hip
+        and torch.backends.cuda.flash_sdp_enabled()
+        and _example(query).dim() == 4
+        and _example(query).shape[:2] == _example(key).shape[:2]
+        and _example(keys[0]).shape == _example(values[0]).shape
+        and all(_example(x[0]).stride(3) == 1 for x in (keys, values))
+        and result.shape[3] <= MAX_HEAD_SIZE
+    ):
+        call.kwargs = {**call.kwargs, "key": keys[0], "value": values[0], "enable_gqa": True}
+        for node in (*keys[:0:-1], *values[:0:-1]):
+            call.graph.erase_node(node)
+
+
 def _drop(call: Node, given: dict[str, Any], meaning: str) -> None:
     call.args, call.kwargs = (), given | {"attn_mask": None, "is_causal": meaning == "causal"}
+    _share_heads(call)
     if not _hides_layout(call):  # another kernel may lay its result out otherwise
         with call.graph.inserting_after(call):
             laid_out = call.graph.call_function(in_order, (call, order_of(_example(call))))

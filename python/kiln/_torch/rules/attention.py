@@ -42,7 +42,8 @@ def _are_few(queries: int | torch.SymInt, most: int) -> bool:
 
 
 def has_few_queries(query: torch.Tensor) -> bool:
-    return _are_few(query.shape[2], _MAX_QUERIES.get(query.device.type, 0))
+    """In the call that is traced."""
+    return (hint_of(query.shape[2]) or math.inf) <= _MAX_QUERIES.get(query.device.type, 0)
 
 
 def guard_written_out(graph: torch.fx.Graph) -> None:
@@ -82,7 +83,7 @@ def _applies(types: tuple[torch.dtype, ...], node: Node) -> bool:
         and all(statically_known_true(x.stride(3) == 1) for x in operands)
         and _agree(query, key, 0, 3)
         and _agree(key, value, 0, 1, 2)
-        and has_few_queries(query)
+        and _are_few(query.shape[2], _MAX_QUERIES.get(query.device.type, 0))
     )
 
 

@@ -29,21 +29,28 @@ from kiln._torch.rules.attention_operators import in_order, order_of
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _TENSOR_CORES = (8, 0)  # the first compute capability with those that Kiln uses
+# Up to here a gradient's time goes into the scores, which Kiln computes twice and cuDNN once. That
+# pays only if tiles are skipped, which a bias may not allow.
+_SMALL_HEAD = 64
+_ONE_TILE = 64  # of queries, which leave nothing to skip
 
 
 class _Choice(NamedTuple):
     """What PyTorch would do with a call."""
 
     has_kernel: bool  # if not, it stores the scores in float32
+    masks_finitely: bool  # it adds a large number for a boolean mask, as it does for cuDNN
     order: list[int]  # of the result's axes
 
 
 class _KernelFinder(TorchDispatchMode):  # type: ignore[misc]
     has_kernel = False
+    masks_finitely = False
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = opname_of(op)
         self.has_kernel |= name.startswith("_scaled_dot_product") and not name.endswith("_math")
+        self.masks_finitely |= name == "scalar_tensor" and -math.inf < args[0] < 0
         return op(*args, **(kwargs or {}))
 
 
@@ -58,7 +65,7 @@ def _ask_pytorch(tensors: Sequence[Tensor | None], causal: bool, grouped: bool) 
     with disable_current_modes(), detect_fake_mode(), torch.no_grad(), _KernelFinder() as finder:
         fakes = [layout and like(*layout) for layout in layouts]
         result = composite_in_cpp(_ATTENTION, *fakes, 0.0, causal, enable_gqa=grouped)
-        return _Choice(finder.has_kernel, order_of(result))
+        return _Choice(finder.has_kernel, finder.masks_finitely, order_of(result))
 
 
 def _fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
@@ -104,7 +111,10 @@ def has_fast_tiles(query: Tensor) -> bool:
 def _beats_kernel(query: Tensor, mask: Tensor | None, causal: bool) -> bool:
     """PyTorch's kernels read a bias for every score, but give its gradient without storing more."""
     if query.is_cuda:
-        return mask is not None and not mask.requires_grad
+        if mask is None or mask.requires_grad or (hint_of(query.shape[2]) or 0) <= _ONE_TILE:
+            return False
+        is_trained = query.requires_grad and torch.is_grad_enabled()
+        return bool(mask.dtype == torch.bool or not is_trained or query.shape[3] > _SMALL_HEAD)
     # On a CPU they also skip less of a causal mask, but may have instructions for 16-bit products.
     if query.dtype in HALVES:
         return bool(torch.backends.cpu.get_cpu_capability() == "AVX2")
@@ -122,6 +132,14 @@ def _may_choose() -> bool:
     return (
         bool(settings.math_sdp_enabled() and settings.flash_sdp_enabled()) and not is_transformed()
     )
+
+
+def _with_empty_rows_open(mask: Tensor) -> Tensor:
+    """A softmax is the same if all of its scores are lowered by one number."""
+    for axis, stride in enumerate(mask.stride()):
+        if type(stride) is int and stride == 0:
+            mask = mask.narrow(axis, 0, 1)
+    return mask | ~mask.any(-1, keepdim=True)
 
 
 class _Attention(torch.autograd.Function):  # type: ignore[misc]
@@ -192,6 +210,8 @@ def _attend(
     if choice.has_kernel and not _beats_kernel(query, mask, causal):
         return as_pytorch_does()
 
+    if choice.masks_finitely and mask is not None:
+        mask = _with_empty_rows_open(mask)
     # The kernels are made for one size of heads, which `int` has Dynamo guard.
     size, _ = int(query.shape[3]), int(value.shape[3])
     options = mask, causal, size**-0.5 if scale is None else scale
