@@ -32,9 +32,8 @@ namespace {
 
 // Up to here the time goes into reading keys and values.
 constexpr int64_t kMostRowsWithoutTiles = 16;
-// The templates' tiles divide these.
-constexpr int64_t kGpuSummarySide = 128;
-constexpr int64_t kCpuSummarySide = 32;
+// A GPU's tiles divide this.
+constexpr int64_t kSummarySide = 128;
 // With keys for so few of those there is little to skip, and the tables cost a launch.
 constexpr int64_t kMostSidesWithoutSummary = 2;
 // Of the rows of a copy, in elements, so that each starts a whole vector.
@@ -92,9 +91,7 @@ void ReadNarrowed(const Graph& graph, const absl::flat_hash_set<TensorId>& narro
 class AttentionTiler {
  public:
   AttentionTiler(Graph& graph, const Target& target)
-      : graph_(graph),
-        pool_(graph.pool()),
-        side_(target.is_gpu() ? kGpuSummarySide : kCpuSummarySide) {}
+      : graph_(graph), pool_(graph.pool()), on_gpu_(target.is_gpu()) {}
 
   void Run() {
     for (GraphNode& node : graph_.nodes) {
@@ -105,7 +102,8 @@ class AttentionTiler {
         row_ = AxesOf(compute->kept)[rank - 2];
         key_ = Axis(static_cast<int>(rank), compute->reduced[0]);
         RepackBiases(*compute);
-        SummariseMask(*compute);
+        // A CPU's template looks through the mask itself, a tile at a time.
+        if (on_gpu_) SummariseMask(*compute);
       }
       if ((compute != nullptr && compute->overwrites) ||
           (call != nullptr && !call->writes.empty())) {
@@ -172,7 +170,7 @@ class AttentionTiler {
   }
 
   void SummariseMask(ComputeNode& compute) {
-    if (Likely(compute.reduced[0]) <= kMostSidesWithoutSummary * side_ ||
+    if (Likely(compute.reduced[0]) <= kMostSidesWithoutSummary * kSummarySide ||
         compute.kept.size() == kMaxRank)
       return;
     const Attention attention = AttentionIn({&compute.value, 1});
@@ -199,11 +197,12 @@ class AttentionTiler {
         shape[d] = Min(extent, 1);
         indices[d] = pool_.Index(0);
       } else if (axes[d] == row_ || axes[d] == key_) {
-        shape[d] = CeilDiv(extent, side_);
-        indices[d] = FloorDiv(axes[d], side_);
-        const Expr within = Axis(rank + static_cast<int>(reduced.size()), pool_.Index(side_));
-        reduced.push_back(pool_.Index(side_));
-        in_tile[axes[d]] = Min((Axis(d, shape[d]) * side_) + within, extent - 1);
+        shape[d] = CeilDiv(extent, kSummarySide);
+        indices[d] = FloorDiv(axes[d], kSummarySide);
+        const Expr within =
+            Axis(rank + static_cast<int>(reduced.size()), pool_.Index(kSummarySide));
+        reduced.push_back(pool_.Index(kSummarySide));
+        in_tile[axes[d]] = Min((Axis(d, shape[d]) * kSummarySide) + within, extent - 1);
       }
     }
     const Expr element = SubstituteVarying(loaded, in_tile);
@@ -223,7 +222,7 @@ class AttentionTiler {
 
   Graph& graph_;
   ExprPool& pool_;
-  const int64_t side_;
+  const bool on_gpu_;
   std::vector<GraphNode> nodes_;
   Expr row_;  // these two of the node in hand
   Expr key_;

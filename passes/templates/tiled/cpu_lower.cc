@@ -68,10 +68,8 @@ class CpuBlockEmitter {
     });
     builder_.For(CeilDiv(form_.keys, schedule_.block_keys), [&](Expr number) {
       const Stretch keys = BlockOf(form_.key, form_.keys, number, schedule_.block_keys);
-      const Expr any = Cover(rows_, keys).any;
-      skips_ = !IsTrue(any);
-      builder_.If(any, [&] {
-        builder_.If(skips_ ? FindUnmaskedKeys(keys) : always_, [&] { EmitKeys(keys); });
+      builder_.If(Cover(rows_, keys).any, [&] {
+        builder_.If(IsTrue(form_.mask) ? always_ : FindUnmaskedKeys(keys), [&] { EmitKeys(keys); });
       });
     });
     EmitResults();
@@ -84,6 +82,7 @@ class CpuBlockEmitter {
     Stretch rows;
     Stretch keys;
     Expr skipped;  // the block's keys before those
+    Expr is_full;  // the mask leaves all of them in
   };
 
   // An operand whose elements are broadcast. Its panel has the order of its memory.
@@ -94,6 +93,10 @@ class CpuBlockEmitter {
 
   // The lines of `statistics_`.
   enum Statistic : uint8_t { kMaxSoFar, kTotalSoFar, kMaxOfBlock, kRescaling, kStatistics };
+
+  // What `groups_` holds for each strip: the groups of keys that the mask may leave in, and how
+  // many of them it leaves in whole.
+  enum GroupField : uint8_t { kFirstGroup, kEndOfGroups, kFullGroups, kGroupFields };
 
   static Stretch BlockOf(Expr axis, Expr extent, Expr number, int size) {
     if (extent->facts.max <= size) return {axis, IntegerLike(extent, 0), extent};
@@ -191,43 +194,73 @@ class CpuBlockEmitter {
     return {whole.axis, whole.first + (number * size), count};
   }
 
-  // Notes for each strip the first group of keys that the mask may leave in, and the group after
-  // the last. Returns whether there is any.
+  // As the cover of a tile, but a mask that reads memory is evaluated where bounds cannot tell.
+  TileCover Examine(const Stretch& rows, const Stretch& keys) {
+    const TileCover cover = Cover(rows, keys);
+    if (!form_.mask->reads_memory) return cover;
+    const bool along_rows =
+        !DependsOn(form_.mask, keys.axis) || RunsAlong(form_.mask, rows.axis, keys.axis);
+    const Stretch& inner = along_rows ? rows : keys;
+    const Stretch& outer = along_rows ? keys : rows;
+    const int lanes = along_rows ? lanes_ : Cpu::kKeysInGroup;
+    const auto bits = [&](int value) { return pool_.Integer(DType::kUInt8, value); };
+    const Expr in = bits(1);
+    const Expr out = bits(2);
+    const Expr lines =
+        Select(And(cover.any, Not(cover.all)),
+               DependsOn(form_.mask, outer.axis) ? outer.count : pool_.Index(1), zero_);
+    const auto scan = [&](const Indices& places, Expr inside, const LoopBuilder::Values& before) {
+      const AxisBinding edge = batch_.With({inner.axis}, {inner.first + places[0]}, inside);
+      return builder_.For(lines, before, lanes, [&](Expr line, const LoopBuilder::Values& seen) {
+        const Expr holds = edge.With({outer.axis}, {outer.first + line})(form_.mask);
+        return LoopBuilder::Values{Or(seen[0], Select(inside, Select(holds, in, out), bits(0)))};
+      });
+    };
+    Expr seen = VectorLoop(builder_, inner.count, inner.count, lanes, 1, {bits(0)}, scan)[0];
+    for (int bit = 1; bit < lanes; bit *= 2) seen = Or(seen, SwapLanes(seen, bit));
+    seen = ExtractLane(seen, 0);
+    return {.any = Or(cover.all, Equal(And(seen, in), in)), .all = Or(cover.all, Equal(seen, in))};
+  }
+
+  // Fills `groups_`. Returns whether the mask may leave any key in.
   Expr FindUnmaskedKeys(const Stretch& keys) {
-    groups_ = builder_.AddLocal(DType::kIndex, 2 * schedule_.block_rows / lanes_);
+    groups_ = builder_.AddLocal(DType::kIndex, kGroupFields * schedule_.block_rows / lanes_);
     const Expr groups = CeilDiv(keys.count, Cpu::kKeysInGroup);
     const auto of_strip = [&](Expr strip, const LoopBuilder::Values& before) {
-      const LoopBuilder::Values ends = builder_.For(
-          groups, {groups, zero_}, 1, [&](Expr group, const LoopBuilder::Values& so_far) {
-            const Expr any = Cover(PartOfBlock(rows_, strip, lanes_),
-                                   PartOfBlock(keys, group, Cpu::kKeysInGroup))
-                                 .any;
-            return LoopBuilder::Values{Select(any, Min(so_far[0], group), so_far[0]),
-                                       Select(any, group + 1, so_far[1])};
-          });
-      for (int end = 0; end < 2; ++end)
-        builder_.Store(groups_, (strip * 2) + end, ends[end], always_);
-      return LoopBuilder::Values{Max(before[0], ends[1])};
+      const auto of_group = [&](Expr group, const LoopBuilder::Values& so_far) {
+        const auto [any, all] =
+            Examine(PartOfBlock(rows_, strip, lanes_), PartOfBlock(keys, group, Cpu::kKeysInGroup));
+        return LoopBuilder::Values{
+            Select(any, Min(so_far[kFirstGroup], group), so_far[kFirstGroup]),
+            Select(any, group + 1, so_far[kEndOfGroups]),
+            Select(all, so_far[kFullGroups] + 1, so_far[kFullGroups])};
+      };
+      const LoopBuilder::Values found = builder_.For(groups, {groups, zero_, zero_}, 1, of_group);
+      for (int field = 0; field < kGroupFields; ++field)
+        builder_.Store(groups_, (strip * kGroupFields) + field, found[field], always_);
+      return LoopBuilder::Values{Max(before[0], found[kEndOfGroups])};
     };
     return Less(0, builder_.For(strips_, {zero_}, 1, of_strip)[0]);
   }
 
   void ForEachStrip(const Stretch& keys, absl::FunctionRef<void(const Strip&)> visit) {
     builder_.For(strips_, [&](Expr number) {
-      Strip strip = {number * lanes_, PartOfBlock(rows_, number, lanes_), keys, zero_};
-      if (!skips_) {
+      Strip strip = {number * lanes_, PartOfBlock(rows_, number, lanes_), keys, zero_, always_};
+      if (IsTrue(form_.mask)) {
         visit(strip);
         return;
       }
       // The clamps change nothing, but tell the simplifier the range.
-      const auto end = [&](int which) {
-        const Expr group = builder_.Read(groups_, (number * 2) + which, always_);
+      const auto field = [&](GroupField which) {
+        const Expr group = builder_.Read(groups_, (number * kGroupFields) + which, always_);
         return Min(Max(group, 0), schedule_.block_keys / Cpu::kKeysInGroup) * Cpu::kKeysInGroup;
       };
-      strip.skipped = end(0);
+      strip.skipped = field(kFirstGroup);
+      const Expr end = field(kEndOfGroups);
+      strip.is_full = Equal(field(kFullGroups), end - strip.skipped);
       const bool is_whole = keys.count->facts.MultipleOf(Cpu::kKeysInGroup);
       strip.keys.first = keys.first + strip.skipped;
-      strip.keys.count = Max((is_whole ? end(1) : Min(end(1), keys.count)) - strip.skipped, 0);
+      strip.keys.count = Max((is_whole ? end : Min(end, keys.count)) - strip.skipped, 0);
       builder_.If(Less(0, strip.keys.count), [&] { visit(strip); });
     });
   }
@@ -338,7 +371,7 @@ class CpuBlockEmitter {
       for (const Expr weight : weights) bound.push_back(binding(weight));
       return bound;
     });
-    builder_.If(Not(Cover(strip.rows, strip.keys).all), [&] {
+    builder_.If(Not(strip.is_full), [&] {
       SetWeights(strip, {&form_.mask, 1}, [&](AxisBinding& binding, Expr key) {
         std::vector<Expr> masked;
         for (size_t s = 0; s < weights.size(); ++s) {
@@ -378,7 +411,9 @@ class CpuBlockEmitter {
     std::vector<int64_t> buffers;
     const auto ask = [&](Expr value, const Stretch& other) {
       for (const Expr load : WorkOf({&value, 1}).loads) {
-        if (std::ranges::count(buffers, load->payload) > 0) continue;
+        if (!DependsOn(load, other.axis) || !DependsOn(load, keys.axis) ||
+            std::ranges::count(buffers, load->payload) > 0)
+          continue;
         buffers.push_back(load->payload);
         PrefetchPart(builder_, load, batch_, next, other,
                      (FloorDiv(strip.left, lanes_) * tiles) + tile,
@@ -388,8 +423,9 @@ class CpuBlockEmitter {
     for (size_t d = 0; d < form_.dots.size(); ++d) ask(form_.dots[d].key, DepthAt(d, zero_));
     for (const WeightedSum& sum : form_.sums) {
       ask(sum.value, channels_);
-      if (!form_.attends) ask(sum.weight, rows_);
+      ask(sum.weight, rows_);
     }
+    ask(form_.mask, rows_);
   }
 
   void EmitSums(size_t sum, const Stretch& keys) {
@@ -487,7 +523,6 @@ class CpuBlockEmitter {
   const Stretch rows_;  // of the block
   const Stretch channels_;
   const Expr strips_;
-  bool skips_ = false;  // whether the mask can tell of tiles that it leaves out
 
   // In these the columns are the block's rows.
   std::vector<Panel> queries_;

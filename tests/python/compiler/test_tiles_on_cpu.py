@@ -147,13 +147,16 @@ def test_scores_that_are_not_finite():
     check(link("cpu", module)["f"], [*operands(sizes), bias], lambda s, i, j: s + bias)
 
 
-def test_masked_tiles_are_not_read():
-    sizes = 1, 256, 256, 16, 16
-    mask = "and(i3 <= i1, @blocks[floor_div(i1, 64), floor_div(i3, 64)])"
-    function = link("cpu", attention(sizes, mask=mask, others="parameter @blocks: bool[4, 4]"))["f"]
+@pytest.mark.parametrize(("side", "at"), [(64, "i1, i3"), (1, "i1, i3"), (1, "i3, i1")])
+def test_masked_tiles_are_not_read(side, at):
+    sizes, count = (1, 256, 256, 16, 16), 256 // side
+    mask = f"and(i3 <= i1, @blocks[{', '.join(f'floor_div({x}, {side})' for x in at.split(', '))}])"
+    others = f"parameter @blocks: bool[{count}, {count}]"
+    function = link("cpu", attention(sizes, mask=mask, others=others))["f"]
     q, k, v = operands(sizes)
     blocks = np.ones((4, 4), bool)
     blocks[2:, 1] = False
+    blocks = np.kron(blocks if at == "i1, i3" else blocks.T, np.ones((64 // side,) * 2, bool))
     expected = function(q, k, v, blocks)[0]
     v[:, 112:128] = np.nan
     spoilt = np.isnan(function(q, k, v, blocks)[0] - expected).any((0, 2))
