@@ -106,7 +106,7 @@ void GroupProducts::Start(const GroupProduct& product, const std::string& left,
                           const std::string& right) {
   // Both a vector of sums and one of terms have four parts.
   const auto declare = [&](const char* type, const auto& vectors, size_t count) {
-    const std::string array = writer_.NewName();
+    std::string array = writer_.NewName();
     writer_.Line(type, " ", array, "[", 4 * count, "]", vectors.empty() ? ";" : " = {");
     for (size_t v = 0; v < vectors.size(); ++v) {
       const ValueParts parts = MakeParts(4, [&](int p) { return writer_.Part(vectors[v], p); });

@@ -74,6 +74,7 @@ BlockPlace PlaceOf(Expr block, const Form& form, const Gpu& schedule, const Oper
 struct ThreadSums {
   std::vector<std::vector<Fragment>> sums;  // for each sum, of each band
   std::vector<RunningSoftmax> rows;
+  std::vector<BadIndex> bad_indices;
 
   void ForEach(absl::FunctionRef<void(Expr&)> visit) {
     for (std::vector<Fragment>& bands : sums) {
@@ -82,6 +83,10 @@ struct ThreadSums {
     for (RunningSoftmax& row : rows) {
       visit(row.max);
       visit(row.total);
+    }
+    for (BadIndex& bad : bad_indices) {
+      visit(bad.is_found);
+      visit(bad.value);
     }
   }
 };
@@ -109,8 +114,10 @@ class BlockEmitter {
         .sums = {form_.sums.size(),
                  std::vector(schedule_.bands, Fragment(schedule_.channels / 2, zero))},
         .rows = std::vector<RunningSoftmax>(form_.has_softmax ? 2 * schedule_.bands : 0,
-                                            {form_.Masked(), zero})};
+                                            {form_.Masked(), zero}),
+        .bad_indices = weigher_.NoBadIndices()};
     Loop(steps.Rounds(), state, [&](Expr round) { Round(steps, round, state); });
+    weigher_.Check(state.bad_indices);
     for (int row = 0; row < 2 * schedule_.bands; ++row) StoreRow(state, row / 2, row % 2);
     Lowered lowered = std::move(builder_).Finish();
     lowered.function.min_resident_blocks = schedule_.resident;
@@ -237,7 +244,7 @@ class BlockEmitter {
                               const std::vector<SharedPanel>& panels, ThreadSums& state) {
     std::vector<SharedPanel> loads;
     for (const size_t load : operands_.loads) loads.push_back(panels[load]);
-    std::vector<Fragment> weights = weigher_.Weigh(band, keys, dots, loads);
+    std::vector<Fragment> weights = weigher_.Weigh(band, keys, dots, loads, state.bad_indices);
     if (form_.has_softmax) {
       weigher_.UpdateSoftmax(weights[0], std::span(state.rows).subspan(size_t{2} * band).first<2>(),
                              state.sums[0][band]);

@@ -35,9 +35,31 @@ BandWeigher::BandWeigher(LoopBuilder& builder, const Form& form, const Gpu& sche
       place_(place),
       first_row_(first_row),
       is_coarse_(form.accuracy == Accuracy::kCoarse && form.dtype() == DType::kFloat32) {
+  ExprMap unchecked;
   for (const WeightedSum& sum : form.sums)
-    weights_.push_back(is_coarse_ ? Coarsened(sum.weight) : sum.weight);
+    weights_.push_back(Unchecked(is_coarse_ ? Coarsened(sum.weight) : sum.weight, unchecked));
   if (is_coarse_ && form.has_softmax) std::tie(weights_[0], factor_) = WithoutFactor(weights_[0]);
+}
+
+Expr BandWeigher::Unchecked(Expr weight, ExprMap& done) {
+  return RewriteVarying(weight, done, [&](Expr node, std::span<const Expr> operands) {
+    if (node->op != Op::kCheckIndex || !DependsOn(node, form_.key) || !node[2]->uniform)
+      return Expr();
+    const Expr value = operands[1];
+    const Expr in_range = And(LessEqual(0, value), Less(value, Cast(value->dtype, operands[2])));
+    checks_.push_back({And(operands[0], Not(in_range)), value, operands[2]});
+    return Select(in_range, Cast(DType::kIndex, value), builder_.pool().Index(0));
+  });
+}
+
+std::vector<BadIndex> BandWeigher::NoBadIndices() const {
+  ExprPool& pool = builder_.pool();
+  return std::vector<BadIndex>(checks_.size(), {pool.Bool(false), pool.Integer(DType::kInt64, 0)});
+}
+
+void BandWeigher::Check(std::span<const BadIndex> bad) {
+  for (size_t c = 0; c < checks_.size(); ++c)
+    builder_.Evaluate(CheckIndex(bad[c].is_found, bad[c].value, checks_[c].extent));
 }
 
 AxisBinding BandWeigher::InRow(int band, int half) const {
@@ -48,6 +70,7 @@ AxisBinding BandWeigher::InRow(int band, int half) const {
 void BandWeigher::LoadRows() {
   std::vector<Expr> roots = weights_;
   roots.push_back(form_.mask);
+  for (const IndexCheck& check : checks_) roots.push_back(check.fails);
   const std::vector<Expr> nodes = PostOrder(roots, [](Expr e) { return e->op == Op::kDot; });
   for (int row = 0; row < 2 * schedule_.bands; ++row) {
     AxisBinding& binding = rows_.emplace_back(InRow(row / 2, row % 2));
@@ -93,7 +116,8 @@ void BandWeigher::BindLoads(int band, const SharedPanel& panel,
 
 std::vector<Fragment> BandWeigher::Weigh(int band, const KeyStep& step,
                                          std::span<const Fragment> dots,
-                                         std::span<const SharedPanel> loads) {
+                                         std::span<const SharedPanel> loads,
+                                         std::span<BadIndex> bad) {
   const int size = schedule_.keys / 2;
   std::vector<AxisBinding> elements;
   std::vector<Expr> exist;
@@ -113,6 +137,12 @@ std::vector<Fragment> BandWeigher::Weigh(int band, const KeyStep& step,
   LoopBuilder::Values all;
   for (AxisBinding& element : elements) {
     for (const Expr weight : weights_) all.push_back(element(weight));
+    for (size_t c = 0; c < checks_.size(); ++c) {
+      const Expr fails = And(element.mask(), element(checks_[c].fails));
+      bad[c] = {Or(bad[c].is_found, fails), Select(fails, element(checks_[c].value), bad[c].value)};
+      builder_.Evaluate(bad[c].is_found);
+      builder_.Evaluate(bad[c].value);
+    }
   }
   // A loop of one turn or none is a branch that yields values.
   all = builder_.For(

@@ -21,6 +21,13 @@ struct RunningSoftmax {
   Expr total;  // of the thread's own keys
 };
 
+// What a thread has found at one check of an index. A branch for each score would cost more than
+// the rest of its work, so the check is made once, after the last key.
+struct BadIndex {
+  Expr is_found;
+  Expr value;
+};
+
 class BandWeigher {
  public:
   BandWeigher(LoopBuilder& builder, const Form& form, const Gpu& schedule,
@@ -33,7 +40,11 @@ class BandWeigher {
 
   // For each sum, the weights or the scores, masked. `loads` are the panels of Operands::loads.
   std::vector<Fragment> Weigh(int band, const KeyStep& step, std::span<const Fragment> dots,
-                              std::span<const SharedPanel> loads);
+                              std::span<const SharedPanel> loads, std::span<BadIndex> bad);
+
+  // What Weigh() starts with, and the checks of what it ends with.
+  std::vector<BadIndex> NoBadIndices() const;
+  void Check(std::span<const BadIndex> bad);
 
   // Replaces the scores by their weights, and scales `sums` to match.
   void UpdateSoftmax(Fragment& scores, std::span<RunningSoftmax, 2> rows, Fragment& sums);
@@ -41,6 +52,8 @@ class BandWeigher {
   RunningSoftmax Finished(const RunningSoftmax& row);
 
  private:
+  // Moves its checks for each key to `checks_`.
+  Expr Unchecked(Expr weight, ExprMap& done);
   void BindLoads(int band, const SharedPanel& panel, std::vector<AxisBinding>& elements);
   Expr Term(Expr score, Expr max) const;
 
@@ -51,6 +64,12 @@ class BandWeigher {
   const ThreadPlace& place_;
   const Expr first_row_;
   const bool is_coarse_;
+  struct IndexCheck {
+    Expr fails;
+    Expr value;
+    Expr extent;
+  };
+  std::vector<IndexCheck> checks_;
   std::vector<Expr> weights_;
   double factor_ = 1;  // of the scores, which `weights_` leaves out
   std::vector<AxisBinding> rows_;

@@ -159,7 +159,7 @@ def test_scores_and_masks_that_read_memory(gpu, device, dtype, rows, keys):
 
     check(function, arrays, modified, lambda i, j: keep & (part[i] <= part[j]))
     part[-1] = 240
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match="240"):
         function(*arrays)
 
 
