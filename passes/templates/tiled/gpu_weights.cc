@@ -35,7 +35,9 @@ BandWeigher::BandWeigher(LoopBuilder& builder, const Form& form, const Gpu& sche
       place_(place),
       first_row_(first_row),
       is_coarse_(form.accuracy == Accuracy::kCoarse && form.dtype() == DType::kFloat32) {
+  // The operands of dots make their own checks.
   ExprMap unchecked;
+  for (const DotProduct& dot : form.dots) unchecked[dot.node] = dot.node;
   for (const WeightedSum& sum : form.sums)
     weights_.push_back(Unchecked(is_coarse_ ? Coarsened(sum.weight) : sum.weight, unchecked));
   if (is_coarse_ && form.has_softmax) std::tie(weights_[0], factor_) = WithoutFactor(weights_[0]);
