@@ -6,6 +6,7 @@
 #include "ir/expr/build.h"
 #include "ir/expr/traverse.h"
 #include "passes/analysis/estimate.h"
+#include "passes/analysis/strides.h"
 #include "passes/kernel/arrange_axes.h"
 #include "passes/kernel/flatten.h"
 #include "passes/kernel/inner_loops.h"
@@ -135,6 +136,8 @@ class Splitter {
       split_.parts.push_back({OverParts(std::move(partial), part)});
     }
 
+    ReloadOutputs(s);
+
     const bool is_last =
         s + 1 == sequence_.loops.size() || sequence_.loops[s + 1].reductions.empty();
     std::vector<Output> outputs = is_last ? sequence_.row_outputs : std::vector<Output>();
@@ -142,6 +145,31 @@ class Splitter {
     Kernel combining = WithOutputs(outputs, combined);
     combining.reduced = {parts_};
     split_.parts.push_back({std::move(combining)});
+  }
+
+  // Lets later loops read what loop `s` has stored, where that is less than they would compute it
+  // from.
+  void ReloadOutputs(size_t s) {
+    std::vector<Expr> later;
+    for (size_t l = s + 1; l < sequence_.loops.size(); ++l) {
+      for (Expr root : sequence_.loops[l].Roots()) later.push_back(root);
+    }
+    const uint32_t all_axes = AxisBitsOf(kernel_.Axes());
+    const auto bytes_read = [&](ExprMap done) {
+      std::vector<Expr> roots;
+      for (Expr root : later) roots.push_back(Substitute(root, done));
+      int bytes = 0;
+      for (Expr load : WorkOf(roots).loads) {
+        if (load->axes == all_axes) bytes += ByteSize(load->dtype);
+      }
+      return bytes;
+    };
+    for (const Output& output : sequence_.loops[s].outputs) {
+      if (output.guard || buffers_[output.buffer].space != Space::kParameter) continue;
+      ExprMap reloading = at_elements_;
+      reloading[output.value] = LoadOf(output.buffer, output.offset);
+      if (bytes_read(reloading) < bytes_read(at_elements_)) at_elements_ = std::move(reloading);
+    }
   }
 
   // Stores a result for later kernels. With a copy for each position, they can read it as vectors.

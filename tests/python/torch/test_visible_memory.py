@@ -129,3 +129,25 @@ def test_only_a_real_scalar_tensor_is_saved_as_a_copy(tmp_path, make):
     torch.testing.assert_close(gradient, (x + 0.5).cos())
     [forward] = tmp_path.glob("forward_*/graph.py")
     assert forward.read_text().count("aten.clone") == (1 if make is float else 2)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_relu_after_a_batch_norm_keeps_its_mask_without_its_result(device, layout, tmp_path):
+    def function(x, mean, variance, weight, bias):
+        normed = torch.nn.functional.batch_norm(x.sin(), mean, variance, weight, bias, True)
+        return normed.relu().sum((2, 3))
+
+    def gradients(function):
+        torch.manual_seed(0)
+        x = torch.randint(-3, 4, (8, 16, 128, 128), device=device).float()
+        x = x.contiguous(memory_format=layout)
+        leaves = [x, *torch.randn(2, 16, device=device)]
+        x, weight, bias = (each.requires_grad_() for each in leaves)
+        y = function(x, torch.zeros_like(bias), torch.ones_like(bias), weight, bias)
+        weight.data.neg_(), bias.data.add_(1)
+        return torch.autograd.grad(y, leaves, torch.rand_like(y) / 1000)
+
+    ours = compiled(function, options={"dump": tmp_path})
+    torch.testing.assert_close(gradients(ours), gradients(function), rtol=1e-3, atol=1e-4)
+    (backward,) = tmp_path.glob("backward*/graph.py")
+    assert "relu" not in backward.read_text().partition("def forward(")[2].splitlines()[0]

@@ -14,8 +14,14 @@ from kiln._base.torch_compat import aot_config, lazy_graph_modules, min_cut_part
 from kiln._torch.as_is import UntraceableError
 from kiln._torch.autograd.logits import save_less_for_logits
 from kiln._torch.autograd.pooling import save_less_for_pooling
+from kiln._torch.autograd.rectifiers import mask_from_norms
 from kiln._torch.autograd.saved_inputs import save_copies, save_for_checking, saved_by_eager
-from kiln._torch.autograd.visible_memory import restore_tags, restrict_reads, stored_contents
+from kiln._torch.autograd.visible_memory import (
+    restore_tags,
+    restrict_reads,
+    stored_contents,
+    visible_tensors,
+)
 from kiln._torch.passes import effects
 from kiln._torch.passes.repeats import merge_all_repeats
 from kiln._torch.passes.returned_views import save_views_of_inputs
@@ -85,6 +91,8 @@ def partition(
     if has_budget:
         _checkpoint_random_numbers(joint.graph)
     copied = set[str]() if has_budget else restrict_reads(joint.graph, num_fwd_outputs, numbers)
+    if not has_budget:
+        mask_from_norms(joint.graph, visible_tensors(joint.graph, num_fwd_outputs, numbers))
     # The partitioner takes parameters for free to save, which a copy is not.
     inputs = enumerate(joint.graph.find_nodes(op="placeholder"))
     free = "static_lifetime_input_indices"
