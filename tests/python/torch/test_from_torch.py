@@ -80,7 +80,7 @@ def test_weights_come_first_and_sizes_are_dynamic(device):
     exported = torch.export.export(
         model, (torch.randn(50, 24),), dynamic_shapes=({0: Dim("n", max=90)},)
     )
-    function = check(exported, [(torch.randn(n, 24),) for n in (1, 2, 90)], device)
+    function = check(exported, [(torch.randn(n, 24),) for n in (0, 1, 2, 90)], device)
     names = [spec.arg.name for spec in exported.graph_signature.input_specs]
     assert [parameter.name for parameter in function.signature.parameters] == names
     assert function.signature.results == (kiln.Spec(("input.shape[0]", 3), "float32"),)
@@ -134,6 +134,21 @@ def test_a_size_of_one_is_right_or_refused():
         function = check(export(changing, torch.randn(5, 3), sizes=sizes), [(torch.randn(2, 3),)])
         with pytest.raises(ValueError, match=r"shape\[0\]"):
             function(torch.randn(1, 3))
+
+
+def test_an_empty_axis_is_right_or_refused():
+    sizes = ({0: Dim("batch"), 1: Dim("past")}, None)
+    exported = export(
+        lambda _, past, x: torch.cat([past.exp().sum(0), x]),
+        *map(torch.randn, [(2, 4, 3), (1, 3)]),
+        sizes=sizes,
+    )
+    assert "max(" not in str(kiln.Module.from_torch(exported))
+    check(exported, [(torch.randn(*shape, 3), torch.randn(1, 3)) for shape in [(0, 2), (2, 0)]])
+    for undefined in lambda _, x: x.amax(0), lambda _, x: x.argmax(), lambda _, x: x[-1]:
+        function = check(export(undefined, torch.randn(3), sizes=({0: Dim("n")},)), [])
+        with pytest.raises(kiln.Error):
+            function(torch.randn(0))
 
 
 def test_what_the_export_assumed_is_checked():
@@ -252,7 +267,7 @@ def test_the_c_program_generates_the_models_own_text(tmp_path, device):
         vocab_size=96,
         hidden_size=32,
         intermediate_size=48,
-        num_hidden_layers=1,
+        num_hidden_layers=2,
         num_attention_heads=2,
         num_key_value_heads=1,
         initializer_range=0.5,

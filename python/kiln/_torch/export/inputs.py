@@ -1,6 +1,6 @@
 """Describes an exported program's inputs anew, for tracing it again.
 
-PyTorch exports as if no dynamic size were 1, and then accepts that size all the same. These
+PyTorch exports as if no dynamic size were 0 or 1, and then accepts those all the same. These
 descriptions have the true ranges, so whatever tracing assumes of a size shows as a guard.
 """
 
@@ -50,12 +50,12 @@ class Inputs:
         numbers = []
         for x, spec in zip(traced, self.specs, strict=True):
             if isinstance(x, torch.SymInt):
-                numbers.append((spec.arg.name, x, False))
+                numbers.append((spec.arg.name, x))
             elif is_plain(x):
                 for axis, size in enumerate(x.shape):
                     if isinstance(size, torch.SymInt):
-                        numbers.append((f"{spec.arg.name}.shape[{axis}]", size, True))
-        for name, number, is_size in sorted(numbers, key=lambda x: not x[1].node.expr.is_Symbol):
+                        numbers.append((f"{spec.arg.name}.shape[{axis}]", size))
+        for name, number in sorted(numbers, key=lambda x: not x[1].node.expr.is_Symbol):
             form = linear_form(number.node.expr)
             if form is None or form[0] in self._symbols:
                 continue
@@ -63,7 +63,7 @@ class Inputs:
             known = self._ranges.get(old) or number.node.shape_env.bound_sympy(old)
             low, high = known.lower, known.upper
             # PyTorch cannot tell a least size of 2 from one of 1, and accepts both.
-            low = 1 if low == 2 or (is_size and low < 1) else low
+            low = 1 if low == 2 else low
             given = hint_of(number)
             hint = int(max(low, min(2, high))) if given is None else (given - offset) // factor
             low = min(low, hint)

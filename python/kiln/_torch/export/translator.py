@@ -25,7 +25,7 @@ from kiln._torch.export.graph import is_constant
 from kiln._torch.export.inputs import Inputs, linear_form
 from kiln._torch.fx import inspection
 from kiln._torch.fx.inspection import fake_of
-from kiln._torch.fx.values import DTYPES, Number, Tensor
+from kiln._torch.fx.values import DTYPES, Number, Size, Tensor
 from kiln._torch.passes.placement import Placement
 from kiln._torch.rules.table import Rule
 from kiln._torch.translate.translator import Translator
@@ -128,6 +128,16 @@ class ExportTranslator(Translator):
         if not getattr(condition, "measured", False):
             self._builder.require(scalar or self._builder.constant(bool(condition)), node.args[1])
         return None
+
+    def _strides_of(self, fake: torch.Tensor) -> list[Size]:
+        """Without `max(n, 1)`, which matters only if it is empty, and hides that it is dense."""
+        sizes = [size for size in fake.shape if isinstance(size, torch.SymInt)]
+        floors = [(torch.sym_max(size, 1), size.node.expr) for size in sizes]
+        plain = {x.node.expr: expr for x, expr in floors if isinstance(x, torch.SymInt)}
+        return [
+            x if isinstance(x, int) else self._symbols.of_expression(x.node.expr.xreplace(plain))
+            for x in fake.stride()
+        ]
 
     def _refuse_calls(self, crossing: Sequence[Any]) -> None:
         """`crossing` has the parameters and the results, which must be on the one device."""

@@ -23,6 +23,7 @@ from kiln._torch.fx.values import (
     HostScalar,
     Number,
     Opaque,
+    Size,
     Tensor,
     UnsupportedError,
     holds,
@@ -343,10 +344,13 @@ class Translator:
                     tensor = builder.filled("result", shape, dtype, tensor)
             self._claimed.add(tensor)
             if base is None:
-                builder.set_strides(tensor, self._symbols.sizes(fake.stride()))
+                builder.set_strides(tensor, self._strides_of(fake))
             return Tensor(tensor, fake, base, computed=base is None)
 
         return finish
+
+    def _strides_of(self, fake: torch.Tensor) -> list[Size]:
+        return self._symbols.sizes(fake.stride())
 
     def _is_taken(self, tensor: int) -> bool:
         """Whether it stands for another node already."""
