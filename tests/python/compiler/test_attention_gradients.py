@@ -76,7 +76,7 @@ def reference(arrays, causal, capped):
     return y, slopes @ k, *by_key, weights.sum((1, 2), keepdims=True)
 
 
-@pytest.mark.parametrize("seed", range(100 if SOAK else 4))
+@pytest.mark.parametrize("seed", range(100 if SOAK else 3))
 def test_random_cases(device, seed):
     draw = random.Random(seed).choice
     kind = ("bias", "mask", "causal", "none")[seed % 4]

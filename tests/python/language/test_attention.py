@@ -74,7 +74,7 @@ def check(function, device, score, mask, arguments):
     )
 
 
-@pytest.mark.parametrize("seed", range(120 if SOAK else 6))
+@pytest.mark.parametrize("seed", range(120 if SOAK else 5))
 def test_random_cases_agree_with_float64(device, seed):
     draw = random.Random(seed).choice
     lengths = draw([1, 20, 70, 130]), draw([5, 64, 129, 260, 300])

@@ -192,7 +192,7 @@ def generating_every_mask(monkeypatch):
     """Also where PyTorch's kernel would be faster."""
     from kiln._torch.tracing import whole_attention
 
-    monkeypatch.setattr(whole_attention, "_beats_kernel", lambda _, mask, __: mask is not None)
+    monkeypatch.setattr(whole_attention, "_beats_kernel", lambda _q, _v, mask, _: mask is not None)
 
 
 def errors_of(function, arguments, expected):

@@ -29,9 +29,7 @@ from kiln._torch.rules.attention_operators import in_order, order_of
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _TENSOR_CORES = (8, 0)  # the first compute capability with those that Kiln uses
-# Up to here a gradient's time goes into the scores, which Kiln computes twice and cuDNN once. That
-# pays only if tiles are skipped, which a bias may not allow.
-_SMALL_HEAD = 64
+_MAX_FAST_HEAD = 128  # larger ones leave a GPU's registers room only for small tiles
 _ONE_TILE = 64  # of queries, which leave nothing to skip
 
 
@@ -108,13 +106,18 @@ def has_fast_tiles(query: Tensor) -> bool:
     )
 
 
-def _beats_kernel(query: Tensor, mask: Tensor | None, causal: bool) -> bool:
+def _beats_kernel(query: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> bool:
     """PyTorch's kernels read a bias for every score, but give its gradient without storing more."""
     if query.is_cuda:
-        if mask is None or mask.requires_grad or (hint_of(query.shape[2]) or 0) <= _ONE_TILE:
-            return False
-        is_trained = query.requires_grad and torch.is_grad_enabled()
-        return bool(mask.dtype == torch.bool or not is_trained or query.shape[3] > _SMALL_HEAD)
+        # With symbolic lengths, Kiln's kernels take twice as long.
+        is_fixed = all(type(x.shape[2]) is int for x in (query, value))
+        return bool(
+            mask is not None
+            and not mask.requires_grad
+            and is_fixed
+            and query.shape[2] > _ONE_TILE
+            and max(query.shape[3], value.shape[3]) <= _MAX_FAST_HEAD
+        )
     # On a CPU they also skip less of a causal mask, but may have instructions for 16-bit products.
     if query.dtype in HALVES:
         return bool(torch.backends.cpu.get_cpu_capability() == "AVX2")
@@ -207,7 +210,7 @@ def _attend(
     if question not in choices:
         choices[question] = _ask_pytorch(tensors, causal, grouped)
     choice = choices[question]
-    if choice.has_kernel and not _beats_kernel(query, mask, causal):
+    if choice.has_kernel and not _beats_kernel(query, value, mask, causal):
         return as_pytorch_does()
 
     if choice.masks_finitely and mask is not None:
