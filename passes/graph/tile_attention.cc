@@ -38,6 +38,9 @@ constexpr int64_t kSummarySide = 128;
 constexpr int64_t kMostSidesWithoutSummary = 2;
 // Of the rows of a copy, in elements, so that each starts a whole vector.
 constexpr int64_t kCopiedRowStep = 8;
+constexpr int64_t kVectorBytes = 16;
+// A GPU fetches unaligned rows slowly, but only a tensor that is read this often repays a copy.
+constexpr double kMinReadsOfUnaligned = 4;
 // A smaller tensor stays in the nearest cache, in any layout.
 constexpr double kMinRepackedElements = 1 << 16;
 
@@ -130,16 +133,37 @@ class AttentionTiler {
         RewriteVarying(compute.value, done, [&](Expr node, std::span<const Expr> operands) {
           const bool is_bias =
               node->op == Op::kLoad && DependsOn(node, row_) && DependsOn(node, key_);
-          return is_bias ? Repacked(node, operands) : Expr();
+          return is_bias ? Repacked(compute, node, operands) : Expr();
         });
   }
 
-  Expr Repacked(Expr load, std::span<const Expr> operands) {
+  bool GainsByAligning(const ComputeNode& compute, Expr load, const Indices& strides) const {
+    Indices shared = AxesOf(std::span(compute.kept).first(compute.kept.size() - 1));
+    std::erase_if(shared,
+                  [&](Expr axis) { return axis->op != Op::kAxis || DependsOn(load, axis); });
+    if (!on_gpu_ || LikelyProduct(ExtentsOf(shared)) < kMinReadsOfUnaligned) return false;
+    bool is_aligned = true;
+    for (size_t d = 0; d < strides.size(); ++d) {
+      const Expr index = load[d + 1];
+      if (IntegerOf(graph_.tensor(SourceOf(load)).shape[d]) == 1) continue;
+      // The copy of a broadcast tensor would be larger than it is.
+      if (Likely(strides[d]) == 0 || (VariesInTile(index) && index != row_ && index != key_))
+        return false;
+      if (VariesInTile(index) && IntegerOf(strides[d]) != 1)
+        is_aligned &= strides[d]->facts.MultipleOf(kVectorBytes / ByteSize(load->dtype));
+    }
+    return !is_aligned;
+  }
+
+  Expr Repacked(const ComputeNode& compute, Expr load, std::span<const Expr> operands) {
     const Tensor source = graph_.tensor(SourceOf(load));
     const std::span<const Expr> indices = operands.subspan(1);
     const Indices strides = StridesOf(pool_, source);
     for (size_t d = 0; d < indices.size(); ++d) {
-      if (VariesInTile(indices[d]) && std::abs(Likely(strides[d])) <= 1) return {};
+      if (VariesInTile(indices[d]) && std::abs(Likely(strides[d])) <= 1 &&
+          !GainsByAligning(compute, load, strides)) {
+        return {};
+      }
     }
     if (LikelyProduct(source.shape) < kMinRepackedElements) return {};
     std::vector<size_t> order(indices.size());
@@ -157,7 +181,8 @@ class AttentionTiler {
     const auto [copy, is_new] = copies_.try_emplace(element);
     if (is_new) {
       copy->second = AddStage(shape, {}, element);
-      shape.back() = CeilDiv(shape.back(), kCopiedRowStep) * kCopiedRowStep;
+      const int64_t step = std::max(kCopiedRowStep, kVectorBytes / ByteSize(load->dtype));
+      shape.back() = CeilDiv(shape.back(), step) * step;
       graph_.function->tensors[copy->second].strides = RowMajorStrides(pool_, shape);
     }
     return Load(load->dtype, copy->second, operands[0], in_copy);

@@ -8,7 +8,8 @@
 //      @y: ... = attend(..., @any[i0 // 128, 0, i2 // 128] and (@all[...] or @m[i0, i2]))[0]
 //
 // A bias whose neighbours in memory belong to other heads is copied, so that a tile takes whole
-// lines. Its greatest value in each row is found once for the batch that shares it.
+// lines. So is one with unaligned rows that many heads share. Its greatest value in each row is
+// found once for the batch that shares it.
 #pragma once
 
 #include "ir/lowered/target.h"

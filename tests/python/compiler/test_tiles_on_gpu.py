@@ -174,6 +174,19 @@ def test_a_bias_with_its_heads_innermost_and_odd_rows(gpu):
     )
 
 
+def test_a_mask_with_unaligned_rows_is_copied_and_then_fetched_ahead(gpu, tmp_path):
+    declared = "@keep: bool[$m, $n]"
+    module = attention((4, "$m", "$n", 8, 8), "float16", mask="@keep[i1, i3]", declared=declared)
+    link(gpu, module).dump(tmp_path / "dump")
+    (source,) = (tmp_path / "dump").glob("*.cu")
+    assert re.search(r"kiln_copy<16>\(.*\* 1\);", source.read_text())
+    function = on(gpu, module)
+    for rows, keys in [(70, 151), (0, 9), (20, 0)]:
+        keep = normal((rows, keys)) < 0.5
+        arrays = [*operands((4, rows, keys, 8, 8), "float16"), keep]
+        check(function, arrays, mask=lambda i, j, keep=keep: keep)
+
+
 def test_a_copy_stops_at_the_end_of_its_tensor(gpu):
     sizes = 1, 30, 67, 8, 8
     module = attention(sizes, "float16", "%s + float32(@bias[i3])", declared="@bias: float16[67]")
