@@ -346,6 +346,12 @@ def tracing_settings() -> dict[str, object]:
     return settings | {name: x for name in _DYNAMO_SETTINGS if (x := getattr(dynamo, name, None))}
 
 
+def own_python_kernels() -> set[str]:
+    """Those of `python_kernels` that PyTorch itself has registered, as faster forms of ATen's."""
+    libraries = getattr(sys.modules.get("torch._native.registry"), "_override_libs", {})
+    return {name for library in libraries.values() for name in getattr(library, "_op_impls", ())}
+
+
 def backend_id_of(graph: Any) -> str | None:
     """The name under which the precompile cache expects what a backend makes of the graph."""
     return getattr(graph, "_backend_id", None)

@@ -1,8 +1,18 @@
 """Draws and checks under torch.compile, which count even if nothing uses their results."""
 
+import sys
+import types
+
 import pytest
 
-from tests.python.support.torch_support import assert_same, compiled, counting, torch, torch_device
+from tests.python.support.torch_support import (
+    assert_same,
+    check,
+    compiled,
+    counting,
+    torch,
+    torch_device,
+)
 
 device = torch_device
 functional = torch.nn.functional
@@ -150,6 +160,17 @@ def test_a_kernel_that_python_overrides_is_called(device):
         library.impl("sinh", lambda x: x * 3, device.upper())
         function = compiled(lambda x: x.sinh() + 1, mode="reduce-overhead")
         assert [function(torch.ones(1, device=device)).item() for _ in range(4)] == [4] * 4
+
+
+def test_a_kernel_that_pytorch_itself_overrides_is_compiled(monkeypatch):
+    """Newer versions register some in Python, such as that of `bmm` on CUDA."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("sinh", lambda x: (x.exp() - (-x).exp()) / 2, "CPU")
+        name = "torch._native.registry"
+        registry = sys.modules.get(name) or types.SimpleNamespace(_override_libs={})
+        monkeypatch.setitem(sys.modules, name, registry)
+        monkeypatch.setitem(registry._override_libs, ("aten", "sinh", "CPU"), library)
+        check(lambda x: (x @ x).sinh(), lambda: [(torch.rand(2, 3, 3),)])
 
 
 @pytest.mark.parametrize("name", ["sinh", "cosh"])

@@ -66,7 +66,7 @@ class _Lookup:
         self, graph: torch.fx.GraphModule, examples: Sequence[object], request: Request
     ) -> None:
         self._graph, self._examples, self._request = graph, examples, request
-        self._shape_env = getattr(detect_fake_mode(examples), "shape_env", None)
+        self._shape_env: Any = getattr(detect_fake_mode(examples), "shape_env", None)
         self.record: Record | UnsavableError | None = None
         self.key: str | None = None
         if _core.is_cache_on() and not torch.compiler.config.force_disable_caches:

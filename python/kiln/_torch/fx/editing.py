@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
@@ -21,7 +21,7 @@ from kiln._torch.fx.symbols import hint_of
 
 aten = torch.ops.aten
 
-Extent = int | torch.SymInt
+Extent: TypeAlias = int | torch.SymInt
 
 # What a new node takes over from the one that it stands for: its pass, and its place in the source.
 _INHERITED = ("partitioner_tag", "stack_trace", "nn_module_stack", "seq_nr", "custom")

@@ -20,6 +20,7 @@ from kiln._base.torch_compat import (
     OpOverload,
     is_stream_capturing,
     opname_of,
+    own_python_kernels,
     python_kernels,
     schema_of,
     tree_leaves,
@@ -105,10 +106,11 @@ def is_custom(op: Any) -> bool:
 
 
 def kernel_names(op: Any) -> set[str]:
-    """As `torch.library` lists those that it has replaced."""
+    """As `torch.library` lists those that it has replaced. PyTorch's own mean what ATen's do."""
     if not isinstance(op, OpOverload) or op.namespace != "aten":
         return set()
-    return {f"{op.name().replace('::', '/')}/{key}" for key in _KERNEL_KEYS}
+    names = {f"{op.name().replace('::', '/')}/{key}" for key in _KERNEL_KEYS}
+    return names if names.isdisjoint(python_kernels) else names - own_python_kernels()
 
 
 def is_overridden(op: Any) -> bool:

@@ -62,7 +62,7 @@ def _edges(region: Region) -> list[Extent]:
 
 def _has_wide_products(device: torch.device) -> bool:
     """Whether ATen gives a float32 result for 16-bit factors."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cuda" and int(torch.cuda.get_device_capability(device)[0]) >= 8
 
 
 class _Sweep:
