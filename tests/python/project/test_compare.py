@@ -54,7 +54,7 @@ def test_names_are_ignored(compare_edited, name, pattern, replacement):
         (CPU, r", %end", ", %begin", "\n+"),
         (GPU, r"\* 300", "* 301", "* 301"),
         (GPU, r"v1 >>", "v0 >>", "v0 >>"),
-        (GPU, r'c"\\01', r'c"\\02', r'c"\02'),
+        (GPU, r'c"\\0\d', r'c"\\7F', r'c"\7F'),
         (GPU, r"(?s)\A.*", "failed: no memory\n", "no memory"),
     ],
     ids=["operation", "operand", "constant", "GPU operand", "table", "failure"],
