@@ -175,8 +175,11 @@ stub::Record StubRecords::NoteOf(std::string_view name, const Launch& launch) {
   for (size_t i = 0; i < count; ++i) {
     if (launch.kernel->buffers[i].written) stored = std::min(stored, launch.buffers[i]);
   }
+  // A name of any length takes the same room, so renaming a kernel moves nothing in the table.
+  std::vector<char> padded(kMaxNameBytes);
+  name.copy(padded.data(), padded.size() - 1);
   return table_.Add(
-      stub::StepNote{.name = table_.AddText(name),
+      stub::StepNote{.name = table_.AddList(padded).offset,
                      .tensor = std::cmp_less(stored, interface_.tensors.size()) ? stored : -1,
                      .bytes = table_.AddList(FormulaOf(launch.bytes))});
 }

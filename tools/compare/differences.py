@@ -20,6 +20,8 @@ _TOKEN = re.compile(
     |(?P<local>(?<=%)[\w.]+|\bv\d+(?=\b|_))""",
     re.MULTILINE | re.VERBOSE,
 )
+# As a stub's table holds it, for profilers.
+_PADDED_NAME = re.compile(r"kiln_k\d+_\w+(?:\\00)+")
 
 
 def renamed(code: str, spell: Callable[[int], str] = str) -> list[str]:
@@ -29,6 +31,8 @@ def renamed(code: str, spell: Callable[[int], str] = str) -> list[str]:
 
     def replace(token: re.Match[str]) -> str:
         match token.lastgroup:
+            case "string":
+                return _PADDED_NAME.sub("kernel", token[0])
             case "comment":
                 return ""
             case "kernel":
