@@ -1,6 +1,7 @@
 #include "passes/graph/fuse.h"
 
 #include <algorithm>
+#include <type_traits>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
@@ -266,6 +267,31 @@ class Fuser {
 };
 
 }  // namespace
+
+absl::flat_hash_map<TensorId, std::vector<Group*>> ReadersIn(FusedGraph& fused) {
+  absl::flat_hash_map<TensorId, std::vector<Group*>> readers;
+  for (const TensorId tensor : TensorsOf(fused.graph.function->results))
+    readers[tensor].push_back(nullptr);
+  for (FusedNode& node : fused.nodes) {
+    std::visit(Overloaded{[&](Group& group) {
+                            absl::flat_hash_set<TensorId> seen;
+                            for (const Member& member : group.members) {
+                              for (const Expr load : member.loads) {
+                                if (seen.insert(SourceOf(load)).second)
+                                  readers[SourceOf(load)].push_back(&group);
+                              }
+                            }
+                          },
+                          [&](auto& other) {
+                            if constexpr (std::is_constructible_v<GraphNode, decltype(other)>) {
+                              for (const TensorId t : TensorsReadBy(other))
+                                readers[t].push_back(nullptr);
+                            }
+                          }},
+               node);
+  }
+  return readers;
+}
 
 FusedGraph Fuse(const Graph& graph, const Target& target) {
   return {graph, Fuser(graph, target).Run()};

@@ -11,6 +11,7 @@
 #include <variant>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "ir/lowered/target.h"
 #include "passes/graph/graph.h"
 #include "passes/graph/group.h"
@@ -24,6 +25,9 @@ struct FusedGraph {
   const Graph& graph;  // for all but its nodes
   std::vector<FusedNode> nodes;
 };
+
+// For each tensor, the groups that load it. Null stands for any other reader, and for the caller.
+absl::flat_hash_map<TensorId, std::vector<Group*>> ReadersIn(FusedGraph& fused);
 
 // The groups hold only what must be stored, and never load what they have stored themselves.
 FusedGraph Fuse(const Graph& graph, const Target& target);

@@ -3,15 +3,12 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <type_traits>
 #include <utility>
 #include <variant>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
 #include "ir/expr/build.h"
-#include "ir/expr/overloaded.h"
 #include "ir/expr/reducer.h"
 #include "ir/expr/traverse.h"
 #include "passes/analysis/estimate.h"
@@ -95,29 +92,7 @@ void Inline(const Group& norm, Group& reader) {
 
 void FuseNorms(FusedGraph& fused) {
   const Graph& graph = fused.graph;
-  // Null stands for a reader that is no group.
-  absl::flat_hash_map<TensorId, std::vector<Group*>> readers;
-  for (const TensorId tensor : TensorsOf(graph.function->results))
-    readers[tensor].push_back(nullptr);
-  for (FusedNode& node : fused.nodes) {
-    std::visit(Overloaded{[&](Group& group) {
-                            absl::flat_hash_set<TensorId> seen;
-                            for (const Member& member : group.members) {
-                              for (const Expr load : member.loads) {
-                                if (seen.insert(SourceOf(load)).second)
-                                  readers[SourceOf(load)].push_back(&group);
-                              }
-                            }
-                          },
-                          [&](auto& other) {
-                            if constexpr (std::is_constructible_v<GraphNode, decltype(other)>) {
-                              for (const TensorId t : TensorsReadBy(other))
-                                readers[t].push_back(nullptr);
-                            }
-                          }},
-               node);
-  }
-
+  absl::flat_hash_map<TensorId, std::vector<Group*>> readers = ReadersIn(fused);
   std::vector<bool> is_gone(fused.nodes.size());
   const auto group_at = [&](size_t n) {
     return n < fused.nodes.size() ? std::get_if<Group>(&fused.nodes[n]) : nullptr;

@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "absl/container/flat_hash_set.h"
 #include "ir/expr/build.h"
 #include "ir/expr/reducer.h"
 #include "ir/expr/traverse.h"
@@ -45,8 +46,8 @@ bool OnlyReduces(const Group& group) {
          !group.ordered;
 }
 
-const Member* StoreOf(const Group& group, Expr load) {
-  const auto found = std::ranges::find(group.members, SourceOf(load), &Member::target);
+const Member* StoreOf(const Group& group, TensorId tensor) {
+  const auto found = std::ranges::find(group.members, tensor, &Member::target);
   return found == group.members.end() ? nullptr : &*found;
 }
 
@@ -79,7 +80,7 @@ std::optional<Group> Paired(const Graph& graph, const Group& rows, const Group& 
   for (Member member : columns.members) {
     for (Expr& index : member.indices) index = Substitute(index, *done);
     member.value = Rewrite(member.value, *done, [&](Expr node, std::span<const Expr> operands) {
-      const Member* store = node->op == Op::kLoad ? StoreOf(rows, node) : nullptr;
+      const Member* store = node->op == Op::kLoad ? StoreOf(rows, SourceOf(node)) : nullptr;
       if (store == nullptr) return Expr();
       independent &= !store->per_row && !store->value->has_reduce &&
                      std::ranges::equal(operands.subspan(1), store->indices);
@@ -97,7 +98,7 @@ std::optional<Group> Paired(const Graph& graph, const Group& rows, const Group& 
     independent &= !graph.AliasSetOf(member.target);
     if (member.per_column) continue;
     for (Expr load : member.loads) {
-      independent &= StoreOf(columns, load) == nullptr;
+      independent &= StoreOf(columns, SourceOf(load)) == nullptr;
       const bool along_row = (load->operands.back()->axes >> rows.kept.size()) != 0;
       shares |= along_row && std::ranges::any_of(paired.members, [&](const Member& other) {
                   return other.per_column && std::ranges::count(other.loads, load) > 0;
@@ -105,6 +106,36 @@ std::optional<Group> Paired(const Graph& graph, const Group& rows, const Group& 
     }
   }
   return independent && shares ? std::optional(std::move(paired)) : std::nullopt;
+}
+
+// Drops the stores that only the sums read. In the fallback those compute the values again.
+void DropHandOvers(Group& paired, const absl::flat_hash_set<TensorId>& read_once) {
+  const bool rows_go_first = StoreOf(paired.fallback[0], paired.members[0].target) != nullptr;
+  if (!rows_go_first) return;
+  Group& rows = paired.fallback[0];
+  absl::flat_hash_set<TensorId> dropped;
+  for (Member& member : paired.fallback[1].members) {
+    ExprMap done;
+    member.value = Rewrite(member.value, done, [&](Expr node, std::span<const Expr> operands) {
+      const Member* store = node->op == Op::kLoad ? StoreOf(rows, SourceOf(node)) : nullptr;
+      const auto is_plain = [](Expr index) { return index->op == Op::kAxis || index->axes == 0; };
+      if (store == nullptr || !read_once.contains(store->target) || store->value->has_check ||
+          !IsTrue(operands[0]) || !std::ranges::all_of(store->indices, is_plain))
+        return Expr();
+      ExprMap axes;
+      for (size_t d = 0; d < store->indices.size(); ++d) {
+        if (store->indices[d]->op == Op::kAxis) axes[store->indices[d]] = operands[d + 1];
+      }
+      dropped.insert(store->target);
+      return SubstituteVarying(store->value, axes);
+    });
+    member.loads = WorkOf({&member.value, 1}).loads;
+  }
+  for (const Member& member : paired.fallback[1].members) {
+    for (const Expr load : member.loads) dropped.erase(SourceOf(load));
+  }
+  for (Group* group : {&paired, &rows})
+    std::erase_if(group->members, [&](const Member& m) { return dropped.contains(m.target); });
 }
 
 // Moves `second` into a group near the end of `nodes`, if one can be its partner.
@@ -127,11 +158,19 @@ bool JoinPartner(const Graph& graph, std::vector<FusedNode>& nodes, Group& secon
 }  // namespace
 
 void PairColumnSums(FusedGraph& fused) {
+  absl::flat_hash_set<TensorId> read_once;
+  for (const auto& [tensor, readers] : ReadersIn(fused)) {
+    if (readers.size() == 1) read_once.insert(tensor);
+  }
   auto& [graph, nodes] = fused;
   for (FusedNode& node : std::exchange(nodes, {})) {
     auto* group = std::get_if<Group>(&node);
     if (group == nullptr || !group->reduces() || !JoinPartner(graph, nodes, *group))
       nodes.push_back(std::move(node));
+  }
+  for (FusedNode& node : nodes) {
+    auto* group = std::get_if<Group>(&node);
+    if (group != nullptr && !group->fallback.empty()) DropHandOvers(*group, read_once);
   }
 }
 
