@@ -170,6 +170,18 @@ def test_a_write_of_no_elements_stores_nothing(device, rows, expected):
     assert y.tolist() == [50, 51, expected]
 
 
+@pytest.mark.parametrize("rows", [100, 4100])
+def test_row_and_column_sums_of_a_sum_of_several(gpu, rows):
+    def gradients(a, b, c, x):
+        g = a + b + c
+        return g - (g * x).sum(-1, keepdims=True), (g * x).sum(0)
+
+    arrays = np.round(normal(4, rows, 24) * 2)
+    results = kiln.jit(gradients)(*(kiln.asarray(array, device=gpu) for array in arrays))
+    for result, expected in zip(results, gradients(*arrays), strict=True):
+        np.testing.assert_array_equal(result.numpy(), expected)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("shape", [(4100, 24), (4097, 1000), (2, 2050, 320), (100, 64)])
 def test_row_and_column_sums_of_the_same_data(device, shape, dynamic):

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
-from networkx.algorithms import flow
 from torch.utils.checkpoint import CheckpointPolicy
 
 from kiln._base.torch_compat import aot_config, lazy_graph_modules, min_cut_partition
@@ -67,6 +66,8 @@ def _checkpoint_random_numbers(graph: torch.fx.Graph) -> None:
 @contextlib.contextmanager
 def _with_faster_flows() -> Iterator[None]:
     """Every algorithm finds the same cut. On a model's graph, this one is eight times as fast."""
+    from networkx.algorithms import flow  # inference need not wait for it
+
     usual, flow.maxflow.default_flow_func = flow.maxflow.default_flow_func, flow.boykov_kolmogorov
     try:
         yield
