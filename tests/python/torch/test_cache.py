@@ -82,6 +82,18 @@ def test_a_hit_compiles_other_forms_of_the_backward_pass(device, traces):
     assert len(traces) == 1
 
 
+def test_inference_under_autocast_keeps_the_types_that_were_traced(device, traces):
+    def exact(x):
+        with torch.autocast(device, enabled=False):
+            return (x @ x).sin()
+
+    (x,) = normal(device, (64, 64))
+    for _ in range(2):
+        with torch.autocast(device, torch.bfloat16):
+            assert_same(anew(exact)(x), exact(x), rtol=1e-4, atol=1e-4)
+    assert len(traces) == 1
+
+
 def test_a_hit_brings_the_guards_that_the_compile_added(device, traces):
     def attend(q, k):
         return F.scaled_dot_product_attention(q, k, k) * q.shape[2]
@@ -285,7 +297,7 @@ def start(step, machine):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / machine / "inductor")
         try:
             step()
-            print(step.__name__, flush=True)
+            os.write(1, (step.__name__ + os.linesep).encode())  # whole, though two race
         except BaseException:
             traceback.print_exc(file=sys.stdout)
             sys.stdout.flush()

@@ -21,7 +21,6 @@ from kiln._base.torch_compat import (
     aot_config,
     boxed,
     in_tracing_context,
-    is_any_autocast_enabled,
     replaced,
     wrappers_from_entry,
 )
@@ -68,7 +67,6 @@ class Record:
     graphs: dict[str, bytes]  # by their roles
     rest: bytes  # Kiln's findings, AOTAutograd's facts and its entry
     symbols: dict[str, Any]
-    has_autocast: bool
     stacks: list[str]  # of the nodes of Dynamo's graph
 
 
@@ -85,7 +83,6 @@ class Recorder:
         self._failure: UnsavableError | None = None
         self._entry: Any = None
         self._facts: Any = None
-        self._has_autocast = bool(is_any_autocast_enabled())
         self.findings: Findings | None = None  # unless the graph runs as it is
 
     @contextlib.contextmanager
@@ -115,7 +112,7 @@ class Recorder:
         if facts.tokens or facts.num_backward_tokens:
             raise UnsavableError("it has an operator with an effect")
         rest = dump((self.findings, facts, entry))
-        return Record(self._graphs, rest, facts_of(shape_env), self._has_autocast, stacks)
+        return Record(self._graphs, rest, facts_of(shape_env), stacks)
 
 
 @contextlib.contextmanager
@@ -145,6 +142,6 @@ def restore(
             )
             entry.compiled_bw.result.run = forms
         # The wrappers turn autocast off if it is on while they are made.
-        with torch.autocast("cpu") if record.has_autocast else DisableAutocast():
+        with torch.autocast("cpu") if findings.has_autocast else DisableAutocast():
             compiled = assembly.shortcut or wrappers_from_entry(entry)
     return assembly.gated(compiled, plain())

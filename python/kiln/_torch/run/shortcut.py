@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from kiln._base.torch_compat import TracingContext, is_any_autocast_enabled, set_grad_enabled
+from kiln._base.torch_compat import TracingContext, set_grad_enabled
 from kiln._torch.run.audit import has_custom_operators
 
 
@@ -23,7 +23,7 @@ def _are_plain(descriptions: Sequence[Any], kind: str, count: int) -> bool:
 def _needs_no_wrapper(graph: torch.fx.Graph, argument_count: int) -> bool:
     context = TracingContext.try_get()
     facts = context and context.fw_metadata
-    if not facts or context.fakify_first_call or is_any_autocast_enabled():
+    if not facts or context.fakify_first_call:
         return False
     inputs = [node.meta.get("desc") for node in graph.find_nodes(op="placeholder")]
     outputs = graph.output_node().meta.get("desc", [None])
@@ -56,5 +56,5 @@ def _with_arguments(run: Callable[[list[Any]], Any]) -> Callable[..., Any]:
 def shortcut_for(
     compiled: Callable[..., Any], graph: torch.fx.Graph, argument_count: int
 ) -> Callable[..., Any] | None:
-    """None if the wrappers cannot be left out. No argument may be a container."""
+    """None if the wrappers cannot be left out. It is not for containers, nor under autocast."""
     return _with_arguments(compiled) if _needs_no_wrapper(graph, argument_count) else None

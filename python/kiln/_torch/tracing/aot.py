@@ -17,6 +17,7 @@ from kiln._base.torch_compat import (
     aot_autograd,
     aot_config,
     explain_change,
+    is_any_autocast_enabled,
     is_zero_tensor,
     set_deterministic,
     without_dynamo_wrapper,
@@ -104,6 +105,7 @@ class _Tracing:
     ) -> None:
         self._graph, self._examples, self._request = graph, examples, request
         self._onlooker = onlooker
+        self._has_autocast = bool(is_any_autocast_enabled())  # AOTAutograd compiles without it
         self._held = tuple(inputs_of(graph)[1])
         self._observer = Observer((*examples, *self._held))
         self._training: Training | None = None
@@ -190,6 +192,7 @@ class _Tracing:
         return Findings(
             argument_count=len(self._examples),
             takes_containers=any(isinstance(x, list | tuple | dict) for x in self._examples),
+            has_autocast=self._has_autocast,
             tensors={*tensors},
             written=seen.written,
             uncounted=seen.uncounted,

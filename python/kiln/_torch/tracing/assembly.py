@@ -33,6 +33,7 @@ class Findings:
 
     argument_count: int  # the inputs end with the tensors that the graph holds
     takes_containers: bool
+    has_autocast: bool  # around the call, so that the wrappers must turn it off
     tensors: set[int]
     written: set[int]
     uncounted: set[int]  # those of them that are written only through `.data`
@@ -76,7 +77,7 @@ class Assembly:
         compiled = joining_aliases(self._casts.compile(compiler, traced), traced.graph)
         if found.training is not None and not found.training.has_subclasses:
             compiled = sharing_versions(compiled, traced.graph)
-        if role == "inference" and not found.takes_containers:
+        if role == "inference" and not (found.takes_containers or found.has_autocast):
             self.shortcut = shortcut_for(compiled, traced.graph, found.argument_count)
         return compiled
 
