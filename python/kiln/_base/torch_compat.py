@@ -349,7 +349,15 @@ def tracing_settings() -> dict[str, object]:
 def own_python_kernels() -> set[str]:
     """Those of `python_kernels` that PyTorch itself has registered, as faster forms of ATen's."""
     libraries = getattr(sys.modules.get("torch._native.registry"), "_override_libs", {})
-    return {name for library in libraries.values() for name in getattr(library, "_op_impls", ())}
+    names = {name for library in libraries.values() for name in getattr(library, "_op_impls", ())}
+
+    def is_in_force(name: str) -> bool:
+        """It is not if another has replaced it in turn."""
+        namespace, operator, key = name.split("/")
+        dump: str = _find("_C._dispatch_dump")(f"{namespace}::{operator}")
+        return dump.count(f"\n{key} (inactive)") <= 1
+
+    return set(filter(is_in_force, names))
 
 
 def backend_id_of(graph: Any) -> str | None:
