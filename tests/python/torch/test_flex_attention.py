@@ -191,6 +191,22 @@ def test_what_stays_unfused_says_so():
         assert_same(compiled(attend)(*arguments), attend(*arguments))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_statistics_in_float64_are_eagers(dtype, is_trained):
+    def attend(q, k, v, table):
+        asked = flex.AuxRequest(lse=True)
+        y, aux = flex.flex_attention(q, k, v, lambda s, b, h, i, j: s + table[j], return_aux=asked)
+        return y if is_trained else aux.lse
+
+    torch.compiler.reset()
+    table = torch.randn(40, dtype=torch.float64, requires_grad=is_trained)
+    arguments = *operands("cpu", 20, dtype=dtype), table
+    run = with_gradients if is_trained else lambda function: function
+    with pytest.warns(RuntimeWarning, match="runs unfused .* float64"):
+        assert_same(run(compiled(attend))(*arguments), run(attend)(*arguments))
+
+
 def test_gradients_repeat_in_deterministic_mode(device):
     def attend(q, k, v, table):
         return flex.flex_attention(q, k, v, lambda s, b, h, i, j: s + table[h, (i - j) % 7])

@@ -24,6 +24,7 @@ from kiln._base.torch_compat import (
     tree_leaves,
     unset_fake_temporarily,
 )
+from kiln._torch.as_is import UntraceableError
 from kiln._torch.fx.inspection import fake_of, is_view, name_of, parts_in_use
 from kiln._torch.fx.values import HALVES, UnsupportedError, is_empty, is_plain
 from kiln._torch.passes.effects import draws, is_custom
@@ -354,6 +355,11 @@ def _replace(whole: Node, results: Any) -> None:
                 taker.replace_all_uses_with(results[at])
 
 
+def _warn_of_unfused(call: Node, reason: object) -> None:
+    message = f"{call.target.name()} runs unfused and stores all its scores, since {reason}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
 def _rewrite(module: GraphModule, call: Node) -> None:
     is_forward, before = _is_flex(call), call.prev
     try:
@@ -366,11 +372,21 @@ def _rewrite(module: GraphModule, call: Node) -> None:
     except UnsupportedError as reason:
         while call.prev is not before:
             module.graph.erase_node(call.prev)
-        message = f"{call.target.name()} runs unfused and stores all its scores, since {reason}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        _warn_of_unfused(call, reason)
     else:
         added = [node for node in module.graph.nodes if before < node < call]
         _erase_unused(module.graph, {call, *_takers(call), *added})
+
+
+def refuse_float64_statistics(graph: torch.fx.Graph) -> None:
+    """PyTorch traces them as float32, whatever it computes them in."""
+    for call in filter(_is_flex, graph.nodes):
+        types = {getattr(fake_of(x), "dtype", None) for x in call.all_input_nodes}
+        statistics = [x for at, xs in (parts_in_use(call) or {}).items() if at > 0 for x in xs]
+        if torch.float64 in types and any(x.users for x in statistics):
+            reason = "it needs statistics in float64"
+            _warn_of_unfused(call, reason)
+            raise UntraceableError(f"flex_attention cannot be traced: {reason}")
 
 
 def inline_flex_attention(module: GraphModule) -> None:

@@ -31,7 +31,7 @@ from kiln._torch.autograd.training import Training
 from kiln._torch.fx.overlap import Separation
 from kiln._torch.passes.constant_masks import drop_constant_masks
 from kiln._torch.passes.effects import is_overridden, keeping_effects, kernel_names
-from kiln._torch.passes.flex import widen_flex_arguments
+from kiln._torch.passes.flex import refuse_float64_statistics, widen_flex_arguments
 from kiln._torch.rules.decompositions import decompositions
 from kiln._torch.rules.descriptions import corrected_descriptions
 from kiln._torch.run.compiled import Request
@@ -206,6 +206,7 @@ class _Tracing:
 
     def _check(self, traced: torch.fx.Graph) -> None:
         self._observer.raise_objection()  # to a custom backward function
+        refuse_float64_statistics(traced)
         for node in traced.nodes:  # the formulas of gradients are new
             if is_overridden(node.target):
                 raise UntraceableError(f"{node.target} has a kernel in Python")
