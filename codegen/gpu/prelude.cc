@@ -212,12 +212,23 @@ KILN_DEVICE u32 kiln_local(const void* at) { return (u32)__cvta_generic_to_share
   }
 KILN_SQUARES(kiln_squares, "")
 KILN_SQUARES(kiln_transposed_squares, ".trans")
-// Starts to copy `bytes` into shared memory, and zeros after them.
+// Starts to copy into shared memory. With no `bytes` it stores zeros.
 template <int kSize>
 KILN_DEVICE void kiln_copy(void* to, const void* from, u32 bytes) {
 #define KILN_COPY(cache) asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" \
     :: "r"(kiln_local(to)), "l"(from), "n"(kSize), "r"(bytes) : "memory")
   if constexpr (kSize == 16) KILN_COPY("cg"); else KILN_COPY("ca");
+}
+// The same for the first `count` elements. The instruction could take a part too, but
+// compute-sanitizer holds it to have read the whole, which may reach past an allocation.
+template <int kLanes, typename T>
+KILN_DEVICE void kiln_copy_part(T* to, const T* from, int count) {
+  if (count % kLanes == 0) return kiln_copy<kLanes * sizeof(T)>(to, from, count * sizeof(T));
+  T parts[kLanes];
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) parts[i] = i < count ? ((const volatile T*)from)[i] : T();
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) to[i] = parts[i];
 }
 template <int kPending>
 KILN_DEVICE void kiln_await_copies() {

@@ -208,10 +208,11 @@ class KernelEmitter {
     const int element = ByteSize(store.value->dtype);
     const std::string count = CountOfLanes(from.guard, to.lanes);
     writer_.Line(IsTrue(store.guard) ? "" : StrCat("if (", writer_.Part(store.guard, 0), ") "),
-                 "kiln_copy<", to.lanes * element, ">(",
-                 FirstAddress(writer_, BufferName(store.buffer), to), ", ",
-                 FirstAddress(writer_, BufferName(store.value->payload), from), ", ", count, " * ",
-                 element, ");");
+                 from.guard->lanes > 1 ? StrCat("kiln_copy_part<", to.lanes)
+                                       : StrCat("kiln_copy<", to.lanes * element),
+                 ">(", FirstAddress(writer_, BufferName(store.buffer), to), ", ",
+                 FirstAddress(writer_, BufferName(store.value->payload), from), ", ", count,
+                 from.guard->lanes > 1 ? "" : StrCat(" * ", element), ");");
   }
 
   void Emit(const GroupProduct& product) {

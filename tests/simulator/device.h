@@ -176,7 +176,12 @@ KILN_DEVICE void KilnTileProduct(float& s0, float& s1, float& s2, float& s3, Wor
 #define kiln_tile_product_bf16 KilnTileProduct<true>
 template <int kSize>
 KILN_DEVICE void kiln_copy(void* to, const void* from, unsigned bytes) {
+  if (bytes % kSize != 0) kiln_trap("compute-sanitizer would take a partial copy for a whole one");
   kiln_start_copy(to, from, kSize, bytes);
+}
+template <int kLanes, typename T>
+KILN_DEVICE void kiln_copy_part(T* to, const T* from, int count) {
+  kiln_start_copy(to, from, kLanes * sizeof(T), count * sizeof(T));
 }
 template <int kPending>
 KILN_DEVICE void kiln_await_copies() {

@@ -179,7 +179,7 @@ def test_a_mask_with_unaligned_rows_is_copied_and_then_fetched_ahead(gpu, tmp_pa
     module = attention((4, "$m", "$n", 8, 8), "float16", mask="@keep[i1, i3]", declared=declared)
     link(gpu, module).dump(tmp_path / "dump")
     (source,) = (tmp_path / "dump").glob("*.cu")
-    assert re.search(r"kiln_copy<16>\(.*\* 1\);", source.read_text())
+    assert re.search(r"  kiln_copy_part<16>\(", source.read_text())
     function = on(gpu, module)
     for rows, keys in [(70, 151), (0, 9), (20, 0)]:
         keep = normal((rows, keys)) < 0.5
