@@ -346,18 +346,14 @@ def tracing_settings() -> dict[str, object]:
     return settings | {name: x for name in _DYNAMO_SETTINGS if (x := getattr(dynamo, name, None))}
 
 
-def own_python_kernels() -> set[str]:
-    """Those of `python_kernels` that PyTorch itself has registered, as faster forms of ATen's."""
+def is_own_kernel(name: str) -> bool:
+    """Whether one of `python_kernels` is PyTorch's faster form of ATen's, and still in force."""
     libraries = getattr(sys.modules.get("torch._native.registry"), "_override_libs", {})
-    names = {name for library in libraries.values() for name in getattr(library, "_op_impls", ())}
-
-    def is_in_force(name: str) -> bool:
-        """It is not if another has replaced it in turn."""
-        namespace, operator, key = name.split("/")
-        dump: str = _find("_C._dispatch_dump")(f"{namespace}::{operator}")
-        return dump.count(f"\n{key} (inactive)") <= 1
-
-    return set(filter(is_in_force, names))
+    if not any(name in getattr(library, "_op_impls", ()) for library in libraries.values()):
+        return False
+    namespace, operator, key = name.split("/")
+    dump: str = _find("_C._dispatch_dump")(f"{namespace}::{operator}")
+    return dump.count(f"\n{key} (inactive)") <= 1
 
 
 def backend_id_of(graph: Any) -> str | None:

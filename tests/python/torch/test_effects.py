@@ -171,9 +171,12 @@ def test_a_kernel_that_pytorch_itself_overrides_is_compiled(monkeypatch):
         monkeypatch.setitem(sys.modules, name, registry)
         monkeypatch.setitem(registry._override_libs, ("aten", "sinh", "CPU"), library)
         check(lambda x: (x @ x).sinh(), lambda: [(torch.rand(2, 3, 3),)])
+        earlier = compiled(lambda x: x.sinh() - 1)
+        earlier(torch.ones(1))
         with torch.library._scoped_library("aten", "IMPL") as users:
             users.impl("sinh", lambda x: x * 3, "CPU", allow_override=True)
             assert compiled(lambda x: x.sinh() + 1)(torch.ones(1)).item() == 4
+            assert earlier(torch.ones(1)).item() == 2
 
 
 @pytest.mark.parametrize("name", ["sinh", "cosh"])

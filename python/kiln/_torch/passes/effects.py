@@ -18,9 +18,9 @@ from torch.utils.checkpoint import CheckpointPolicy
 from kiln._base.torch_compat import (
     HigherOrderOperator,
     OpOverload,
+    is_own_kernel,
     is_stream_capturing,
     opname_of,
-    own_python_kernels,
     python_kernels,
     schema_of,
     tree_leaves,
@@ -106,16 +106,20 @@ def is_custom(op: Any) -> bool:
 
 
 def kernel_names(op: Any) -> set[str]:
-    """As `torch.library` lists those that it has replaced. PyTorch's own mean what ATen's do."""
+    """As `torch.library` lists those that it has replaced."""
     if not isinstance(op, OpOverload) or op.namespace != "aten":
         return set()
-    names = {f"{op.name().replace('::', '/')}/{key}" for key in _KERNEL_KEYS}
-    return names if names.isdisjoint(python_kernels) else names - own_python_kernels()
+    return {f"{op.name().replace('::', '/')}/{key}" for key in _KERNEL_KEYS}
+
+
+def any_is_replaced(names: set[str]) -> bool:
+    """PyTorch's own replacements mean what ATen's kernels do."""
+    return not all(map(is_own_kernel, names & python_kernels))
 
 
 def is_overridden(op: Any) -> bool:
     """Whether `torch.library` has replaced its kernel, which no rule or replay would run."""
-    return not kernel_names(op).isdisjoint(python_kernels)
+    return any_is_replaced(kernel_names(op))
 
 
 class Generators:

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from kiln._base.torch_compat import InferenceMode, dual_level_of, preserve_versions, python_kernels
 from kiln._torch.fx.overlap import Separation
+from kiln._torch.passes.effects import any_is_replaced
 from kiln._torch.run.recovery import Recovery
 from kiln._torch.run.transforms import have_tangents
 
@@ -20,7 +21,8 @@ def as_traced(compiled: Call, plain: Call, held: tuple[object, ...], kernels: se
     """For calls without tangents, while Python has replaced none of ATen's `kernels`."""
 
     def call(*arguments: object) -> Any:
-        if not kernels.isdisjoint(python_kernels) or (
+        # The first test alone is enough for most calls, and costs least.
+        if (not kernels.isdisjoint(python_kernels) and any_is_replaced(kernels)) or (
             dual_level_of(forward_ad) >= 0 and have_tangents(arguments + held)
         ):
             return plain(*arguments)
