@@ -213,8 +213,7 @@ class RandomMask:
         return f"({a} {sign} {b})", signs[sign](x, y)
 
 
-@pytest.mark.parametrize("seed", range(600 if SOAK else 20))
-def test_random_masks_lose_no_key(seed):
+def check_random_mask(device, seed):
     rows, keys = (150, 131) if seed % 2 else (128, 160)
     numbers = np.array([3, 90, -20, 2**62, 64])
     text, mask = RandomMask(seed, rows, keys, numbers).mask(seed % 3)
@@ -226,8 +225,13 @@ function "f" exact_layouts {{
   return @y
 }}""")
     v = np.random.default_rng(seed).integers(1, 1000, (keys, 1)).astype("float32")
-    got = link("cpu", module)["f"](kiln.asarray(v), kiln.asarray(numbers)).numpy()
-    np.testing.assert_array_equal(got, np.broadcast_to(mask, (rows, keys)) @ v, text)
+    got = link(device, module)["f"](*(kiln.asarray(x, device=device) for x in (v, numbers)))
+    np.testing.assert_array_equal(got.numpy(), np.broadcast_to(mask, (rows, keys)) @ v, text)
+
+
+@pytest.mark.parametrize("seed", range(600 if SOAK else 20))
+def test_random_masks_lose_no_key(seed):
+    check_random_mask("cpu", seed)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 import kiln
 from tests.conftest import REAL_GPU
 from tests.python.compiler import test_attention_statement as statement
-from tests.python.compiler.test_tiles_on_cpu import RandomMask, normal, operands, whole
+from tests.python.compiler.test_tiles_on_cpu import check_random_mask, normal, operands, whole
 from tests.python.support.programs import SOAK, link, run
 
 TOLERANCES = {"float64": 1e-13, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -229,19 +229,7 @@ def test_masked_tiles_are_not_read(gpu):
 
 @pytest.mark.parametrize("seed", range(200 if SOAK else 12 if REAL_GPU else 2))
 def test_random_masks_lose_no_key(gpu, seed):
-    rows, keys = (150, 131) if seed % 2 else (128, 160)
-    numbers = np.array([3, 90, -20, 2**62, 64])
-    text, mask = RandomMask(seed, rows, keys, numbers).mask(seed % 3)
-    module = kiln.Module.parse(f"""kir 1
-function "f" exact_layouts {{
-  parameter @v: float32[{keys}, 1]
-  parameter @numbers: int64[5]
-  @y: float32[{rows}, 1] over [{keys}, 1] = attend.linear(1:float32, @v[i2, 0], {text})[0]
-  return @y
-}}""")
-    v = np.random.default_rng(seed).integers(1, 1000, (keys, 1)).astype("float32")
-    (got,) = on(gpu, module)(v, numbers)
-    np.testing.assert_array_equal(got, np.broadcast_to(mask, (rows, keys)) @ v, text)
+    check_random_mask(gpu, seed)
 
 
 @pytest.mark.parametrize(
